@@ -1,0 +1,13 @@
+/**
+ * How many tickets at the front of a queue are granted. A ticket is granted when its position,
+ * counted from 0, is below the smallest limit among itself and the tickets ahead of it. This one
+ * rule gives the mutex, the read/write lock and the semaphore.
+ */
+export function countGranted(queue: readonly { readonly limit: number }[]): number {
+  let smallest = Infinity;
+  for (const [position, { limit }] of queue.entries()) {
+    smallest = Math.min(smallest, limit);
+    if (position >= smallest) return position;
+  }
+  return queue.length;
+}

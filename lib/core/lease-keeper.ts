@@ -1,0 +1,58 @@
+import type { Lease } from './lease.js';
+import type { StoreLink } from './store-link.js';
+import { clearTimeout, now, setTimeout } from './time.js';
+
+const ROUNDS_PER_TTL = 10;
+
+/** Knows every ticket of this process, and tends them all from one timer so that renewals batch. */
+export class LeaseKeeper {
+  readonly leases = new Map<string, Lease>();
+  private serial = 0;
+  private timer: NodeJS.Timeout | undefined;
+  private due = Infinity;
+
+  constructor(readonly link: StoreLink) {}
+
+  /** Returns the ticket's id. */
+  add(lease: Lease): string {
+    const id = `${this.link.context.owner}_${++this.serial}`;
+    this.leases.set(id, lease);
+    return id;
+  }
+
+  forget(lease: Lease): void {
+    this.leases.delete(lease.id);
+    if (this.leases.size === 0) this.stop();
+  }
+
+  recheck(ticketId: string | undefined): void {
+    if (ticketId !== undefined) return this.leases.get(ticketId)?.poll();
+    for (const lease of this.leases.values()) if (lease.pending) lease.poll();
+  }
+
+  /** Makes sure of a round within the usual interval, and no later than `time`. */
+  wakeBy(time: number): void {
+    if (time >= this.due) return;
+    clearTimeout(this.timer);
+    const start = now();
+    const delay = Math.max(1, Math.floor(Math.min(time - start, this.link.ttl / ROUNDS_PER_TTL)));
+    this.due = start + delay;
+    this.timer = setTimeout(this.round, delay).unref();
+  }
+
+  stop(): void {
+    clearTimeout(this.timer);
+    this.due = Infinity;
+  }
+
+  private readonly round = (): void => {
+    this.due = Infinity;
+    const time = now();
+    let firstExpiry = Infinity;
+    for (const lease of this.leases.values()) {
+      lease.tend(time);
+      if (lease.state !== 'dropped') firstExpiry = Math.min(firstExpiry, lease.validUntil);
+    }
+    this.wakeBy(firstExpiry);
+  };
+}

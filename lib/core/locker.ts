@@ -1,0 +1,240 @@
+import { AsyncLocalStorage } from 'node:async_hooks';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { LockBusyError, LockConfigError, LockLostError, LockStoreError } from './errors.js';
+import { describeCall, type EventSink } from './events.js';
+import { giveBack, type Grant } from './grant.js';
+import { Handle, type LockHandle } from './handle.js';
+import { inspect, list, type LockInfo } from './inspection.js';
+import { type LockKeys, parseKey, parseKeys } from './keys.js';
+import { Lane } from './lane.js';
+import type { Lease } from './lease.js';
+import { LeaseKeeper } from './lease-keeper.js';
+import type { Claim } from './line.js';
+import {
+  lockerOptions,
+  type LockerOptions,
+  type LockOptions,
+  parseOptions,
+  type Terms,
+  termsOf,
+} from './options.js';
+import { claimAll } from './several-keys.js';
+import type { LockStore, StoreContext } from './store.js';
+import { StoreLink } from './store-link.js';
+import { newOwner } from './ticket-id.js';
+import { now } from './time.js';
+
+const MAX_WAITING = 100_000;
+/** How long past its wait a call gives the store to say whether the key is busy. */
+const GRACE = 1000;
+const NO_EVENTS: EventSink = { observed: false, next() {} };
+
+/** The innermost `withLock` of the running code. */
+const scope = new AsyncLocalStorage<Handle>();
+
+/** All the locks of one application instance on one store. It knows nothing of Nest. */
+export class Locker {
+  private readonly lanes = new Map<string, Lane>();
+  private waiting = 0;
+  private phase: 'open' | 'draining' | 'closing' | 'closed' = 'open';
+  private closing: Promise<void> | undefined;
+
+  private constructor(
+    private readonly store: LockStore,
+    private readonly keeper: LeaseKeeper,
+    private readonly defaults: Terms,
+    private readonly shutdownTimeout: number,
+    private readonly events: EventSink,
+  ) {}
+
+  /** Rejects on bad configuration. An unreachable store gives a `store-down` event instead. */
+  static async open(
+    store: LockStore,
+    options: LockerOptions = {},
+    events: EventSink = { ...NO_EVENTS },
+  ): Promise<Locker> {
+    const { namespace, ttl, shutdownTimeout, ...defaults } = parseOptions(lockerOptions, options);
+    let keeper: LeaseKeeper | undefined;
+    const context: StoreContext = {
+      namespace,
+      ttl,
+      // Short enough to leave a holder a second try at renewing.
+      timeout: Math.round(Math.min(5000, Math.max(500, ttl / 3))),
+      owner: newOwner(),
+      notify: (ticketId, status) => keeper?.leases.get(ticketId)?.notify(status),
+      recheck: (ticketId) => keeper?.recheck(ticketId),
+    };
+    const link = new StoreLink(await store.connect(context), context, events);
+    keeper = new LeaseKeeper(link);
+    await link.start();
+    return new Locker(store, keeper, termsOf(defaults), shutdownTimeout ?? ttl, events);
+  }
+
+  /** Checks a call's options and fills in the defaults. The result can serve many calls. */
+  terms(options: LockOptions | undefined): Terms {
+    const terms = options === undefined ? this.defaults : termsOf(options, this.defaults);
+    this.store.assertSupported?.(terms.limit);
+    return terms;
+  }
+
+  async withLock<T>(
+    keys: LockKeys,
+    body: (lock: LockHandle) => T | PromiseLike<T>,
+    terms = this.defaults,
+  ): Promise<T> {
+    if (typeof body !== 'function') {
+      throw new LockConfigError('withLock(keys, fn, options) needs a function as "fn".');
+    }
+    const outer = scope.getStore();
+    const lock = await this.take(parseKeys(keys), terms, terms.reentrant && !terms.semaphore);
+    lock.outer = outer;
+    let result: T;
+    try {
+      result = await scope.run(lock, body, lock);
+    } finally {
+      const ending = lock.end();
+      if (ending) await ending;
+    }
+    if (lock.loss) throw new LockLostError(lock.loss.key, lock.loss.reason, result);
+    return result;
+  }
+
+  async acquire(keys: LockKeys, terms = this.defaults): Promise<LockHandle> {
+    return this.take(parseKeys(keys), terms, false);
+  }
+
+  /** The innermost of this application's locks that the running code is inside of. */
+  current(): Handle | undefined {
+    return this.innermost(scope.getStore());
+  }
+
+  async inspect(key: string): Promise<LockInfo> {
+    return inspect(this.keeper.link, parseKey(key));
+  }
+
+  list(prefix = ''): Promise<LockInfo[]> {
+    return list(this.keeper.link, prefix);
+  }
+
+  /** Resolves to whether the key had a holder. */
+  async forceRelease(key: string): Promise<boolean> {
+    parseKey(key);
+    return (await this.keeper.link.ask((connection) => connection.revoke(key))) > 0;
+  }
+
+  ping(): Promise<void> {
+    return this.keeper.link.ping();
+  }
+
+  /** Refuses the waiters. From here on, work that is still in flight only gets keys that are free. */
+  drain(): void {
+    if (this.phase === 'open') this.phase = 'draining';
+    this.refuseWaiters((claim) => !claim.nested);
+  }
+
+  /** Lets the holders finish, within `shutdownTimeout`, and closes the connection. */
+  close(): Promise<void> {
+    return (this.closing ??= this.shutDown());
+  }
+
+  private async take(keys: string[], terms: Terms, reenter: boolean): Promise<Handle> {
+    if (this.waiting >= MAX_WAITING) {
+      throw new LockStoreError(`This process is at its limit of ${MAX_WAITING} waiting callers.`);
+    }
+    const start = now();
+    const outer = this.current();
+    this.waiting++;
+    try {
+      for (let { wait } = terms; ; wait = Math.max(0, start + terms.wait - now())) {
+        const grants =
+          keys.length === 1
+            ? [await this.claim(keys[0]!, wait, terms, outer, reenter)]
+            : await claimAll(keys, wait, (key, left) =>
+                this.claim(key, left, terms, outer, reenter),
+              );
+        const lost = grants.find((grant) => (grant.lender.verify(), grant.loss));
+        if (!lost) {
+          const lock = new Handle(keys, grants, terms, this.events);
+          this.reportWait('acquired', keys, terms, start);
+          return lock;
+        }
+        // A key was lost while the caller waited for another. Nothing ran yet, so start over.
+        await giveBack(grants);
+        if (wait === 0) throw new LockStoreError('The lock was lost before it could be used.');
+      }
+    } catch (error) {
+      if (!(error instanceof LockBusyError)) throw error;
+      if (this.phase !== 'open' && !outer) throw shuttingDown();
+      this.reportWait('busy', keys, terms, start);
+      throw error;
+    } finally {
+      this.waiting--;
+    }
+  }
+
+  private claim(
+    key: string,
+    wait: number,
+    { limit, signal }: Terms,
+    outer: Handle | undefined,
+    reenter: boolean,
+  ): Promise<Grant> {
+    if (signal?.aborted) return Promise.reject(signal.reason);
+    if (this.phase !== 'open') {
+      if (this.phase === 'closed' || (this.phase === 'closing' && !outer)) {
+        return Promise.reject(shuttingDown());
+      }
+      if (!outer) wait = 0;
+    }
+    const grace = wait === 0 ? this.keeper.link.context.timeout + GRACE : GRACE;
+    const claim: Claim = { limit, wait, grace, signal, nested: outer !== undefined };
+
+    if (reenter) {
+      for (let lock = this.innermost(outer); lock; lock = this.innermost(lock.outer)) {
+        const nested = lock.nestedLane(key);
+        if (nested) return nested.join(claim);
+      }
+    }
+    let lane = this.lanes.get(key);
+    if (!lane) this.lanes.set(key, (lane = new Lane(key, this.keeper, this.lanes)));
+    return lane.line.join(claim);
+  }
+
+  private innermost(from: Handle | undefined): Handle | undefined {
+    let lock = from;
+    while (lock && (lock.ended || lock.events !== this.events)) lock = lock.outer;
+    return lock;
+  }
+
+  private reportWait(type: 'acquired' | 'busy', keys: string[], terms: Terms, start: number): void {
+    if (!this.events.observed) return;
+    this.events.next({ type, ...describeCall(keys, terms), waitTime: now() - start });
+  }
+
+  private refuseWaiters(which?: (claim: Claim) => boolean): void {
+    const refusal = shuttingDown();
+    for (const lane of this.lanes.values()) {
+      lane.line.refuse(refusal, which);
+      lane.advance();
+    }
+  }
+
+  private async shutDown(): Promise<void> {
+    this.phase = 'closing';
+    this.drain();
+    const leases = (): Lease[] => [...this.keeper.leases.values()];
+    const deadline = now() + this.shutdownTimeout;
+    while (now() < deadline && leases().some(({ state }) => state !== 'dropped')) await sleep(5);
+
+    this.phase = 'closed';
+    this.refuseWaiters();
+    for (const lease of leases()) lease.lose('shutdown');
+    await Promise.all(leases().flatMap(({ removal }) => removal ?? []));
+    this.keeper.stop();
+    await this.keeper.link.close();
+  }
+}
+
+function shuttingDown(): LockStoreError {
+  return new LockStoreError('The application is shutting down, and takes no more locks.');
+}

@@ -1,0 +1,114 @@
+/**
+ * A place to keep locks. A store holds one queue of leased tickets per key and applies the grant
+ * rule to it; deadlines, retries, renewal, loss and reentrancy are the core's job.
+ *
+ * The object is only a description, so several applications may share it.
+ */
+export interface LockStore {
+  /** Loads the driver and returns a connection, without waiting for the server. */
+  connect(context: StoreContext): Promise<StoreConnection>;
+  /** Throws `LockConfigError` for a kind of ticket that this store cannot make safe. */
+  assertSupported?(limit: number): void;
+}
+
+/** What the core gives a store. */
+export interface StoreContext {
+  /** Prefix of everything in the store: ASCII letters, digits and `:_-.`. */
+  readonly namespace: string;
+  /** How long a ticket lives after the store last queued or renewed it, in milliseconds. */
+  readonly ttl: number;
+  /** After this many milliseconds the core stops waiting for an answer. Drop the link by then. */
+  readonly timeout: number;
+  /** Names this application instance. Its ticket ids are `${owner}_${serial}`. */
+  readonly owner: string;
+  /** Reports that one of this owner's tickets was granted, revoked or is gone. */
+  notify(ticketId: string, status: TicketStatus): void;
+  /** Asks the core to renew one ticket now or, when notices may have been missed, all that wait. */
+  recheck(ticketId?: string): void;
+}
+
+/**
+ * One application's link to a store. A method that cannot reach the server rejects, and the core
+ * retries. It rejects with `LockConfigError` when retrying is of no use.
+ */
+export interface StoreConnection {
+  /** The real lease, where the server may grant another than was asked for. */
+  readonly ttl?: number | undefined;
+  /** The most requests in one `send`. Default 64. */
+  readonly batchSize?: number;
+  /** The most `send` calls under way at once for one partition. Default 4. */
+  readonly concurrency?: number;
+  /** Requests share a `send` only when their keys share a partition. */
+  partitionOf?(key: string): number;
+  /**
+   * Carries out the requests in order and answers each. A ticket appears once at most, a key
+   * perhaps several times. After a failure the same requests come again, applied or not.
+   */
+  send(requests: readonly TicketRequest[]): Promise<TicketStatus[]>;
+  /** Marks the key's granted tickets as revoked, and returns how many there are. */
+  revoke(key: string): Promise<number>;
+  /** The key's live tickets, in order. */
+  inspect(key: string): Promise<TicketRecord[]>;
+  /** Keys with live tickets, a page at a time. A page may be empty, and a key may repeat. */
+  list(prefix: string): AsyncIterable<KeyRecord[]>;
+  /** Resolves when the store is set up and could grant a lock. */
+  ping(): Promise<void>;
+  /** Ends every connection and timer of the store's own, promptly even on a dead link. */
+  close(): Promise<void>;
+}
+
+/** A place in a key's queue. */
+export interface Ticket {
+  /** Unique, and made of at most 110 ASCII letters, digits and `_-.`. */
+  readonly id: string;
+  readonly key: string;
+  /** 1 is exclusive, `Infinity` is shared, and anything between is a semaphore. */
+  readonly limit: number;
+}
+
+/** One step in a ticket's life. Each is safe to repeat. */
+export interface TicketRequest {
+  /**
+   * - `queue`: add the ticket at the back, or renew it if it is already there.
+   * - `renew`: extend its lease. This never adds it, and never extends a revoked ticket.
+   * - `remove`: take it out, and notify the owners of the tickets that this grants.
+   */
+  readonly action: 'queue' | 'renew' | 'remove';
+  readonly ticket: Ticket;
+}
+
+/**
+ * A store's word on a ticket. In answer to `queue` or `renew`, the first three also promise that
+ * the ticket will outlive the moment of sending by a whole `ttl`.
+ */
+export type TicketStatus =
+  /** `token` is an integer below 2^53, fixed for the ticket, above that of every earlier grant. */
+  | { readonly state: 'granted'; readonly token: number }
+  /** Behind other tickets. */
+  | { readonly state: 'waiting' }
+  /** Queued, but the store grants nothing for now, as it may have lost tickets. */
+  | { readonly state: 'paused' }
+  /** Released by force. It keeps its place until it is removed or its lease ends. */
+  | { readonly state: 'revoked' }
+  /** In answer to `remove`: it is out now. */
+  | { readonly state: 'removed' }
+  /** It was not there. A store that cannot tell, in answer to `remove`, says `removed`. */
+  | { readonly state: 'gone' }
+  /** This request failed while others in its batch may not have. */
+  | { readonly state: 'failed'; readonly error: unknown };
+
+/** A ticket as `inspect` and `list` report it. */
+export interface TicketRecord {
+  readonly id: string;
+  readonly limit: number;
+  readonly token: number;
+  /** When it was granted or, failing that, queued: milliseconds since 1970 on the store's clock. */
+  readonly since: number;
+  readonly state: 'waiting' | 'granted' | 'revoked';
+}
+
+/** A key and its queue. */
+export interface KeyRecord {
+  readonly key: string;
+  readonly tickets: TicketRecord[];
+}

@@ -1,0 +1,49 @@
+import { CALLERS_PER_TICKET, Grant, type Lender } from './grant.js';
+import type { Lease } from './lease.js';
+
+/**
+ * The use of one ticket by this process's callers. Once it is granted they pass it on among
+ * themselves, with no round trip, until a few milliseconds are up.
+ */
+export class Turn implements Lender {
+  private served = 0;
+  private endsAt = -Infinity;
+
+  constructor(
+    readonly lease: Lease,
+    private readonly lane: { released(turn: Turn): Promise<unknown> | undefined },
+  ) {}
+
+  get started(): boolean {
+    return this.endsAt !== -Infinity;
+  }
+
+  openUntil(time: number): void {
+    this.endsAt = time;
+  }
+
+  /** Whether a caller that wants `limit` can have the ticket at this moment. */
+  admits(limit: number, time: number): boolean {
+    const { lease } = this;
+    if (lease.state !== 'granted' || lease.limit !== limit || time >= lease.validUntil)
+      return false;
+    if (limit === Infinity) return time < this.endsAt;
+    return lease.holders.length === 0 && time < this.endsAt && this.served < CALLERS_PER_TICKET;
+  }
+
+  lend(): Grant {
+    const { key, limit, token, holders } = this.lease;
+    const grant = new Grant(key, this, token, limit === Infinity ? 0 : this.served++);
+    holders.push(grant);
+    return grant;
+  }
+
+  verify(): void {
+    this.lease.verify();
+  }
+
+  takeBack(grant: Grant): Promise<unknown> | undefined {
+    this.lease.letGo(grant);
+    return this.lane.released(this);
+  }
+}
