@@ -1,0 +1,13 @@
+import { LockConfigError, messageOf } from '../core/errors.js';
+
+/** Loads an optional peer dependency, or says how to install it. */
+export async function loadDriver<T>(name: string, load: () => Promise<T>): Promise<T> {
+  try {
+    return await load();
+  } catch (error) {
+    throw new LockConfigError(
+      `This lock store needs a driver that did not load. Run: npm install ${name}\n${messageOf(error)}`,
+      error,
+    );
+  }
+}

@@ -1,0 +1,78 @@
+import type {
+  KeyRecord,
+  LockStore,
+  StoreConnection,
+  StoreContext,
+  TicketRequest,
+  TicketStatus,
+} from '../../core/store.js';
+import { ownerOf } from '../../core/ticket-id.js';
+import { statusOf, type StoredTicket, TicketQueue } from '../../core/ticket-queue.js';
+import { now } from '../../core/time.js';
+
+/**
+ * Keeps locks in this process, for tests and for apps that run as a single instance. Applications
+ * that are given the same object exclude each other.
+ */
+export class MemoryStore implements LockStore {
+  private readonly namespaces = new Map<string, Namespace>();
+
+  async connect(context: StoreContext): Promise<StoreConnection> {
+    const namespace = this.namespaces.get(context.namespace) ?? new Namespace();
+    this.namespaces.set(context.namespace, namespace);
+    namespace.owners.set(context.owner, context);
+    return {
+      send: async (requests) => requests.map((request) => namespace.apply(request, context.ttl)),
+      revoke: async (key) => namespace.change(key, (queue) => queue.revoke()),
+      inspect: async (key) => namespace.read(key).tickets,
+      async *list(prefix) {
+        yield namespace.list(prefix);
+      },
+      ping: async () => {},
+      close: async () => void namespace.owners.delete(context.owner),
+    };
+  }
+}
+
+const clockOrigin = Date.now() - now();
+let lastToken = 0;
+
+/** Milliseconds since 1970, on a clock that never steps. */
+function clock(): number {
+  return clockOrigin + now();
+}
+
+function nextToken(): number {
+  return (lastToken = Math.max(lastToken + 1, Math.floor(clock() * 1000)));
+}
+
+class Namespace {
+  readonly owners = new Map<string, StoreContext>();
+  private readonly queues = new Map<string, StoredTicket[]>();
+
+  apply(request: TicketRequest, ttl: number): TicketStatus {
+    return this.change(request.ticket.key, (queue) => queue.apply(request, ttl, nextToken));
+  }
+
+  change<T>(key: string, edit: (queue: TicketQueue) => T): T {
+    const queue = new TicketQueue(this.queues.get(key) ?? [], clock());
+    const result = edit(queue);
+    if (queue.tickets.length > 0) this.queues.set(key, queue.tickets);
+    else this.queues.delete(key);
+    for (const ticket of queue.changed) {
+      this.owners.get(ownerOf(ticket.id))?.notify(ticket.id, statusOf(ticket));
+    }
+    return result;
+  }
+
+  read(key: string): KeyRecord {
+    return { key, tickets: this.change(key, ({ tickets }) => structuredClone(tickets)) };
+  }
+
+  list(prefix: string): KeyRecord[] {
+    return [...this.queues.keys()]
+      .filter((key) => key.startsWith(prefix))
+      .map((key) => this.read(key))
+      .filter(({ tickets }) => tickets.length > 0);
+  }
+}

@@ -1,0 +1,34 @@
+import { LockConfigError } from '../core/errors.js';
+import type { LockStore } from '../core/store.js';
+import { MemoryStore } from './memory/memory.store.js';
+
+type StoreFactory = (url: string) => Promise<LockStore>;
+
+/** Each store's code is loaded only when its URL is used. */
+const STORES = new Map<string, StoreFactory>([['memory', async () => new MemoryStore()]]);
+
+const CHOICES =
+  'redis://, rediss://, redis+sentinel://, redis+cluster://, zookeeper://, mysql://, postgres://, or memory:// for a single process';
+
+/** The store for a URL or a store object, or else for the variable `DISTRIBUTED_LOCK_URL`. */
+export async function resolveStore(store: string | LockStore | undefined): Promise<LockStore> {
+  const choice = store ?? process.env.DISTRIBUTED_LOCK_URL ?? '';
+  if (typeof choice !== 'string') {
+    if (typeof choice.connect === 'function' && !('on' in choice)) return choice;
+    throw new LockConfigError(
+      'The lock option "store" must be a URL or a store object. Wrap a client or pool, as in new RedisStore({ client }).',
+    );
+  }
+  const url = choice.trim();
+  if (url === '') {
+    throw new LockConfigError(
+      `No lock store is set. Give the "store" option or the variable DISTRIBUTED_LOCK_URL a URL: ${CHOICES}.`,
+    );
+  }
+  const scheme = /^([a-z][a-z0-9+]*):\/\//i.exec(url)?.[1]?.toLowerCase();
+  const create = STORES.get(scheme ?? '');
+  if (create) return create(url);
+  throw new LockConfigError(
+    `The lock store's URL starts with ${scheme ? `"${scheme}://"` : 'no scheme'}. Use ${CHOICES}.`,
+  );
+}

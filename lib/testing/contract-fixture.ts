@@ -1,0 +1,83 @@
+import { randomBytes } from 'node:crypto';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { Locker } from '../core/locker.js';
+import type { LockStore, StoreConnection, TicketRequest, TicketStatus } from '../core/store.js';
+import { newOwner } from '../core/ticket-id.js';
+import { now } from '../core/time.js';
+
+/** A connection of its own, with no core above it. */
+export interface RawClient {
+  readonly connection: StoreConnection;
+  /** Sends one request about the ticket with this serial number. */
+  send(
+    action: TicketRequest['action'],
+    serial: number,
+    key: string,
+    limit?: number,
+  ): Promise<TicketStatus>;
+}
+
+/** One test's view of the store: a namespace of its own, and instances that close after it. */
+export class ContractFixture {
+  readonly namespace = `test-${randomBytes(6).toString('hex')}`;
+  private readonly opened: { close(): Promise<void> }[] = [];
+
+  constructor(
+    private readonly store: LockStore,
+    readonly ttl: number,
+  ) {}
+
+  /** Stands in for one application instance. The long default lease rules out rescue by expiry. */
+  async instance({ namespace = this.namespace, ttl = 60_000 } = {}): Promise<Locker> {
+    const locker = await Locker.open(this.store, { namespace, ttl, shutdownTimeout: 0 });
+    this.opened.push(locker);
+    return locker;
+  }
+
+  async instances(ttl?: number): Promise<[Locker, Locker, Locker]> {
+    const options = ttl === undefined ? {} : { ttl };
+    return [
+      await this.instance(options),
+      await this.instance(options),
+      await this.instance(options),
+    ];
+  }
+
+  async raw(ttl = 60_000): Promise<RawClient> {
+    const owner = newOwner();
+    const { namespace } = this;
+    const context = { namespace, ttl, timeout: 5000, owner, notify() {}, recheck() {} };
+    const connection = await this.store.connect(context);
+    this.opened.push(connection);
+    await connection.ping();
+    return {
+      connection,
+      async send(action, serial, key, limit = 1) {
+        const ticket = { id: `${owner}_${serial}`, key, limit };
+        return (await connection.send([{ action, ticket }]))[0]!;
+      },
+    };
+  }
+
+  async close(): Promise<void> {
+    await Promise.all(this.opened.map((opened) => opened.close()));
+  }
+}
+
+export async function until(what: string, condition: () => Promise<boolean>): Promise<void> {
+  const deadline = now() + 15_000;
+  while (!(await condition())) {
+    if (now() > deadline) throw new Error(`Gave up waiting until ${what}.`);
+    await sleep(10);
+  }
+}
+
+export function untilWaiting(locker: Locker, key: string, count: number): Promise<void> {
+  return until(`${count} tickets wait`, async () => {
+    return (await locker.inspect(key)).waiters.length === count;
+  });
+}
+
+export function untilEmpty(locker: Locker): Promise<void> {
+  return until('no ticket is left', async () => (await locker.list()).length === 0);
+}
