@@ -1,0 +1,153 @@
+import type { Redis } from 'ioredis';
+import { type Client, isContended, isMutex, type Library, type Workload } from '../suite.js';
+
+const TTL = 10_000;
+const PATIENCE = 60_000;
+
+/** Milliseconds between tries. */
+function retryInterval(_workload: Workload): number {
+  return Number(process.env.RETRY ?? 10);
+}
+
+async function connect(url: string, workload: Workload): Promise<Redis> {
+  const { Redis, Cluster } = await import('ioredis');
+  const enableAutoPipelining = process.env.PIPE
+    ? process.env.PIPE === '1'
+    : !isContended(workload) && workload.callers > 1;
+  const seeds = url.split('redis+cluster://')[1]?.split(',');
+  const client = seeds
+    ? (new Cluster(
+        seeds.map((seed) => `redis://${seed}`),
+        { enableAutoPipelining },
+      ) as unknown as Redis)
+    : new Redis(url, { enableAutoPipelining });
+  await client.ping();
+  return client;
+}
+
+export const redisSemaphore: Library = {
+  name: 'redis-semaphore',
+  role: 'peer',
+  runs: (workload) => isMutex(workload) || workload.limit !== undefined,
+  async open(url, workload) {
+    const { Mutex, Semaphore } = await import('redis-semaphore');
+    const redis = await connect(url, workload);
+    const { limit } = workload;
+    const options = { acquireTimeout: PATIENCE, retryInterval: retryInterval(workload) };
+    return {
+      async lock(key, body) {
+        const lock = limit
+          ? new Semaphore(redis, key, limit, options)
+          : new Mutex(redis, key, options);
+        await lock.acquire();
+        await body();
+        await lock.release();
+      },
+      close: () => redis.quit(),
+    };
+  },
+};
+
+export const verrou: Library = {
+  name: 'verrou',
+  role: 'peer',
+  async open(url, workload) {
+    const { LockFactory } = await import('@verrou/core');
+    const { RedisStore } = await import('@verrou/core/drivers/redis');
+    const connection = await connect(url, workload);
+    const retry = { delay: retryInterval(workload) };
+    const locks = new LockFactory(new RedisStore({ connection }), { retry });
+    return {
+      lock: (key, body) => locks.createLock(key, TTL).run(body),
+      close: () => connection.quit(),
+    };
+  },
+};
+
+/** The package's `exports` hide its types. */
+type Redlock = new (
+  clients: Redis[],
+  settings: { retryCount: number; retryDelay: number; retryJitter: number },
+) => { acquire(keys: string[], ttl: number): Promise<{ release(): Promise<unknown> }> };
+
+/** Takes one URL, or several with a space between them. */
+export const redlock: Library = {
+  name: 'redlock',
+  role: 'peer',
+  runs: (workload) => isMutex(workload) || workload.keysPerCall !== undefined,
+  async open(urls, workload) {
+    const { default: Redlock } = (await import('redlock' as string)) as { default: Redlock };
+    const clients = await Promise.all(urls.split(' ').map((url) => connect(url, workload)));
+    const retryDelay = retryInterval(workload);
+    const locks = new Redlock(clients, { retryCount: -1, retryDelay, retryJitter: retryDelay / 2 });
+    // Its `using` would also renew the lock, at a lower rate.
+    const lockAll: Client['lockAll'] = async (keys, body) => {
+      const lock = await locks.acquire(keys, TTL);
+      await body();
+      await lock.release();
+    };
+    return {
+      lockAll,
+      lock: (key, body) => lockAll([key], body),
+      close: () => Promise.all(clients.map((client) => client.quit())),
+    };
+  },
+};
+
+export const murlock: Library = {
+  name: 'murlock',
+  role: 'peer',
+  runs: ({ wide }) => !wide,
+  async open(url, workload) {
+    const { MurLockModule, MurLockService } = await import('murlock');
+    const { NestFactory } = await import('@nestjs/core');
+    const module = MurLockModule.forRoot({
+      redisOptions: { url },
+      // Retries at a steady interval, where the default backs off.
+      blocking: true,
+      wait: retryInterval(workload),
+      maxAttempts: 1,
+      logLevel: 'error',
+    });
+    const app = await NestFactory.createApplicationContext(module, { logger: ['error'] });
+    const locks = app.get(MurLockService);
+    return { lock: (key, body) => locks.runWithLock(key, TTL, body), close: () => app.close() };
+  },
+};
+
+/** redis-semaphore behind an in-process mutex, so that one caller a process polls for a key. */
+export const behindMutex: Library = {
+  name: 'redis-semaphore+mutex',
+  role: 'aided',
+  runs: (workload) => isContended(workload) && !workload.wide,
+  async open(url, workload) {
+    const peer = await redisSemaphore.open(url, { ...workload, callers: 1 });
+    const last = new Map<string, Promise<unknown>>();
+    return {
+      lock(key, body) {
+        const turn = Promise.resolve(last.get(key)).then(() => peer.lock(key, body));
+        last.set(key, turn);
+        return turn;
+      },
+      close: () => peer.close(),
+    };
+  },
+};
+
+/** Two bare commands, with no check of the owner and no waiting. */
+export const setAndDel: Library = {
+  name: 'SET+DEL',
+  role: 'floor',
+  runs: (workload) => isMutex(workload) && !isContended(workload),
+  async open(url, workload) {
+    const redis = await connect(url, workload);
+    return {
+      async lock(key, body) {
+        await redis.set(key, '1', 'PX', TTL, 'NX');
+        await body();
+        await redis.del(key);
+      },
+      close: () => redis.quit(),
+    };
+  },
+};

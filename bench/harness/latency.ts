@@ -1,0 +1,45 @@
+import { once } from 'node:events';
+import { type AddressInfo, connect, createServer } from 'node:net';
+import { median } from 'simple-statistics';
+import type { Deployment } from '../../test/servers/server-process.js';
+import { ask, forkScript } from './child.js';
+
+/** A slower way to a deployment. */
+export interface Detour {
+  readonly url: string;
+  /** The median milliseconds that one byte took through the proxy and back. */
+  readonly roundTrip: number;
+  stop(): void;
+}
+
+/** Puts a proxy, in a process of its own, before every server that the URL names. */
+export async function addLatency({ url, nodes }: Deployment, delay: number): Promise<Detour> {
+  const proxy = forkScript(new URL('latency-main.ts', import.meta.url), [String(delay)]);
+  const proxyTo = (port: number): Promise<number> => ask(proxy, { port });
+  const ports = new Map<string, string>();
+  for (const { port } of nodes) ports.set(`:${port}`, `:${await proxyTo(port)}`);
+  return {
+    url: url.replaceAll(/:\d+/g, (port) => ports.get(port) ?? port),
+    roundTrip: await timeEcho(proxyTo),
+    stop: () => void proxy.kill('SIGKILL'),
+  };
+}
+
+async function timeEcho(proxyTo: (port: number) => Promise<number>): Promise<number> {
+  const echo = createServer({ noDelay: true }, (socket) =>
+    socket.pipe(socket).on('error', () => {}),
+  );
+  await once(echo.listen(0, '127.0.0.1'), 'listening');
+  const port = await proxyTo((echo.address() as AddressInfo).port);
+  const socket = connect({ port, host: '127.0.0.1', noDelay: true });
+  const times: number[] = [];
+  while (times.length < 200) {
+    const start = performance.now();
+    socket.write('.');
+    await once(socket, 'data');
+    times.push(performance.now() - start);
+  }
+  socket.destroy();
+  echo.close();
+  return median(times);
+}

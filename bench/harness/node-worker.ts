@@ -1,0 +1,43 @@
+import type { ChildProcess } from 'node:child_process';
+import type { Workload } from '../suite.js';
+import { ask, forkScript } from './child.js';
+import type { Job, Sample, Worker } from './worker.js';
+
+export type Request =
+  | { readonly type: 'open'; readonly url: string; readonly workload: Workload }
+  | { readonly type: 'run'; readonly job: Job }
+  | { readonly type: 'close' }
+  | { readonly type: 'probe'; readonly url: string };
+
+/** A Node process for one contender or probe, which it finds by name in the suite's file. */
+export class NodeWorker implements Worker {
+  private readonly child: ChildProcess;
+
+  constructor(suiteFile: string, name: string) {
+    this.child = forkScript(new URL('node-worker-main.ts', import.meta.url), [suiteFile, name]);
+  }
+
+  open(url: string, workload: Workload): Promise<void> {
+    return this.ask({ type: 'open', url, workload });
+  }
+
+  run(job: Job): Promise<Sample> {
+    return this.ask({ type: 'run', job });
+  }
+
+  close(): Promise<void> {
+    return this.ask({ type: 'close' });
+  }
+
+  probe(url: string): Promise<Record<string, string>> {
+    return this.ask({ type: 'probe', url });
+  }
+
+  stop(): void {
+    this.child.kill('SIGKILL');
+  }
+
+  private ask<Answer>(request: Request): Promise<Answer> {
+    return ask(this.child, request);
+  }
+}

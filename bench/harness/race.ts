@@ -1,0 +1,100 @@
+import { rmSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { median, sum } from 'simple-statistics';
+import { scratchDirectory } from '../../test/servers/server-process.js';
+import type { Contender, Workload } from '../suite.js';
+import { openCounters, SLOTS } from './counters.js';
+import type { Team } from './team.js';
+import type { Sample } from './worker.js';
+
+export interface RaceOptions {
+  readonly rounds: number;
+  /** The length of one contender's run in one round. */
+  readonly seconds: number;
+  /** Begins the names of the CPU profiles of our workers. Without it, none are taken. */
+  readonly profile?: string | undefined;
+  readonly progress: (step: string) => void;
+}
+
+/** Calls a second, and waits in milliseconds. */
+export interface Figures {
+  readonly rate: number;
+  readonly p50: number;
+  readonly p99: number;
+  readonly p999: number;
+  readonly max: number;
+}
+
+/** One contender's medians over the rounds of a row. */
+export interface Score extends Figures, Pick<Contender, 'name' | 'role'> {
+  /** Lost updates and overlapping holders, in all of its runs together. */
+  readonly violations: number;
+}
+
+let runs = 0;
+
+/** Runs one row: a warm-up, and then rounds in which the contenders take turns. */
+export async function race(
+  teams: readonly Team[],
+  workload: Workload,
+  url: string,
+  { rounds, seconds, profile, progress }: RaceOptions,
+): Promise<Score[]> {
+  const directory = scratchDirectory('bench');
+  const counterFile = join(directory, 'counters');
+  writeFileSync(counterFile, Buffer.alloc(SLOTS * 4));
+  const counters = await openCounters(workload, url, counterFile);
+  const entries = teams.map((team) => ({ team, figures: [] as Figures[], violations: 0 }));
+
+  async function run(entry: (typeof entries)[0], time: number, counts: boolean): Promise<void> {
+    const { active, contender } = entry.team;
+    const job = { seconds: time, prefix: `run${runs++}`, counterFile };
+    const profiled = counts && profile && contender.role === 'ours';
+    const before = await counters.total(SLOTS);
+    const samples = await Promise.all(
+      active.map((worker, index) => {
+        const file = `${profile}-${contender.name}-${index}.cpuprofile`;
+        return worker.run({ ...job, index, profile: profiled ? file : undefined });
+      }),
+    );
+    const kept = (await counters.total(SLOTS)) - before;
+    const lost = sum(samples.map(({ updates }) => updates)) - kept;
+    entry.violations += Math.abs(lost) + sum(samples.map(({ overlaps }) => overlaps));
+    if (counts) entry.figures.push(summarize(samples, time));
+  }
+
+  try {
+    progress('starting');
+    await Promise.all(teams.map((team) => team.open(url, workload)));
+    for (const entry of entries) {
+      const { cold, contender } = entry.team;
+      progress(`warming up ${contender.name}`);
+      await run(entry, cold ? (contender.warmUp ?? 1) : seconds / 2, false);
+    }
+    for (let round = 0; round < rounds; round++) {
+      // Every other round runs backwards, so that none always follows the same contender.
+      for (const entry of round % 2 === 0 ? entries : entries.toReversed()) {
+        progress(`round ${round + 1} of ${rounds}, ${entry.team.contender.name}`);
+        await run(entry, seconds, true);
+      }
+    }
+    await Promise.all(teams.map((team) => team.close()));
+  } finally {
+    counters.close();
+    rmSync(directory, { recursive: true });
+  }
+
+  return entries.map(({ team: { contender }, figures, violations }) => {
+    const { name, role } = contender;
+    const of = (figure: keyof Figures): number => median(figures.map((round) => round[figure]));
+    const waits = { p50: of('p50'), p99: of('p99'), p999: of('p999'), max: of('max') };
+    return { name, role, violations, rate: of('rate'), ...waits };
+  });
+}
+
+function summarize(samples: readonly Sample[], seconds: number): Figures {
+  const waits = Float64Array.from(samples.flatMap((sample) => [...sample.waits])).sort();
+  const at = (part: number): number => waits[Math.ceil(part * waits.length) - 1]!;
+  const rate = sum(samples.map(({ calls }) => calls)) / seconds;
+  return { rate, p50: at(0.5), p99: at(0.99), p999: at(0.999), max: at(1) };
+}

@@ -1,0 +1,40 @@
+import type { Contender, Workload } from '../suite.js';
+import { NodeWorker } from './node-worker.js';
+import { ProgramWorker } from './program-worker.js';
+import type { Worker } from './worker.js';
+
+/** One contender's processes. Each starts when a row first needs it, and stays for the next. */
+export class Team {
+  private readonly workers: Worker[] = [];
+  /** The workers of the current row. */
+  active: Worker[] = [];
+  /** Whether the current row had to start a process. */
+  cold = false;
+
+  constructor(
+    readonly contender: Contender,
+    private readonly suiteFile: string,
+  ) {}
+
+  async open(url: string, workload: Workload): Promise<void> {
+    const { contender, workers } = this;
+    this.cold = workers.length < workload.processes;
+    while (workers.length < workload.processes) {
+      workers.push(
+        'command' in contender
+          ? new ProgramWorker(await contender.command())
+          : new NodeWorker(this.suiteFile, contender.name),
+      );
+    }
+    this.active = workers.slice(0, workload.processes);
+    await Promise.all(this.active.map((worker) => worker.open(url, workload)));
+  }
+
+  async close(): Promise<void> {
+    await Promise.all(this.active.map((worker) => worker.close()));
+  }
+
+  stop(): void {
+    for (const worker of this.workers) worker.stop();
+  }
+}

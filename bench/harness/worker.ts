@@ -1,0 +1,35 @@
+import type { Workload } from '../suite.js';
+
+/** One timed run in one process. */
+export interface Job {
+  readonly seconds: number;
+  /** Begins every key of this run, and is the whole of the hot key. */
+  readonly prefix: string;
+  /** Which of the row's processes this is, from 0. */
+  readonly index: number;
+  readonly counterFile: string;
+  /** Where the CPU profile of the row goes. The first job that names one starts it. */
+  readonly profile?: string | undefined;
+}
+
+/** What one process saw in one run. */
+export interface Sample {
+  /** Calls that ended in time. */
+  readonly calls: number;
+  /** How often it added one to a counter. */
+  readonly updates: number;
+  /** How often a reader saw a write, or a semaphore had too many holders. */
+  readonly overlaps: number;
+  /** Milliseconds from each call to its body, also for those still waiting when time was up. */
+  readonly waits: Float64Array;
+}
+
+/** One process of one contender. It serves all the rows of a suite, one after another. */
+export interface Worker {
+  open(url: string, workload: Workload): Promise<void>;
+  run(job: Job): Promise<Sample>;
+  /** Ends the row. */
+  close(): Promise<void>;
+  /** Ends the process. */
+  stop(): void;
+}

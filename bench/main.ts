@@ -1,0 +1,87 @@
+// npm run bench: the report goes to standard output as Markdown, and progress to standard error.
+import { mkdirSync } from 'node:fs';
+import { InvalidArgumentError, program } from 'commander';
+import { runSuite, type Selection } from './harness/run-suite.js';
+import { type Filters, findSuites, select } from './harness/select.js';
+import { hardware, section } from './report/markdown.js';
+
+interface Options extends Filters {
+  readonly rounds: number;
+  readonly seconds?: number;
+  readonly profile?: boolean;
+}
+
+const PROFILES = 'build/profiles';
+const SECONDS = { headline: 0.8, wide: 0.5 };
+
+const options = program
+  .name('npm run bench --')
+  .description('Runs this library beside its peers, on servers that it starts on loopback.')
+  .option('--wide', 'also run the other interfaces, features and shapes of load')
+  .option('--suite <names>', 'only these suites, separated by commas', names)
+  .option('--row <names>', 'only these rows', names)
+  .option('--contender <names>', 'only these contenders', names)
+  .option('--rounds <count>', 'runs to take the median of', (text) => Math.ceil(positive(text)), 3)
+  .option(
+    '--seconds <seconds>',
+    `length of a run (default: ${SECONDS.headline}, or ${SECONDS.wide} in wide rows)`,
+    positive,
+  )
+  .option('--profile', `write CPU profiles of this library's workers to ${PROFILES}`)
+  .parse()
+  .opts<Options>();
+
+// Exiting is what stops the servers and the workers.
+for (const signal of ['SIGINT', 'SIGTERM', 'SIGHUP']) process.on(signal, () => process.exit(1));
+
+const suites = choose(await findSuites());
+const rowCount = suites.flatMap(({ rows }) => rows).length;
+let rowNumber = 0;
+if (options.profile) mkdirSync(PROFILES, { recursive: true });
+
+print(`${hardware()} Each figure is the median of ${options.rounds} rounds.\n`);
+for (const suite of suites) {
+  print(`## ${suite.title}\n`);
+  const results = runSuite(suite, ({ name, wide }) => {
+    const place = `[${++rowNumber}/${rowCount}] ${suite.name} ${name}`;
+    if (!process.stderr.isTTY) console.error(place);
+    return {
+      rounds: options.rounds,
+      seconds: options.seconds ?? (wide ? SECONDS.wide : SECONDS.headline),
+      profile: options.profile ? `${PROFILES}/${suite.name}-${name}` : undefined,
+      progress: (step) => showStatus(`${place}: ${step}`),
+    };
+  });
+  for await (const result of results) {
+    print(section(result));
+    if ('scores' in result && result.scores.some(({ violations }) => violations > 0)) {
+      process.exitCode = 1;
+    }
+  }
+}
+
+function choose(all: Selection[]): Selection[] {
+  try {
+    return select(all, options);
+  } catch (error) {
+    return program.error((error as Error).message);
+  }
+}
+
+function print(text: string): void {
+  showStatus('');
+  console.log(text);
+}
+
+function showStatus(text: string): void {
+  if (process.stderr.isTTY) process.stderr.write(`\r\x1b[K${text}`);
+}
+
+function names(text: string, earlier: string[] = []): string[] {
+  return [...earlier, ...text.split(',').map((name) => name.trim())];
+}
+
+function positive(text: string): number {
+  if (Number(text) > 0 && Number.isFinite(Number(text))) return Number(text);
+  throw new InvalidArgumentError('Give a number above 0.');
+}

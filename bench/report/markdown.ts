@@ -1,0 +1,59 @@
+import { availableParallelism, cpus, totalmem, type } from 'node:os';
+import type { Score } from '../harness/race.js';
+import type { ProbeResult, RaceResult } from '../harness/run-suite.js';
+
+const LABELS: Record<Score['role'], (name: string) => string> = {
+  ours: (name) => `**${name}**`,
+  peer: (name) => name,
+  aided: (name) => `_${name}_ (not a plain peer)`,
+  floor: (name) => `_${name}_ (floor)`,
+};
+
+/** Three significant digits: no run repeats more closely. */
+export function figure(value: number): string {
+  return value.toLocaleString('en-US', { maximumSignificantDigits: value < 1 ? 2 : 3 });
+}
+
+export function hardware(): string {
+  const cores = `${availableParallelism()} cores (${cpus()[0]?.model.trim()})`;
+  const memory = `${Math.round(totalmem() / 2 ** 30)} GB`;
+  return `${cores}, ${memory}, ${type()} ${process.arch}, Node ${process.version}. Servers and callers share the machine.`;
+}
+
+/** The plain peer with the highest rate, among those that kept the counter right. */
+export function bestPeer(scores: readonly Score[]): Score | undefined {
+  const peers = scores.filter(({ role, violations }) => role === 'peer' && violations === 0);
+  return peers.sort((a, b) => b.rate - a.rate)[0];
+}
+
+export function section(result: RaceResult | ProbeResult): string {
+  const { title, name } = result.row;
+  const content = 'scores' in result ? raceTable(result) : probeTable(result);
+  return `### ${title} (\`${name}\`)\n\n${content}\n`;
+}
+
+function raceTable({ scores, roundTrip }: RaceResult): string {
+  const best = bestPeer(scores);
+  const rows = scores.map(({ name, role, violations, rate, p50, p99, p999, max }) => [
+    LABELS[role](name) + (violations > 0 ? ` WRONG: ${violations} lost updates or overlaps` : ''),
+    figure(rate),
+    best ? `${(rate / best.rate).toFixed(2)}x` : '',
+    ...[p50, p99, p999, max].map(figure),
+  ]);
+  const head = ['Contender', 'Calls/s', 'To best peer', 'Wait p50, ms', 'p99', 'p99.9', 'Longest'];
+  const note = roundTrip ? `A round trip took ${figure(roundTrip)} ms.\n\n` : '';
+  return note + table(head, rows);
+}
+
+function probeTable({ figures }: ProbeResult): string {
+  return table(['Measure', 'Result'], Object.entries(figures));
+}
+
+/** Padded, so that it also reads well in a terminal. */
+function table(head: string[], rows: string[][]): string {
+  const widths = head.map((_, at) => Math.max(...[head, ...rows].map((row) => row[at]!.length)));
+  const rule = widths.map((width, at) => (at === 0 ? '-' : ':').padStart(width, '-'));
+  const pad = (cell: string, at: number): string =>
+    at === 0 ? cell.padEnd(widths[at]!) : cell.padStart(widths[at]!);
+  return [head, rule, ...rows].map((row) => `| ${row.map(pad).join(' | ')} |`).join('\n');
+}
