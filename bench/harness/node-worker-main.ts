@@ -37,7 +37,8 @@ answer(async (request: Request) => {
       await saveProfile?.();
       counters?.close();
       counters = saveProfile = undefined;
-      return void (await row.client.close());
+      await row.client.close();
+      return undefined;
   }
 });
 
