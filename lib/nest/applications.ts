@@ -1,0 +1,48 @@
+import { LockConfigError } from '../core/errors.js';
+import type { LockInterceptor } from './lock.interceptor.js';
+
+/** The applications running in this process, each with a way to list its providers. */
+const running = new Map<LockInterceptor, () => unknown[]>();
+const owners = new WeakMap<object, LockInterceptor>();
+let standIn: LockInterceptor | undefined;
+
+export function addApplication(interceptor: LockInterceptor, providers: () => unknown[]): void {
+  running.set(interceptor, providers);
+}
+
+export function removeApplication(interceptor: LockInterceptor): void {
+  // Its providers stay its own and are refused, rather than drifting to another app's store.
+  claimProviders(interceptor);
+  running.delete(interceptor);
+  if (standIn === interceptor) standIn = undefined;
+}
+
+/** In unit tests, serves the objects that belong to no application. */
+export function setStandIn(interceptor: LockInterceptor): void {
+  standIn = interceptor;
+}
+
+/** The application of an object that Nest did not construct, such as a factory's product. */
+export function findApplication(instance: object, method: string): LockInterceptor {
+  const known = owners.get(instance);
+  if (known && running.has(known)) return known;
+  if (known || standIn || running.size > 1) {
+    for (const interceptor of running.keys()) claimProviders(interceptor);
+  }
+  const [only, another] = running.keys();
+  const found = owners.get(instance) ?? standIn ?? (another ? undefined : only);
+  if (found) return found;
+  throw new LockConfigError(
+    another
+      ? `${method} cannot tell which of this process's applications its object belongs to. Make its class a provider.`
+      : `${method} needs a running application that imports DistributedLockModule.forRoot(). In a unit test, call useTestLocks() from "nestjs-distributed-lock/testing".`,
+  );
+}
+
+function claimProviders(interceptor: LockInterceptor): void {
+  for (const provider of running.get(interceptor)?.() ?? []) {
+    if (Object(provider) !== provider) continue;
+    const owner = owners.get(provider as object);
+    if (!owner || !running.has(owner)) owners.set(provider as object, interceptor);
+  }
+}

@@ -1,0 +1,82 @@
+import { types } from 'node:util';
+import { LockConfigError, LockKeyError, quote } from '../core/errors.js';
+import { type LockKeys, parseKeys } from '../core/keys.js';
+import { locateArgument, type Step } from './parameters.js';
+import type { MethodSite } from './wrap-method.js';
+
+const PLACEHOLDER = /#<([^<>]*)>/;
+const PATH = /^args(?:\.[\p{ID_Continue}$-]+)+$/u;
+/** What is left of a mistyped placeholder. As literal text it would put all callers on one key. */
+const NEAR_MISS = /#<|[#$]\{|[<{#]\s*args[.[]/;
+
+/** Checks templates against their method, and returns the function that fills them in. */
+export function compileTemplates(
+  templates: string | readonly string[],
+  site: MethodSite,
+): (...args: unknown[]) => LockKeys {
+  parseKeys(templates);
+  const fills = [templates].flat().map((template) => compile(template, site));
+  const [only] = fills;
+  if (only && fills.length === 1) return (...args) => only(args);
+  return (...args) => fills.map((fill) => fill(args));
+}
+
+function compile(template: string, site: MethodSite): (args: unknown[]) => string {
+  // Text and placeholders alternate, starting and ending with text.
+  const pieces = template.split(PLACEHOLDER);
+  if (pieces.some((piece, at) => (at % 2 ? !PATH.test(piece.trim()) : NEAR_MISS.test(piece)))) {
+    throw new LockConfigError(
+      `The key ${quote(template)} is malformed. Write a placeholder as #<args.id>, #<args.dto.id> or #<args.0>.`,
+    );
+  }
+  const slots = pieces.flatMap((piece, at) => {
+    if (at % 2 === 0) return [];
+    const [, name, ...deeper] = piece.trim().split('.');
+    const steps = [...locateArgument(name!, site), ...deeper.map((key) => ({ key }))];
+    return { steps, placeholder: `#<${piece}>`, after: pieces[at + 1]! };
+  });
+
+  return (args) => {
+    let key = pieces[0]!;
+    for (const { steps, placeholder, after } of slots) {
+      const value = read(args, steps);
+      const text = textOf(value);
+      if (text === undefined) {
+        throw new LockKeyError(
+          `@Locked on ${site.name}: ${placeholder} is ${describe(value)}. It must be a string, a finite number, a bigint, a boolean, a date or an id with its own toString().`,
+        );
+      }
+      key += text + after;
+    }
+    return key;
+  };
+}
+
+function read(args: unknown[], steps: readonly Step[]): unknown {
+  let value: unknown = args;
+  for (const { key, fallback } of steps) {
+    if (value === undefined || value === null) return undefined;
+    value = (value as Record<string, unknown>)[key];
+    if (value === undefined) value = fallback;
+  }
+  return value;
+}
+
+function textOf(value: unknown): string | undefined {
+  if (typeof value === 'string') return value;
+  if (typeof value === 'number') return Number.isFinite(value) ? String(value) : undefined;
+  if (typeof value === 'bigint' || typeof value === 'boolean') return String(value);
+  if (typeof value !== 'object' || value === null || Array.isArray(value)) return undefined;
+  if (types.isDate(value)) return Number.isNaN(value.getTime()) ? undefined : value.toISOString();
+  // Judged by the result, since under Jest there is more than one `Object.prototype.toString`.
+  const id: { toString?: () => unknown } = value;
+  const text = typeof id.toString === 'function' ? id.toString() : undefined;
+  return typeof text === 'string' && !text.startsWith('[object ') ? text : undefined;
+}
+
+function describe(value: unknown): string {
+  if (value === undefined || value === null || typeof value === 'number') return String(value);
+  if (Array.isArray(value)) return 'an array';
+  if (types.isDate(value)) return 'an invalid date';
+  return typeof value === 'object' ? 'a plain object' : `a ${typeof value}`;
+}

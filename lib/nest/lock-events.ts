@@ -1,0 +1,86 @@
+import { inspect } from 'node:util';
+import { Logger } from '@nestjs/common';
+import {
+  Observable,
+  type Observer,
+  type Operator,
+  Subject,
+  Subscriber,
+  type Subscription,
+} from 'rxjs';
+import { LockLostError, quote } from '../core/errors.js';
+import type { EventSink, LockEvent } from '../core/events.js';
+
+const logger = new Logger('DistributedLock');
+
+/** Logs what an operator has to know, and passes every event on to `events$`. */
+export class LockEvents implements EventSink {
+  private readonly subject = new Subject<LockEvent>();
+  readonly stream: Observable<LockEvent> = new GuardedObservable((subscriber) =>
+    this.subject.subscribe(subscriber),
+  );
+
+  get observed(): boolean {
+    return this.subject.observed;
+  }
+
+  next(event: LockEvent): void {
+    if (event.type === 'store-down') logger.error(event.error.message);
+    if (event.type === 'store-up') logger.log('The lock store is available again.');
+    if (event.type === 'lost') logger.warn(new LockLostError(event.keys[0]!, event.reason).message);
+    guard(() => this.subject.next(event));
+  }
+
+  complete(): void {
+    guard(() => this.subject.complete());
+  }
+
+  leaderFailed(key: string, error: unknown): void {
+    logger.error(`Leading ${quote(key)} failed, and will be tried again.`, stackOf(error));
+  }
+}
+
+/**
+ * RxJS rethrows a listener's error from a timer, which ends the process. This logs it instead.
+ * Operators build their result with `lift`, so the guard carries on through `pipe`.
+ */
+class GuardedObservable<T> extends Observable<T> {
+  override lift<R>(operator?: Operator<T, R>): Observable<R> {
+    const lifted = super.lift(operator);
+    return new GuardedObservable((subscriber) => lifted.subscribe(subscriber));
+  }
+
+  override subscribe(
+    listener?: Partial<Observer<T>> | ((value: T) => void) | null,
+    error?: ((error: unknown) => void) | null,
+    complete?: (() => void) | null,
+  ): Subscription {
+    // An operator's subscriber sends its errors down the pipe, to the listener at the end.
+    if (listener instanceof Subscriber) return super.subscribe(listener);
+    const observer =
+      listener && typeof listener === 'object' ? listener : { next: listener, error, complete };
+    return super.subscribe({
+      next: (value) => guard(() => observer.next?.(value)),
+      error: (cause) => guard(() => (observer.error ? observer.error(cause) : report(cause))),
+      complete: () => guard(() => observer.complete?.()),
+    });
+  }
+}
+
+function guard(listener: () => unknown): void {
+  try {
+    const result = listener();
+    if (result) Promise.resolve(result).catch(report);
+  } catch (error) {
+    report(error);
+  }
+}
+
+function report(error: unknown): void {
+  logger.error('A listener of events$ failed.', stackOf(error));
+}
+
+/** Only the stack: an error's other properties often hold a client's credentials. */
+function stackOf(error: unknown): string {
+  return (error as Error | null)?.stack ?? inspect(error, { depth: -1 });
+}

@@ -1,0 +1,110 @@
+import { Injectable } from '@nestjs/common';
+import type { Observable } from 'rxjs';
+import { LockBusyError } from '../core/errors.js';
+import type { LockEvent } from '../core/events.js';
+import type { LockHandle } from '../core/handle.js';
+import type { LockInfo } from '../core/inspection.js';
+import type { LockKeys } from '../core/keys.js';
+import type { Campaign } from '../core/leadership.js';
+import type { LockOptions } from '../core/options.js';
+import { LockRuntime } from './lock-runtime.js';
+
+/** Takes, inspects and watches locks. Inject it anywhere. */
+@Injectable()
+export class LockService {
+  /** What happens to this instance's locks and store. A listener's error is only logged. */
+  readonly events$: Observable<LockEvent>;
+
+  constructor(protected readonly runtime: LockRuntime) {
+    this.events$ = runtime.events.stream;
+  }
+
+  /**
+   * Runs `fn` while holding the keys, and resolves to its result. If the lock was lost meanwhile,
+   * it rejects with `LockLostError`.
+   *
+   * @example
+   * await locks.withLock('stock:42', (lock) => save(row, lock.fencingToken));
+   */
+  withLock<T>(
+    keys: LockKeys,
+    fn: (lock: LockHandle) => T | PromiseLike<T>,
+    options?: LockOptions,
+  ): Promise<T> {
+    const { locker } = this.runtime;
+    // Not `async`, which would cost every call three more turns of the microtask queue.
+    try {
+      return locker.withLock(keys, fn, locker.terms(options));
+    } catch (error) {
+      return Promise.reject(error);
+    }
+  }
+
+  /**
+   * Takes the keys until the handle is released. Such a lock is never re-entered.
+   *
+   * @example
+   * await using lock = await locks.acquire(['account:1', 'account:2'], { wait: 2_000 });
+   */
+  async acquire(keys: LockKeys, options?: LockOptions): Promise<LockHandle> {
+    const { locker } = this.runtime;
+    return await locker.acquire(keys, locker.terms(options));
+  }
+
+  /** `acquire`, but `null` when a key is busy. It asks once, unless it is given a `wait`. */
+  async tryAcquire(keys: LockKeys, options?: LockOptions): Promise<LockHandle | null> {
+    const { locker } = this.runtime;
+    try {
+      return await locker.acquire(keys, { ...locker.terms(options), wait: options?.wait ?? 0 });
+    } catch (error) {
+      if (error instanceof LockBusyError) return null;
+      throw error;
+    }
+  }
+
+  /** The innermost `@Locked` or `withLock` lock that the calling code runs in. */
+  current(): LockHandle | undefined {
+    return this.runtime.locker.current();
+  }
+
+  /** Who holds a key and who waits for it, across all instances. */
+  inspect(key: string): Promise<LockInfo> {
+    return this.runtime.locker.inspect(key);
+  }
+
+  /** Every key in use that starts with `prefix`, sorted. */
+  list(prefix?: string): Promise<LockInfo[]> {
+    return this.runtime.locker.list(prefix);
+  }
+
+  /**
+   * Tells a key's holders that they have lost it, and resolves to whether there were any. The key
+   * is free once they let go or their lease ends.
+   */
+  forceRelease(key: string): Promise<boolean> {
+    return this.runtime.locker.forceRelease(key);
+  }
+
+  /**
+   * Runs `fn` each time this instance becomes the leader of `name`. It stays leader, also after
+   * `fn` returns, until `lock.signal` aborts: on loss, on `stop()` and on shutdown.
+   *
+   * @example
+   * locks.lead('outbox', async ({ signal }) => {
+   *   while (!signal.aborted) await relayNextBatch(signal);
+   * });
+   */
+  lead(name: string, fn: (lock: LockHandle) => unknown): Campaign {
+    return this.runtime.leadership.lead(name, fn);
+  }
+
+  /** This instance's lock on the leadership of `name`, for a `@LeaderOnly` job's signal and token. */
+  leaderLock(name: string): LockHandle | undefined {
+    return this.runtime.leadership.lockOf(name);
+  }
+
+  /** Resolves if the store could grant a lock now, and otherwise rejects with `LockStoreError`. */
+  ping(): Promise<void> {
+    return this.runtime.locker.ping();
+  }
+}

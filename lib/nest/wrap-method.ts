@@ -1,0 +1,97 @@
+import { types } from 'node:util';
+import { Inject } from '@nestjs/common';
+import { isObservable, type Observable } from 'rxjs';
+import { LockConfigError, messageOf } from '../core/errors.js';
+import { findApplication } from './applications.js';
+import { type Call, LockInterceptor } from './lock.interceptor.js';
+import { alsoStream, streamOf } from './streams.js';
+
+/** Decorates a method that returns a promise or an Observable, as taking a lock takes time. */
+export type AsyncMethodDecorator = <
+  Method extends (...args: never[]) => PromiseLike<unknown> | Observable<unknown>,
+>(
+  target: object,
+  property: string | symbol,
+  // Optional only so that Nest's `applyDecorators` accepts the decorator.
+  descriptor?: TypedPropertyDescriptor<Method>,
+) => void;
+
+/** The method that a decorator stands on. */
+export interface MethodSite {
+  /** The class's prototype, or for a static method the class. */
+  readonly target: object;
+  readonly property: string | symbol;
+  /** `Class.method` */
+  readonly name: string;
+}
+
+type Intercept = (interceptor: LockInterceptor, call: Call) => Promise<unknown>;
+
+/** When the module is missing, Nest fails to start and prints this description. */
+const INTERCEPTOR = Symbol('locks: add DistributedLockModule.forRoot() to the root module');
+
+/** Makes a decorator that sends a method's calls to its application's `LockInterceptor`. */
+export function wrapMethod(
+  decorator: string,
+  prepare: (site: MethodSite) => Intercept,
+): AsyncMethodDecorator {
+  return (target, property, descriptor?: PropertyDescriptor) => {
+    const owner = typeof target === 'function' ? target : target.constructor;
+    const name = property === undefined ? owner.name : `${owner.name}.${String(property)}`;
+    const title = `${decorator} on ${name}`;
+    const method = descriptor?.value as Call['method'];
+    if (!descriptor || typeof method !== 'function' || types.isGeneratorFunction(method)) {
+      throw new LockConfigError(
+        `${title}: it only works on a method that returns a promise or an Observable.`,
+      );
+    }
+    let intercept: Intercept;
+    try {
+      intercept = prepare({ target, property, name });
+    } catch (error) {
+      throw new LockConfigError(`${title}: ${messageOf(error)}`);
+    }
+    if (owner !== target) Inject(LockInterceptor)(target, INTERCEPTOR);
+
+    const start = (instance: unknown, args: unknown[], signal?: AbortSignal): Promise<unknown> => {
+      try {
+        const injected = (instance as Record<symbol, unknown> | undefined)?.[INTERCEPTOR];
+        const interceptor =
+          injected instanceof LockInterceptor
+            ? injected
+            : findApplication(instance as object, title);
+        return intercept(interceptor, { method, instance, args, signal });
+      } catch (error) {
+        return Promise.reject(error);
+      }
+    };
+    const returns = returnKind(target, property, method);
+    descriptor.value = disguise(method, function (this: unknown, ...args: unknown[]) {
+      if (returns === 'promise') return start(this, args);
+      if (returns === 'stream') return streamOf((signal) => start(this, args, signal));
+      return alsoStream(start(this, args));
+    });
+  };
+}
+
+function returnKind(
+  target: object,
+  property: string | symbol,
+  method: Call['method'],
+): 'promise' | 'stream' | 'either' {
+  const declared = Reflect.getMetadata('design:returntype', target, property) as
+    { prototype?: unknown } | undefined;
+  if (isObservable(declared?.prototype)) return 'stream';
+  return declared === Promise || types.isAsyncFunction(method) ? 'promise' : 'either';
+}
+
+/** Decorators that ran earlier left their metadata on the method. A lost guard would be silent. */
+function disguise(method: Call['method'], wrapper: Call['method']): Call['method'] {
+  for (const key of Reflect.getOwnMetadataKeys(method)) {
+    Reflect.defineMetadata(key, Reflect.getOwnMetadata(key, method), wrapper);
+  }
+  return Object.defineProperties(Object.assign(wrapper, method), {
+    name: { value: method.name },
+    length: { value: method.length },
+  });
+}
