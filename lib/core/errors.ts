@@ -91,7 +91,12 @@ export class LockConfigError extends LockError {
 
 /** Users' text in quotes, with anything that could steer a terminal or forge a log line escaped. */
 export function quote(text: string): string {
-  return JSON.stringify(text).replace(/[\p{Cc}\p{Bidi_Control}\u2028\u2029]/gu, (character) => {
+  return escapeControls(JSON.stringify(text));
+}
+
+/** Writes control characters as `\uXXXX`, which also keeps a line of JSON valid. */
+export function escapeControls(text: string): string {
+  return text.replace(/[\p{Cc}\p{Bidi_Control}\u2028\u2029]/gu, (character) => {
     return `\\u${character.charCodeAt(0).toString(16).padStart(4, '0')}`;
   });
 }

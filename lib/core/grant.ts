@@ -2,6 +2,8 @@ import type { LossReason } from './errors.js';
 
 /** Where a grant came from: a ticket in the store, or a lock that an outer call holds. */
 export interface Lender {
+  /** Until when, on the monotonic clock, the store is known to keep the ticket. */
+  readonly validUntil: number;
   /** Reads the clock, and reports a loss to its grants if time is up. */
   verify(): void;
   /** Resolves, if it takes a round trip, once the store has answered or failed. Never rejects. */

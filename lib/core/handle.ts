@@ -66,6 +66,11 @@ export class Handle implements LockHandle {
     return this.controller.signal;
   }
 
+  /** When, on the monotonic clock, it expires unless it is renewed. */
+  get validUntil(): number {
+    return Math.min(...this.grants.map(({ lender }) => lender.validUntil));
+  }
+
   get fencingToken(): bigint {
     return this.grants[0]!.token;
   }

@@ -83,7 +83,7 @@ export class Lane {
     let wanted = limit === undefined ? 0 : this.ticketsWanted(limit);
     this.turns = this.turns.filter((turn) => {
       const { lease } = turn;
-      if (lease.state === 'dropped' || lease.state === 'revoked') return false;
+      if (lease.state === 'dropped' || lease.state === 'lost') return false;
       if (lease.holders.length > 0 || (turn === this.kept && limit === undefined)) return true;
       if (lease.pending && lease.limit === limit && wanted-- > 0) return true;
       lease.drop();

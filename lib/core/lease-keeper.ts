@@ -51,7 +51,7 @@ export class LeaseKeeper {
     let firstExpiry = Infinity;
     for (const lease of this.leases.values()) {
       lease.tend(time);
-      if (lease.state !== 'dropped') firstExpiry = Math.min(firstExpiry, lease.validUntil);
+      firstExpiry = Math.min(firstExpiry, lease.deadline);
     }
     this.wakeBy(firstExpiry);
   };

@@ -13,11 +13,11 @@ const POLL_AFTER = 0.05;
 
 /**
  * This process's knowledge of one ticket: whether it is granted, and until when that is certain.
- * It only moves forward: new → waiting → granted → revoked → dropped.
+ * It only moves forward: new → waiting → granted → lost → dropped.
  */
 export class Lease implements Ticket, Sender {
   readonly id: string;
-  state: 'new' | 'waiting' | 'granted' | 'revoked' | 'dropped' = 'new';
+  state: 'new' | 'waiting' | 'granted' | 'lost' | 'dropped' = 'new';
   token = 0;
   /** Whether it had to wait for other tickets. */
   contended = false;
@@ -30,6 +30,8 @@ export class Lease implements Ticket, Sender {
   removal: Promise<LockStoreError | undefined> | undefined;
 
   private renewAt = Infinity;
+  /** When the store may let it expire. */
+  private endsAt = Infinity;
   /** Whether it is in the outbox or awaits an answer. */
   private posted = false;
   private sent: TicketRequest['action'] | undefined;
@@ -54,10 +56,17 @@ export class Lease implements Ticket, Sender {
     return this.state === 'new' || this.state === 'waiting';
   }
 
+  /** When `tend` has to look at it next, at the latest. */
+  get deadline(): number {
+    if (this.state === 'dropped') return Infinity;
+    return this.state === 'lost' ? this.endsAt : this.validUntil;
+  }
+
   /** Renews it if that is due, and ends it if its time is up. */
   tend(time: number): void {
     this.verify(time);
-    if (time >= this.renewAt && this.state !== 'revoked') this.post();
+    if (this.state === 'lost' && time >= this.endsAt) this.drop();
+    else if (this.state !== 'lost' && time >= this.renewAt) this.post();
   }
 
   verify(time = now()): void {
@@ -66,7 +75,7 @@ export class Lease implements Ticket, Sender {
 
   /** Asks the store about it now. */
   poll(): void {
-    if (this.state === 'dropped') return;
+    if (this.state === 'dropped' || this.state === 'lost') return;
     // An answer that is already on its way may be older than the news that prompted this.
     this.pollAgain = this.posted;
     this.post();
@@ -81,9 +90,9 @@ export class Lease implements Ticket, Sender {
   }
 
   lose(reason: LossReason): void {
-    if (this.state === 'dropped') return;
-    // A revoked ticket stays until its holders let go, so that they can wind down alone.
-    if (reason === 'revoked' && this.holders.length > 0) this.state = 'revoked';
+    if (this.state === 'dropped' || this.state === 'lost') return;
+    // The ticket stays until its holders let go or its lease ends, so that they wind down alone.
+    if (this.holders.length > 0) this.state = 'lost';
     else this.drop();
     for (const holder of this.holders.slice()) holder.lose(reason);
     this.observer.leaseChanged();
@@ -92,11 +101,12 @@ export class Lease implements Ticket, Sender {
   letGo(holder: Grant): void {
     this.holders.splice(this.holders.lastIndexOf(holder), 1);
     this.lastHolder = holder;
-    if (this.state === 'revoked' && this.holders.length === 0) this.drop();
+    if (this.state === 'lost' && this.holders.length === 0) this.drop();
   }
 
   /** Removes the ticket from the store, in the background and for as long as that takes. */
   drop(): void {
+    if (this.state === 'dropped') return;
     this.state = 'dropped';
     if (this.queueings === 0) return this.keeper.forget(this);
     this.removal = new Promise((resolve) => (this.onRemoval = resolve));
@@ -104,7 +114,10 @@ export class Lease implements Ticket, Sender {
   }
 
   nextRequest(): TicketRequest | undefined {
-    if (this.state === 'dropped' && this.queueings === 0) return undefined;
+    if (this.state === 'lost' || (this.state === 'dropped' && this.queueings === 0)) {
+      this.posted = false;
+      return undefined;
+    }
     this.sent = this.state === 'dropped' ? 'remove' : this.state === 'new' ? 'queue' : 'renew';
     if (this.sent === 'queue') this.queueings++;
     this.pollAgain = false;
@@ -118,6 +131,7 @@ export class Lease implements Ticket, Sender {
     // Expiry is final: an answer that comes after it revives nothing.
     this.verify();
     if (this.state === 'dropped') return this.post();
+    if (this.state === 'lost') return;
     this.failure =
       status.state === 'paused'
         ? new LockStoreError('The lock store grants nothing for one "ttl" after a failover.')
@@ -150,6 +164,7 @@ export class Lease implements Ticket, Sender {
   private extend(sentAt: number, granted: boolean): void {
     const { ttl } = this.keeper.link;
     this.validUntil = sentAt + ttl * TRUSTED;
+    this.endsAt = sentAt + ttl;
     this.renewAt = sentAt + ttl * (granted ? RENEW_AFTER : POLL_AFTER);
     this.keeper.wakeBy(this.validUntil);
   }

@@ -70,6 +70,11 @@ export class Locker {
     return new Locker(store, keeper, termsOf(defaults), shutdownTimeout ?? ttl, events);
   }
 
+  /** The lease that the store really gives. */
+  get ttl(): number {
+    return this.keeper.link.ttl;
+  }
+
   /** Checks a call's options and fills in the defaults. The result can serve many calls. */
   terms(options: LockOptions | undefined): Terms {
     const terms = options === undefined ? this.defaults : termsOf(options, this.defaults);
@@ -85,18 +90,27 @@ export class Locker {
     if (typeof body !== 'function') {
       throw new LockConfigError('withLock(keys, fn, options) needs a function as "fn".');
     }
-    const outer = scope.getStore();
-    const lock = await this.take(parseKeys(keys), terms, terms.reentrant && !terms.semaphore);
-    lock.outer = outer;
+    const lock = await this.enter(keys, terms);
     let result: T;
     try {
-      result = await scope.run(lock, body, lock);
+      result = await this.inside(lock, body);
     } finally {
       const ending = lock.end();
       if (ending) await ending;
     }
     if (lock.loss) throw new LockLostError(lock.loss.key, lock.loss.reason, result);
     return result;
+  }
+
+  /** The first half of `withLock`: takes the keys, or enters those that an outer call holds. */
+  enter(keys: LockKeys, terms: Terms): Promise<Handle> {
+    return this.take(parseKeys(keys), terms, terms.reentrant && !terms.semaphore);
+  }
+
+  /** The second half of `withLock`: runs `body` so that calls nested in it find the lock. */
+  inside<T>(lock: Handle, body: (lock: LockHandle) => T): T {
+    lock.outer = scope.getStore();
+    return scope.run(lock, body, lock);
   }
 
   async acquire(keys: LockKeys, terms = this.defaults): Promise<LockHandle> {
@@ -228,7 +242,10 @@ export class Locker {
 
     this.phase = 'closed';
     this.refuseWaiters();
-    for (const lease of leases()) lease.lose('shutdown');
+    for (const lease of leases()) {
+      lease.lose('shutdown');
+      lease.drop();
+    }
     await Promise.all(leases().flatMap(({ removal }) => removal ?? []));
     this.keeper.stop();
     await this.keeper.link.close();

@@ -17,6 +17,10 @@ export class NestedLane implements Lender {
     private readonly grant: Grant,
   ) {}
 
+  get validUntil(): number {
+    return this.grant.lender.validUntil;
+  }
+
   async join(claim: Claim): Promise<Grant> {
     const { outer, grant } = this;
     if (outer.terms.limit === Infinity && claim.limit !== Infinity) {

@@ -18,6 +18,10 @@ export class Turn implements Lender {
     return this.endsAt !== -Infinity;
   }
 
+  get validUntil(): number {
+    return this.lease.validUntil;
+  }
+
   openUntil(time: number): void {
     this.endsAt = time;
   }
