@@ -4,8 +4,14 @@ import { MemoryStore } from './memory/memory.store.js';
 
 type StoreFactory = (url: string) => Promise<LockStore>;
 
-/** Each store's code is loaded only when its URL is used. */
-const STORES = new Map<string, StoreFactory>([['memory', async () => new MemoryStore()]]);
+/** The stores by URL scheme. Each one's code is loaded only when it is used. */
+const STORES: [schemes: RegExp, create: StoreFactory][] = [
+  [/^memory$/, async () => new MemoryStore()],
+  [
+    /^rediss?(\+sentinel|\+cluster)?$/,
+    async (url) => new (await import('./redis/index.js')).RedisStore({ url }),
+  ],
+];
 
 const CHOICES =
   'redis://, rediss://, redis+sentinel://, redis+cluster://, zookeeper://, mysql://, postgres://, or memory:// for a single process';
@@ -26,7 +32,7 @@ export async function resolveStore(store: string | LockStore | undefined): Promi
     );
   }
   const scheme = /^([a-z][a-z0-9+]*):\/\//i.exec(url)?.[1]?.toLowerCase();
-  const create = STORES.get(scheme ?? '');
+  const create = STORES.find(([schemes]) => schemes.test(scheme ?? ''))?.[1];
   if (create) return create(url);
   throw new LockConfigError(
     `The lock store's URL starts with ${scheme ? `"${scheme}://"` : 'no scheme'}. Use ${CHOICES}.`,

@@ -1,0 +1,179 @@
+import type { RedisOptions } from 'ioredis';
+import { LockConfigError, messageOf, quote } from '../../core/errors.js';
+import type { StoreContext } from '../../core/store.js';
+import { now, within } from '../../core/time.js';
+import { type Address, type Dialer, type Link, nameOf } from './link.js';
+import type { Server } from './server.js';
+import { ONE_SHARD, type Topology, translate } from './topology.js';
+
+/** What one sentinel said about the master. */
+interface Opinion {
+  readonly master: Address;
+  /** Grows with each failover. */
+  readonly version: number;
+  readonly replicas: number;
+  /** Whether the sentinel is in touch with enough others to know of a failover. */
+  readonly informed: boolean;
+  readonly failingOver: boolean;
+  readonly askedAt: number;
+}
+
+/** How old an opinion may be, in `ttl`s. It is less than the margin that a holder leaves. */
+const FRESH = 0.05;
+
+/**
+ * Follows the master that the sentinels name. A master that has all its replicas needs no more,
+ * because promoting one stops it from confirming writes. One that lacks a replica cannot tell a
+ * dead replica from a promoted one, so its word only counts while the sentinels stand by it.
+ */
+export class SentinelTopology implements Topology {
+  readonly shards = ONE_SHARD;
+  private readonly sentinels: Sentinel[];
+  private latest: Opinion | undefined;
+  private mostReplicas = 0;
+
+  constructor(
+    addresses: readonly Address[],
+    settings: RedisOptions,
+    dialer: Dialer,
+    private readonly context: StoreContext,
+  ) {
+    this.sentinels = addresses.map(
+      (address) => new Sentinel(address, settings, dialer, (opinion) => this.hear(opinion)),
+    );
+  }
+
+  async locate(): Promise<Address> {
+    const opinions = this.sentinels.map((sentinel) => sentinel.ask());
+    // Take the first answer, but give the others a moment to know better.
+    const everyone = within(this.context.timeout / 4, Promise.allSettled(opinions)).catch(() => {});
+    await Promise.any(opinions).catch(({ errors }: AggregateError) => {
+      const fault: unknown = errors.find((error) => error instanceof LockConfigError);
+      throw fault ?? new Error(`no sentinel answers (${messageOf(errors[0])})`);
+    });
+    await everyone;
+    return this.latest!.master;
+  }
+
+  admit({ info }: Server): void {
+    if (info.role !== 'master') throw new Error('the master that the sentinels name is a replica');
+  }
+
+  refresh(): void {
+    for (const sentinel of this.sentinels) sentinel.ask().catch(() => {});
+  }
+
+  vouch(server: Server): Promise<void> | undefined {
+    this.assertNamed(server);
+    this.mostReplicas = Math.max(this.mostReplicas, server.replicas);
+    return server.replicas < this.mostReplicas ? this.consult(server) : undefined;
+  }
+
+  private async consult(server: Server): Promise<void> {
+    const since = now() - this.context.ttl * FRESH;
+    const asked = this.sentinels.map((sentinel) => sentinel.opinionSince(since));
+    const opinions = (await Promise.all(asked)).flatMap((opinion) => opinion ?? []);
+    this.assertNamed(server);
+    const informed = opinions.filter((opinion) => opinion.informed);
+    if (informed.length === 0 || informed.some(({ failingOver }) => failingOver)) {
+      throw new Error('the master lacks a replica, and the sentinels cannot rule out a failover');
+    }
+  }
+
+  private assertNamed({ link }: Server): void {
+    const { host, port } = this.latest!.master;
+    if (host === link.address.host && port === link.address.port) return;
+    link.close();
+    throw new Error('the sentinels name another master');
+  }
+
+  private hear(opinion: Opinion): void {
+    // Sentinels that were set up afresh count from zero again, so an old high version must lapse.
+    const lapsed = !this.latest || opinion.askedAt - this.latest.askedAt > this.context.ttl;
+    if (!this.latest || opinion.version >= this.latest.version || (lapsed && opinion.informed)) {
+      this.latest = opinion;
+      this.mostReplicas = opinion.replicas;
+    }
+  }
+}
+
+class Sentinel {
+  private link: Link | undefined;
+  private asking: Promise<Opinion> | undefined;
+  /** `null` while it does not answer. */
+  private opinion: Opinion | null | undefined;
+
+  constructor(
+    private readonly address: Address,
+    private readonly settings: RedisOptions,
+    private readonly dialer: Dialer,
+    private readonly onOpinion: (opinion: Opinion) => void,
+  ) {}
+
+  ask(): Promise<Opinion> {
+    return (this.asking ??= this.fetch().finally(() => (this.asking = undefined)));
+  }
+
+  /** One that has stopped answering is not waited for. The heartbeat finds out when it is back. */
+  async opinionSince(time: number): Promise<Opinion | undefined> {
+    while (this.opinion !== null && (this.opinion?.askedAt ?? -Infinity) < time) {
+      await this.ask().catch(() => {});
+    }
+    return this.opinion ?? undefined;
+  }
+
+  private async fetch(): Promise<Opinion> {
+    const {
+      name = '',
+      natMap,
+      sentinelUsername,
+      sentinelPassword,
+      sentinelTLS,
+      family,
+    } = this.settings;
+    try {
+      if (!this.link?.open) {
+        const login = { username: sentinelUsername, password: sentinelPassword };
+        this.link = await this.dialer.dial(this.address, { ...login, tls: sentinelTLS, family });
+      }
+      const askedAt = now();
+      const [reply, informed] = await this.link.ask((client) =>
+        Promise.all([
+          client.call('SENTINEL', 'MASTER', name) as Promise<string[]>,
+          client.call('SENTINEL', 'CKQUORUM', name).then(Boolean, () => false),
+        ]),
+      );
+      const field = (wanted: string): string => reply[reply.indexOf(wanted, 2) + 1]!;
+      this.opinion = {
+        master: translate({ host: field('ip'), port: Number(field('port')) }, natMap),
+        version: Number(field('config-epoch')),
+        replicas: Number(field('num-slaves')),
+        informed,
+        failingOver: /failover_in_progress|s_down/.test(field('flags')),
+        askedAt,
+      };
+      this.onOpinion(this.opinion);
+      return this.opinion;
+    } catch (error) {
+      this.opinion = null;
+      throw this.explain(error);
+    }
+  }
+
+  private explain(error: unknown): unknown {
+    const sentinel = `The sentinel at ${nameOf(this.address)}`;
+    const message = messageOf(error);
+    if (/No such master/.test(message)) {
+      return new LockConfigError(
+        `${sentinel} watches no master named ${quote(this.settings.name ?? '')}. Check the name.`,
+      );
+    }
+    if (/NOAUTH|WRONGPASS/.test(message)) {
+      return new LockConfigError(`${sentinel} refused the login. Check "sentinelPassword".`);
+    }
+    if (/unknown command/.test(message)) {
+      return new LockConfigError(`${sentinel} is an ordinary Redis. Use the sentinels' ports.`);
+    }
+    return error;
+  }
+}

@@ -1,0 +1,101 @@
+import type { RedisOptions } from 'ioredis';
+import { LockConfigError } from '../../core/errors.js';
+import { parseStoreUrl } from '../store-url.js';
+import type { Address } from './link.js';
+import type { RedisClient } from './redis.store.js';
+
+/** Where the servers are and how to talk to them. */
+export interface RedisSettings {
+  readonly kind: 'single' | 'sentinel' | 'cluster';
+  /** The server, the sentinels, or some nodes of the cluster. */
+  readonly addresses: readonly Address[];
+  readonly options: RedisOptions;
+}
+
+const KINDS = ['', '+sentinel', '+cluster'];
+const SCHEMES = KINDS.flatMap((kind) => [`redis${kind}`, `rediss${kind}`]);
+const PARAMETERS = ['db', 'family', 'sentinelUsername', 'sentinelPassword'];
+
+export function settingsFromUrl(url: string): RedisSettings {
+  const { scheme, username, password, hosts, path, query } = parseStoreUrl(url, SCHEMES);
+  const kind = (scheme.split('+')[1] ?? 'single') as RedisSettings['kind'];
+  if (kind === 'single' && hosts.length > 1) {
+    throw new LockConfigError(
+      'A redis:// URL takes one host. For several, use redis+cluster://, redis+sentinel:// or redis+quorum://.',
+    );
+  }
+  if (![...query.keys()].every((name) => PARAMETERS.includes(name))) {
+    throw new LockConfigError(
+      `A Redis URL takes only the parameters ${PARAMETERS.join(', ')}. Use rediss:// for TLS, and new RedisStore({ client }) for other settings.`,
+    );
+  }
+
+  const segments = path.split('/');
+  const name = kind === 'sentinel' ? segments.shift() : undefined;
+  if (name === '') {
+    throw new LockConfigError(
+      `A Sentinel URL needs the master's name, as in redis+sentinel://host1,host2/mymaster.`,
+    );
+  }
+  const db = segments.join('/') || (query.get('db') ?? '0');
+  if (!/^\d+$/.test(db)) {
+    throw new LockConfigError(
+      'The database in a Redis URL must be a number, as in redis://host/0.',
+    );
+  }
+
+  const tls = scheme.startsWith('rediss') ? {} : undefined;
+  const defaultPort = kind === 'sentinel' ? 26_379 : 6379;
+  return {
+    kind,
+    addresses: hosts.map(({ host, port = defaultPort }) => ({ host, port })),
+    options: {
+      username,
+      password,
+      name,
+      tls,
+      db: Number(db),
+      family: Number(query.get('family')),
+      sentinelTLS: tls,
+      sentinelUsername: query.get('sentinelUsername') ?? undefined,
+      sentinelPassword: query.get('sentinelPassword') ?? undefined,
+    },
+  };
+}
+
+type StartupNode = string | number | Partial<Address>;
+
+export function settingsFromClient(client: RedisClient): RedisSettings {
+  if (typeof client?.isCluster !== 'boolean') {
+    throw new LockConfigError('The "client" of a RedisStore must be an ioredis Redis or Cluster.');
+  }
+  const options = client.options as RedisOptions & { redisOptions?: RedisOptions };
+  if (client.isCluster) {
+    const { startupNodes } = client as RedisClient & { startupNodes: StartupNode[] };
+    const seeds = startupNodes.map(settingsOfNode);
+    const { natMap, keyPrefix = options.redisOptions?.keyPrefix } = options;
+    return {
+      kind: 'cluster',
+      addresses: seeds.flatMap(({ addresses }) => addresses),
+      options: { ...seeds[0]?.options, ...options.redisOptions, natMap, keyPrefix },
+    };
+  }
+  if (options.sentinels) {
+    return {
+      kind: 'sentinel',
+      addresses: options.sentinels.map((sentinel) => addressOf(sentinel, 26_379)),
+      options: { ...options, tls: options.enableTLSForSentinelMode ? options.tls : undefined },
+    };
+  }
+  return { kind: 'single', addresses: [addressOf(options, 6379)], options };
+}
+
+function settingsOfNode(node: StartupNode): Omit<RedisSettings, 'kind'> {
+  if (typeof node === 'object') return { addresses: [addressOf(node, 6379)], options: node };
+  if (/^\d+$/.test(String(node))) return settingsOfNode({ port: Number(node) });
+  return settingsFromUrl(String(node).includes('://') ? String(node) : `redis://${node}`);
+}
+
+function addressOf({ host, port }: Partial<Address>, defaultPort: number): Address {
+  return { host: host ?? '127.0.0.1', port: Number(port ?? defaultPort) };
+}

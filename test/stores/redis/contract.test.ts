@@ -1,0 +1,17 @@
+import { afterAll, beforeAll, describe } from 'vitest';
+import { RedisStore } from '../../../lib/stores/redis/index.js';
+import { startCluster, startRedis, startSentinel } from '../../servers/redis.js';
+import type { Deployment } from '../../servers/server-process.js';
+import { storeSuite } from '../../support/store-suite.js';
+
+describe.each([
+  ['one Redis', startRedis],
+  ['Sentinel', startSentinel],
+  ['Cluster', startCluster],
+])('RedisStore on %s', (_name, start) => {
+  let redis: Deployment;
+  beforeAll(async () => void (redis = await start()));
+  afterAll(() => redis.stop());
+
+  storeSuite(() => new RedisStore({ url: redis.url }));
+});
