@@ -1,17 +1,20 @@
 // npm run bench: the report goes to standard output as Markdown, and progress to standard error.
-import { mkdirSync } from 'node:fs';
+import { mkdirSync, writeFileSync } from 'node:fs';
 import { InvalidArgumentError, program } from 'commander';
 import { runSuite, type Selection } from './harness/run-suite.js';
 import { type Filters, findSuites, select } from './harness/select.js';
+import { type ChartEntry, drawChart } from './report/chart.js';
 import { hardware, section } from './report/markdown.js';
 
 interface Options extends Filters {
   readonly rounds: number;
   readonly seconds?: number;
   readonly profile?: boolean;
+  readonly chart?: boolean;
 }
 
 const PROFILES = 'build/profiles';
+const CHART = 'docs/benchmark.svg';
 const SECONDS = { headline: 0.8, wide: 0.5 };
 
 const options = program
@@ -28,6 +31,7 @@ const options = program
     positive,
   )
   .option('--profile', `write CPU profiles of this library's workers to ${PROFILES}`)
+  .option('--chart', `draw ${CHART}, as a run without filters does`)
   .parse()
   .opts<Options>();
 
@@ -36,6 +40,7 @@ for (const signal of ['SIGINT', 'SIGTERM', 'SIGHUP']) process.on(signal, () => p
 
 const suites = choose(await findSuites());
 const rowCount = suites.flatMap(({ rows }) => rows).length;
+const races: ChartEntry[] = [];
 let rowNumber = 0;
 if (options.profile) mkdirSync(PROFILES, { recursive: true });
 
@@ -54,10 +59,16 @@ for (const suite of suites) {
   });
   for await (const result of results) {
     print(section(result));
-    if ('scores' in result && result.scores.some(({ violations }) => violations > 0)) {
-      process.exitCode = 1;
-    }
+    if ('scores' in result) races.push({ ...result, store: suite.title });
   }
+}
+
+if (races.some(({ scores }) => scores.some(({ violations }) => violations > 0))) {
+  program.error('A lock let in more callers than it should. See the rows marked WRONG.');
+}
+if (options.chart ?? !(options.suite || options.row || options.contender || options.profile)) {
+  writeFileSync(CHART, drawChart(races));
+  console.error(`Drew ${CHART}.`);
 }
 
 function choose(all: Selection[]): Selection[] {

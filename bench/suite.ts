@@ -44,7 +44,8 @@ export interface Workload extends Row {
   readonly limit?: number;
   /** Each call makes a second one inside. */
   readonly nested?: 'same-key' | 'other-key';
-  readonly via?: 'http' | 'acquire';
+  /** Another interface of this library. No peer has `events`. */
+  readonly via?: 'http' | 'acquire' | 'events';
 }
 
 /** A measurement of this library alone. It runs once, in a new process that has `gc()`. */
@@ -90,8 +91,8 @@ export interface Client {
 }
 
 /** Whether a plain mutex on one key can run the workload. */
-export function isMutex({ keysPerCall, limit, nested }: Workload): boolean {
-  return !keysPerCall && !limit && nested !== 'same-key';
+export function isMutex({ keysPerCall, limit, nested, via }: Workload): boolean {
+  return !keysPerCall && !limit && nested !== 'same-key' && via !== 'events';
 }
 
 export function isContended({ keys }: Workload): boolean {

@@ -1,4 +1,5 @@
-import type { Workload } from './suite.js';
+import { COMMAND_LINE, LISTING } from './probes/any-store.js';
+import type { Probe, Workload } from './suite.js';
 
 export const ONE_CALLER: Workload = {
   name: 'one',
@@ -42,7 +43,7 @@ function vary(base: Workload, name: string, title: string, change: Partial<Workl
 }
 
 /** Other interfaces, features and shapes of load, for any store. */
-export const WIDE: readonly Workload[] = [
+export const WIDE: readonly (Workload | Probe)[] = [
   vary(FRESH_KEYS, 'http', 'Over HTTP, 64 connections, fresh keys', { via: 'http', callers: 64 }),
   vary(FRESH_KEYS, 'acquire', 'acquire() and release(), 256 callers', { via: 'acquire' }),
   vary(HOT_KEY, 'shared', 'One key, 90% readers, 4 x 16 callers, 1 ms bodies', {
@@ -66,4 +67,7 @@ export const WIDE: readonly Workload[] = [
   vary(HOT_KEY, 'hot-8', 'One hot key, 8 processes x 16 callers', { processes: 8 }),
   vary(HOT_KEY, 'hot-x10', 'One hot key, 4 processes x 160 callers', { callers: 160 }),
   vary(FRESH_KEYS, 'fresh-x10', '2,560 callers, fresh keys', { callers: 2560 }),
+  vary(FRESH_KEYS, 'events', 'A listener on events$, 256 callers', { via: 'events' }),
+  COMMAND_LINE,
+  LISTING,
 ];

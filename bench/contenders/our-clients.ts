@@ -4,6 +4,7 @@ import {
   type DynamicModule,
   type INestApplicationContext,
   Injectable,
+  type LogLevel,
   Param,
   Post,
 } from '@nestjs/common';
@@ -18,6 +19,7 @@ import type { Body, Client, Workload } from '../suite.js';
 import { runBodyOf, serve } from './http.js';
 
 type Store = string | LockStore;
+export type ModuleOptions = Parameters<typeof DistributedLockModule.forRoot>[0];
 
 @Injectable()
 class LockedService {
@@ -36,27 +38,29 @@ class LockedController {
   }
 }
 
-function appModule(options: Parameters<typeof DistributedLockModule.forRoot>[0]): DynamicModule {
+function appModule(options: ModuleOptions): DynamicModule {
   const imports = [DistributedLockModule.forRoot(options)];
   return { module: class BenchModule {}, imports, providers: [LockedService] };
 }
 
-/** An application with the library's default settings, but for those given. */
-export function openApp(store: Store, options?: { ttl: number }): Promise<INestApplicationContext> {
-  const module = appModule({ store, ...options });
-  return NestFactory.createApplicationContext(module, { logger: ['error', 'warn'] });
+export async function openApp(
+  options: ModuleOptions,
+): Promise<{ app: INestApplicationContext; locks: LockService }> {
+  const logger: LogLevel[] = ['error', 'warn'];
+  const app = await NestFactory.createApplicationContext(appModule(options), { logger });
+  return { app, locks: app.get(LockService) };
 }
 
 async function decorated(store: Store, { via }: Workload): Promise<Client> {
   if (via === 'http') return serve({ ...appModule({ store }), controllers: [LockedController] });
-  const app = await openApp(store);
+  const { app } = await openApp({ store });
   const service = app.get(LockedService);
   return { lock: (key, body) => service.run(key, body), close: () => app.close() };
 }
 
-async function injected(store: Store, { limit, via }: Workload): Promise<Client> {
-  const app = await openApp(store);
-  const locks = app.get(LockService);
+async function injected(store: Store, { limit, via }: Workload, listen = false): Promise<Client> {
+  const { app, locks } = await openApp({ store });
+  if (listen) locks.events$.subscribe(() => {});
   const options = limit ? { limit } : undefined;
   const byHandle: Client['lock'] = async (key, body) => {
     const lock = await locks.acquire(key);
@@ -71,4 +75,8 @@ async function injected(store: Store, { limit, via }: Workload): Promise<Client>
   };
 }
 
-export const CLIENTS = { '@Locked': decorated, withLock: injected };
+export const CLIENTS = {
+  '@Locked': decorated,
+  withLock: injected,
+  'withLock+listener': (store: Store, row: Workload) => injected(store, row, true),
+};

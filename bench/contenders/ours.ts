@@ -17,5 +17,6 @@ export function ours(storeOf: StoreOf = async (url) => url): Library[] {
   return [
     { ...through('@Locked'), runs: ({ wide, via }) => !wide || via === 'http' },
     { ...through('withLock'), runs: ({ via }) => via !== 'http' },
+    { ...through('withLock+listener'), runs: ({ via }) => via === 'events' },
   ];
 }

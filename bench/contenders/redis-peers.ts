@@ -151,3 +151,22 @@ export const setAndDel: Library = {
     };
   },
 };
+
+/** The floor for a lock that counts only once a replica has it. */
+export const setWaitAndDel: Library = {
+  name: 'SET+WAIT+DEL',
+  role: 'floor',
+  // WAIT blocks its connection, so this is no floor for callers that share one.
+  runs: (workload) => !isContended(workload) && workload.callers === 1,
+  async open(url, workload) {
+    const redis = await connect(url, workload);
+    return {
+      async lock(key, body) {
+        await redis.pipeline().set(key, '1', 'PX', TTL, 'NX').wait(1, TTL).exec();
+        await body();
+        await redis.del(key);
+      },
+      close: () => redis.quit(),
+    };
+  },
+};

@@ -1,0 +1,63 @@
+import * as Plot from '@observablehq/plot';
+import { parseHTML } from 'linkedom';
+import type { RaceResult } from '../harness/run-suite.js';
+import { HEADLINE } from '../workloads.js';
+import { bestPeer, figure } from './markdown.js';
+
+/** A row's result, and the title of its suite. */
+export interface ChartEntry extends RaceResult {
+  readonly store: string;
+}
+
+// Mid-tones, which show on white and on black: an image cannot see the theme of its page.
+const BLUE = '#2f7ff0';
+const GREY = '#757e89';
+
+/** The headline rows of each store as SVG: `@Locked` over the best peer, each pair to its own scale. */
+export function drawChart(entries: readonly ChartEntry[]): string {
+  const bars = entries.flatMap(({ store, row, scores }) => {
+    const ours = scores.find(({ name }) => name === '@Locked');
+    const peer = bestPeer(scores);
+    if (!ours || !peer || row.wide || !HEADLINE.some(({ name }) => name === row.name)) return [];
+    return [ours, peer].map(({ name, role, rate }) => ({
+      store,
+      row: row.name,
+      role,
+      length: rate / Math.max(ours.rate, peer.rate),
+      label: `${figure(rate)}/s ${role === 'ours' ? `@Locked, ${(rate / peer.rate).toFixed(1)}x` : name}`,
+    }));
+  });
+  const stores = [...new Set(bars.map(({ store }) => store))];
+  const position = { fx: 'row', fy: 'store', y: 'role', x: 'length', fill: 'role' };
+  const svg = Plot.plot({
+    document: parseHTML('<html></html>').document,
+    ariaLabel: 'Locked calls a second, for this library and for the best peer on each store',
+    width: 920,
+    height: 36 + 66 * stores.length,
+    marginTop: 36,
+    marginLeft: 90,
+    marginRight: 0,
+    marginBottom: 0,
+    style: { color: GREY, fontSize: '13px' },
+    // The longer bar takes under half of its cell, which leaves room for the label.
+    x: { axis: null, domain: [0, 2.7] },
+    y: { axis: null, domain: ['ours', 'peer'], padding: 0.15 },
+    fx: { label: null, domain: HEADLINE.map(({ name }) => name), padding: 0.02 },
+    fy: { label: null, domain: stores, padding: 0.3 },
+    color: { domain: ['ours', 'peer'], range: [BLUE, GREY] },
+    marks: [
+      Plot.axisFx({
+        anchor: 'top',
+        frameAnchor: 'top-left',
+        textAnchor: 'start',
+        fontWeight: 'bold',
+        tickFormat: (name: string) => HEADLINE.find((row) => row.name === name)!.title,
+      }),
+      Plot.axisFy({ anchor: 'left', fontWeight: 'bold' }),
+      Plot.barX(bars, { ...position, rx: 2 }),
+      Plot.text(bars, { ...position, text: 'label', textAnchor: 'start', dx: 6 }),
+    ],
+  });
+  svg.setAttribute('xmlns', 'http://www.w3.org/2000/svg');
+  return `${svg.outerHTML}\n`;
+}
