@@ -1,0 +1,80 @@
+import { clearTimeout, now, setTimeout } from '../../core/time.js';
+import type { Link } from './link.js';
+import { check } from './protocol.js';
+
+// In session timeouts:
+const BEAT_INTERVAL = 1 / 20;
+/** The leader asks its followers for news twice a tick, and a session lasts two ticks or more. */
+const REPORT_LAG = 1 / 4;
+/** The lag, the wait for a beat, and a tenth for a beat that is late. */
+const ENSEMBLE_MARGIN = 0.4;
+
+/** The others are reads, which cost the ensemble no disk write. */
+const BEATS_PER_TRANSACTION = 6;
+/** The upper half of a zxid counts elections, and a lone server holds none. */
+const FIRST_ELECTED_ZXID = 2 ** 32;
+
+/**
+ * Keeps a session alive over one link, and knows how long it is sure to live.
+ *
+ * Only the leader expires sessions. A request renews the session on the server that gets it, and a
+ * follower passes that on only when the leader next asks. So a transaction through a follower shows
+ * that the leader has heard of the earlier beats, and not that it will hear of the transaction.
+ */
+export class Heartbeat {
+  /** The leader has renewed the session since this time. It does so itself for a handshake. */
+  private reportedSince = now();
+  private readonly unreported: { sentAt: number; answeredAt: number }[] = [];
+  private margin = 0;
+  private beats = 0;
+  private timer: NodeJS.Timeout | undefined;
+
+  /** To be made along with the link, before the handshake leaves. */
+  constructor(
+    private readonly link: Link,
+    private readonly path: string,
+  ) {}
+
+  /**
+   * Resolves to the lease: how long the session outlives a transaction. Its own transaction orders
+   * this link after the earlier ones, whose requests the leader has by now applied or will refuse.
+   */
+  async start(): Promise<number> {
+    const { link } = this;
+    const { zxid } = await link.transact([check(this.path)]);
+    if (zxid >= FIRST_ELECTED_ZXID) this.margin = link.sessionTimeout * ENSEMBLE_MARGIN;
+    this.timer = setTimeout(() => void this.beat(), link.sessionTimeout * BEAT_INTERVAL);
+    void link.ended.then(() => clearTimeout(this.timer));
+    return link.sessionTimeout - this.margin;
+  }
+
+  /** Whether a gap in the beats, as after a stall, would leave a transaction short of the lease. */
+  lapsed(): boolean {
+    if (this.margin === 0) return false;
+    const time = now();
+    this.settleReports(time);
+    return time - this.reportedSince > this.margin;
+  }
+
+  private async beat(): Promise<void> {
+    this.timer?.refresh();
+    const sentAt = now();
+    try {
+      if (++this.beats % BEATS_PER_TRANSACTION > 0) await this.link.touch();
+      else await this.link.transact([check(this.path)]);
+    } catch {
+      // The link ends itself when it is broken, and a beat that was refused just does not count.
+      return;
+    }
+    const answeredAt = now();
+    this.unreported.push({ sentAt, answeredAt });
+    this.settleReports(answeredAt);
+  }
+
+  private settleReports(time: number): void {
+    const cutoff = time - this.link.sessionTimeout * REPORT_LAG;
+    while (this.unreported[0] && this.unreported[0].answeredAt <= cutoff) {
+      this.reportedSince = this.unreported.shift()!.sentAt;
+    }
+  }
+}

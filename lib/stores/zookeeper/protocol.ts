@@ -1,0 +1,102 @@
+import { LockConfigError, quote } from '../../core/errors.js';
+
+export const OpCode = {
+  create: 1,
+  delete: 2,
+  exists: 3,
+  getData: 4,
+  setData: 5,
+  getAcl: 6,
+  sync: 9,
+  getChildren: 12,
+  check: 13,
+  multi: 14,
+  createWithStat: 15,
+  error: -1,
+  closeSession: -11,
+} as const;
+
+/** The server's answers that the store acts on or explains. */
+export const Code = {
+  ok: 0,
+  unimplemented: -6,
+  badArguments: -8,
+  noNode: -101,
+  noAuth: -102,
+  badVersion: -103,
+  noChildrenForEphemerals: -108,
+  nodeExists: -110,
+  notEmpty: -111,
+  sessionExpired: -112,
+  authFailed: -115,
+  sessionMoved: -118,
+  authSchemeRequired: -124,
+  quotaExceeded: -125,
+  throttled: -127,
+} as const;
+
+/** The server removes a container soon after its last child. */
+const MODES = { persistent: 0, ephemeralSequential: 3, container: 4 } as const;
+const ANY_VERSION = -1;
+
+/** One step of a transaction, in the shape that the driver encodes. */
+export interface Operation {
+  readonly type: number;
+  readonly path: string;
+  readonly version?: number;
+  readonly mode?: number;
+  readonly data?: Buffer;
+}
+
+/** How a transaction ended. It was applied whole if `code` is `ok`, and otherwise not at all. */
+export interface Outcome {
+  readonly code: number;
+  /** Which operation was refused, or -1. */
+  readonly failedAt: number;
+  /** The transaction's number, which is the `czxid` of every node that it made. */
+  readonly zxid: number;
+  /** For each operation, the path that it created, if any. */
+  readonly paths: readonly (string | undefined)[];
+}
+
+const NO_DATA = Buffer.alloc(0);
+
+export function create(path: string, mode: keyof typeof MODES): Operation {
+  return { type: OpCode.create, path, mode: MODES[mode], data: NO_DATA };
+}
+
+export function remove(path: string): Operation {
+  return { type: OpCode.delete, path, version: ANY_VERSION };
+}
+
+export function write(path: string, text: string): Operation {
+  return { type: OpCode.setData, path, version: ANY_VERSION, data: Buffer.from(text) };
+}
+
+export function check(path: string, version = ANY_VERSION): Operation {
+  return { type: OpCode.check, path, version };
+}
+
+/** Reads a zxid or a time. A zxid stays exact for the first two million elections. */
+export function readLong(bytes: Buffer, offset = 0): number {
+  return Number(bytes.readBigInt64BE(offset));
+}
+
+/** The error for an answer that the store did not expect. */
+export function refusal(code: number, path: string): Error {
+  switch (code) {
+    case Code.noAuth:
+      return new LockConfigError(
+        `ZooKeeper denies access at ${quote(path)}: the user or password is wrong or missing. Give the URL those that own the node, as in zookeeper://user:password@host:2181.`,
+      );
+    case Code.authFailed:
+    case Code.authSchemeRequired:
+      return new LockConfigError(
+        'ZooKeeper refused to authenticate this client. The server has to accept the "digest" scheme, with the user and password of the URL.',
+      );
+    default: {
+      const name = Object.entries(Code).find(([, known]) => known === code)?.[0] ?? 'an error';
+      return new Error(`ZooKeeper answered ${name} (code ${code}) at ${quote(path)}`);
+    }
+  }
+}

@@ -1,0 +1,148 @@
+import { randomInt } from 'node:crypto';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { LockConfigError } from '../../core/errors.js';
+import { backoff, within } from '../../core/time.js';
+import type { Driver } from './driver.js';
+import { Heartbeat } from './heartbeat.js';
+import type { Layout } from './layout.js';
+import { Link, type LinkOptions, SessionExpired, type SessionKey } from './link.js';
+
+export interface SessionOptions {
+  readonly driver: Driver;
+  readonly layout: Layout;
+  readonly hosts: readonly LinkOptions['server'][];
+  readonly credentials: string | undefined;
+  readonly sessionTimeout: number;
+  /** When the core stops waiting for an answer. */
+  readonly timeout: number;
+  readonly minDelay: number;
+  readonly maxDelay: number;
+}
+
+export interface SessionObserver {
+  /** A watched node changed or went. */
+  changed(path: string): void;
+  /** There is a new link, and the watches of the last one are gone. */
+  connected(link: Link): void;
+  /** The session's nodes are gone. The next link has a new session. */
+  expired(): void;
+}
+
+/** The first pause of `backoff`. */
+const BACKOFF_UNIT = 10;
+const CLOSE_TIMEOUT = 500;
+
+/** Keeps a session going over one link after another, and starts a new one when it has expired. */
+export class Session {
+  /** How long the session is sure to outlive a transaction on a link from `ready`. */
+  lease: number | undefined;
+
+  private key: SessionKey | undefined;
+  private link: Link | undefined;
+  private heartbeat: Heartbeat | undefined;
+  /** The latest attempt to connect. It stays rejected during the pause before the next. */
+  private attempt!: Promise<Link>;
+  private nextHost: number;
+  private readonly closing = new AbortController();
+
+  constructor(
+    private readonly options: SessionOptions,
+    private readonly observer: SessionObserver,
+  ) {
+    this.nextHost = randomInt(options.hosts.length);
+    this.start(this.connect(), 0);
+  }
+
+  /** A link whose reads show all that earlier links wrote, and after which they write no more. */
+  async ready(): Promise<Link> {
+    const { attempt } = this;
+    const link = await attempt;
+    if (attempt === this.attempt && this.heartbeat?.lapsed()) this.start(this.replace(link), 0);
+    return this.attempt;
+  }
+
+  async close(): Promise<void> {
+    this.closing.abort();
+    if (this.heartbeat) await within(CLOSE_TIMEOUT, this.link!.endSession()).catch(() => {});
+    this.link?.destroy(new Error('the application has shut down'));
+  }
+
+  private start(attempt: Promise<Link>, failures: number): void {
+    this.attempt = attempt;
+    attempt.then(
+      async (link) => {
+        await link.ended;
+        if (attempt !== this.attempt) return;
+        this.heartbeat = undefined;
+        this.start(
+          this.pause(1).then(() => this.connect()),
+          1,
+        );
+      },
+      () =>
+        this.pause(failures + 1).then(
+          () => this.start(this.connect(), failures + 1),
+          () => {},
+        ),
+    );
+  }
+
+  /** Rejects once the session is closed, which ends the attempts. */
+  private pause(failures: number): Promise<void> {
+    const scale = this.options.minDelay / BACKOFF_UNIT;
+    const delay = backoff(failures, this.options.maxDelay / scale) * scale;
+    return sleep(delay, undefined, { signal: this.closing.signal, ref: false });
+  }
+
+  /** A handshake is the one thing that renews a session on the leader itself, and says so. */
+  private async replace(link: Link): Promise<Link> {
+    while (!link.idle) await sleep(1);
+    this.heartbeat = undefined;
+    link.destroy(new Error('the link was replaced'));
+    return this.connect();
+  }
+
+  /** Tries each host once. */
+  private async connect(): Promise<Link> {
+    const { hosts } = this.options;
+    for (let tried = 1; ; tried++) {
+      this.closing.signal.throwIfAborted();
+      try {
+        return await this.open(hosts[this.nextHost++ % hosts.length]!);
+      } catch (error) {
+        if (error instanceof SessionExpired && this.key) {
+          this.key = undefined;
+          this.observer.expired();
+          tried--;
+        } else if (tried === hosts.length || error instanceof LockConfigError) {
+          throw error;
+        }
+      }
+    }
+  }
+
+  private async open(server: LinkOptions['server']): Promise<Link> {
+    const { driver, layout, credentials, sessionTimeout, timeout } = this.options;
+    const link = (this.link = new Link({
+      driver,
+      server,
+      credentials,
+      sessionTimeout,
+      session: this.key,
+      // Soon enough for a holder to renew through another server.
+      patience: Math.min(timeout, Math.max(500, (this.lease ?? sessionTimeout) / 3)),
+      onChange: (path) => this.observer.changed(path),
+    }));
+    const heartbeat = new Heartbeat(link, layout.root);
+    try {
+      await link.opened;
+      this.key = link.session;
+      this.lease = await heartbeat.start();
+    } catch (error) {
+      throw link.destroy(error as Error);
+    }
+    this.heartbeat = heartbeat;
+    this.observer.connected(link);
+    return link;
+  }
+}

@@ -1,0 +1,114 @@
+import { writeFileSync } from 'node:fs';
+import { connect } from 'node:net';
+import { join } from 'node:path';
+import { text } from 'node:stream/consumers';
+import {
+  type Deployment,
+  deployment,
+  freePort,
+  scratchDirectory,
+  ServerProcess,
+} from './server-process.js';
+
+/** A class path of jars that Debian installs, with a logger that they can use. */
+export function classPath(...jars: string[]): string {
+  return [...jars, 'slf4j-simple'].map((jar) => `/usr/share/java/${jar}.jar`).join(':');
+}
+
+export const CURATOR_CLASS_PATH = classPath(
+  'curator-recipes',
+  'curator-framework',
+  'curator-client',
+  'guava',
+  'zookeeper',
+);
+
+/** Starts in half the time, at some cost in peak speed. */
+export const QUICK_JVM = ['-XX:+UseSerialGC', '-XX:TieredStopAtLevel=1', '-XX:-UsePerfData'];
+
+export interface ZooKeeperSetup {
+  /** Lines of `zoo.cfg`. They override the defaults. */
+  settings?: readonly string[];
+  /** Flags for the JVM. */
+  jvm?: readonly string[];
+  /** Fills the data directory before the first start. */
+  seed?: (directory: string) => void | Promise<void>;
+}
+
+/** Runs one of the server's four-letter commands, such as `srvr`. */
+export function fourLetters({ port }: { port: number }, command: string): Promise<string> {
+  const socket = connect({ port, host: '127.0.0.1', timeout: 2000 });
+  socket.on('timeout', () => socket.destroy(new Error(`No answer to ${command}.`)));
+  socket.write(command);
+  return text(socket);
+}
+
+/** `leader`, `follower` or `standalone`, and nothing while it does not serve. */
+export async function modeOf(node: { port: number }): Promise<string | undefined> {
+  return /Mode: (\w+)/.exec(await fourLetters(node, 'srvr').catch(() => ''))?.[1];
+}
+
+export async function startZooKeeper(setup: ZooKeeperSetup = {}): Promise<Deployment> {
+  const server = await startServer(setup);
+  return deployment(`zookeeper://127.0.0.1:${server.port}`, [server]);
+}
+
+export interface EnsembleSetup extends ZooKeeperSetup {
+  /** The port at which the server `from` finds the server `to`, should that lead. */
+  route?: (from: number, to: number, port: number) => Promise<number>;
+}
+
+/** Three servers. `modeOf` tells which one leads. */
+export async function startZooKeeperEnsemble(setup: EnsembleSetup = {}): Promise<Deployment> {
+  const peers = await Promise.all(
+    [0, 1, 2].map(async () => ({ quorum: await freePort(), election: await freePort() })),
+  );
+  const starting = peers.map(async (_, from) => {
+    const members = peers.map(async ({ quorum, election }, to) => {
+      const port = (from !== to && (await setup.route?.(from, to, quorum))) || quorum;
+      return `server.${to + 1}=127.0.0.1:${port}:${election}`;
+    });
+    return startServer({
+      ...setup,
+      settings: [...(await Promise.all(members)), ...(setup.settings ?? [])],
+      seed: (directory) => writeFileSync(join(directory, 'myid'), String(from + 1)),
+    });
+  });
+  const nodes = await Promise.all(starting);
+  return deployment(`zookeeper://${nodes.map(({ port }) => `127.0.0.1:${port}`).join()}`, nodes);
+}
+
+async function startServer(setup: ZooKeeperSetup): Promise<ServerProcess> {
+  const { settings = [], jvm = QUICK_JVM, seed } = setup;
+  const port = await freePort();
+  const directory = scratchDirectory('zookeeper');
+  const defaults = [
+    `dataDir=${directory}`,
+    `clientPort=${port}`,
+    'clientPortAddress=127.0.0.1',
+    // Short ticks allow a short ttl, and the limits leave room for a loaded machine.
+    'tickTime=200',
+    'maxSessionTimeout=120000',
+    'initLimit=25',
+    'syncLimit=10',
+    'maxClientCnxns=0',
+    'preAllocSize=4096',
+    'admin.enableServer=false',
+    '4lw.commands.whitelist=srvr,mntr,wchp,dump',
+  ];
+  writeFileSync(join(directory, 'zoo.cfg'), [...defaults, ...settings, ''].join('\n'));
+  await seed?.(directory);
+  const args = [
+    '-Xmx512m',
+    ...jvm,
+    '-Dorg.slf4j.simpleLogger.defaultLogLevel=error',
+    // How soon the parents of a crashed client's tickets go. The default is a minute.
+    '-Dznode.container.checkIntervalMs=1000',
+    '-cp',
+    classPath('zookeeper'),
+    'org.apache.zookeeper.server.quorum.QuorumPeerMain',
+    'zoo.cfg',
+  ];
+  const ready = async (): Promise<boolean> => (await modeOf({ port })) !== undefined;
+  return new ServerProcess({ command: 'java', args, port, directory, ready }).start();
+}
