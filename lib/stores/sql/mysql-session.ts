@@ -1,0 +1,251 @@
+import type { Duplex } from 'node:stream';
+import type mysql from 'mysql2';
+import { LockConfigError } from '../../core/errors.js';
+import type { StoreContext } from '../../core/store.js';
+import {
+  absentRow,
+  type Change,
+  type DriverError,
+  hasCode,
+  type Outcome,
+  type Range,
+  type Row,
+  type Session,
+} from './dialect.js';
+import { missingTable, quoteTable, wrongTable } from './sql-options.js';
+
+export interface MySqlSettings {
+  readonly driver: typeof mysql;
+  readonly login: mysql.ConnectionOptions;
+  readonly table: string;
+  readonly context: StoreContext;
+}
+
+type Statement = [sql: string, ...values: unknown[]];
+type Columns = [name: Buffer, version: number, stamp: number, queue: Buffer, now: number];
+
+/** When the statement began, and when this very expression is reached. */
+const NOW = `TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))`;
+const CLOCK = `TIMESTAMPDIFF(MICROSECOND, '1970-01-01', SYSDATE(6))`;
+const COLUMNS = `name, version, stamp, queue, ${NOW}`;
+
+/** Binary, as every text collation takes some different keys for the same. */
+export function createTableSql(table: string): string {
+  return `CREATE TABLE IF NOT EXISTS ${quoteTable(table, '`')} (
+  name VARBINARY(1089) NOT NULL PRIMARY KEY,
+  version BIGINT NOT NULL,
+  stamp BIGINT NOT NULL,
+  queue LONGBLOB NOT NULL
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC`;
+}
+
+export function isMisconfigured({ code = '' }: DriverError): boolean {
+  return /ACCESS_DENIED|BAD_DB|HOST_NOT_PRIVILEGED|SECURE_TRANSPORT|AUTH_/.test(code);
+}
+
+/** One connection to MySQL or MariaDB. Names go as buffers, which the driver sends in hex. */
+export class MySqlSession implements Session {
+  private readonly connection: mysql.Connection & { stream: Duplex };
+  private readonly table: string;
+
+  constructor(
+    private readonly settings: MySqlSettings,
+    onEnd: () => void,
+  ) {
+    this.table = quoteTable(settings.table, '`');
+    this.connection = settings.driver.createConnection({
+      ...settings.login,
+      multipleStatements: true,
+      rowsAsArray: true,
+      flags: ['-LOCAL_FILES'],
+      connectTimeout: 0,
+      trace: false,
+    }) as mysql.Connection & { stream: Duplex };
+    this.connection.on('error', onEnd).on('end', onEnd);
+  }
+
+  async open(): Promise<void> {
+    await this.configure();
+    const create = createTableSql(this.settings.table);
+    try {
+      await this.probe();
+    } catch (error) {
+      if (hasCode(error, 'ER_BAD_FIELD_ERROR', 'ER_KEY_DOES_NOT_EXITS')) {
+        throw wrongTable(error, create);
+      }
+      // A user without rights is not told whether the table exists.
+      if (!hasCode(error, 'ER_NO_SUCH_TABLE', 'ER_TABLEACCESS_DENIED_ERROR')) throw error;
+      await this.run([create]).catch((failure: DriverError) => {
+        throw isMisconfigured(failure) ? missingTable(failure, create) : failure;
+      });
+      await this.probe();
+    }
+  }
+
+  async probe(): Promise<void> {
+    const [[[readOnly]]] = await this.run<[[[number | string]]]>(
+      ['SELECT @@read_only'],
+      [
+        `INSERT INTO ${this.table} (name, version, stamp, queue) SELECT '', 0, 0, '' FROM DUAL WHERE FALSE`,
+      ],
+      [`UPDATE ${this.table} FORCE INDEX (PRIMARY) SET stamp = 0 WHERE FALSE`],
+      [`DELETE FROM ${this.table} WHERE FALSE`],
+      [`SELECT ${COLUMNS} FROM ${this.table} WHERE FALSE`],
+    );
+    // An administrator's writes would succeed there, unseen by instances on the primary.
+    if (readOnly !== 0 && readOnly !== 'OFF') {
+      throw new Error('the database is read-only, and locks need the primary');
+    }
+  }
+
+  async read(names: readonly string[]): Promise<Row[]> {
+    const [rows] = await this.run<[Columns[]]>(this.select(names));
+    return rows.map(toRow);
+  }
+
+  async page({ from, before, idleFor }: Range, size: number): Promise<Row[]> {
+    const [rows] = await this.run<[Columns[]]>([
+      `SELECT ${COLUMNS} FROM ${this.table}
+       WHERE name >= ? AND name < ? AND (? IS NULL OR stamp <= ${NOW} - ?) ORDER BY name LIMIT ?`,
+      ...[from, before, idleFor, idleFor, size],
+    ]);
+    return rows.map(toRow);
+  }
+
+  /** One round trip: a statement for each kind of change, and then a look at what they left. */
+  async write(changes: readonly Change[]): Promise<Outcome[]> {
+    const inserts = changes.filter(({ expected }) => expected === 0);
+    const updates = changes.filter(({ expected, queue }) => expected !== 0 && queue !== '');
+    const deletes = changes.filter(({ queue }) => queue === '');
+    const kept = [...inserts, ...updates].map(({ name }) => name);
+    const statements = [
+      deletes.length > 0 && this.delete(deletes),
+      updates.length > 0 && this.update(updates),
+      inserts.length > 0 && this.insert(inserts),
+      kept.length > 0 && this.select(kept),
+    ].filter((statement) => statement !== false);
+
+    let results: unknown[];
+    try {
+      results = await this.run(...statements);
+    } catch (error) {
+      if (!hasCode(error, 'ER_LOCK_DEADLOCK', 'ER_CHECKREAD')) throw error;
+      // The statements before the one that failed have committed.
+      return changes.map(() => ({ maybeSaved: changes.length > 1, row: undefined }));
+    }
+    const count = (): number => (results.shift() as mysql.ResultSetHeader).affectedRows;
+    const deleted = deletes.length > 0 ? count() : 0;
+    const updated = updates.length > 0 ? count() : 0;
+    const rows = kept.length > 0 ? (results.at(-1) as Columns[]).map(toRow) : [];
+    const found = new Map(rows.map((row) => [row.name, row]));
+
+    return changes.map(({ name, expected, queue }) => {
+      if (queue !== '') {
+        return {
+          maybeSaved: expected === 0 || updated > 0,
+          row: found.get(name) ?? absentRow(name),
+        };
+      }
+      const row = deleted === deletes.length ? absentRow(name) : undefined;
+      return { maybeSaved: deleted > 0, row };
+    });
+  }
+
+  close(): void {
+    // The goodbye keeps the server from logging an aborted connection.
+    this.connection.end(() => {});
+    this.connection.stream.destroy();
+  }
+
+  /** Overrides the server's defaults, and refuses a server on which a lock would not be safe. */
+  private async configure(): Promise<void> {
+    const { ttl, timeout } = this.settings.context;
+    type Results = [unknown, unknown, [[number, number]], [[string, string]]];
+    const [, , [[clockRuns, durable]], [[, uptime]]] = await this.run<Results>(
+      // Stricter levels also lock the gaps between keys.
+      ['SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED'],
+      [
+        `SET SESSION autocommit = 1, time_zone = '+00:00', sql_mode = 'STRICT_ALL_TABLES',
+           sql_safe_updates = 0, sql_select_limit = 1000000, innodb_lock_wait_timeout = ?`,
+        Math.ceil(timeout / 1000),
+      ],
+      [`SELECT SLEEP(0.001) + ${CLOCK} <> ${NOW}, @@innodb_flush_log_at_trx_commit IN (1, 3)`],
+      [`SHOW GLOBAL STATUS LIKE 'Uptime'`],
+    );
+    if (!clockRuns) {
+      throw new LockConfigError(
+        'The lock database runs with sysdate-is-now, under which fencing tokens could go backwards. Start it without that option.',
+      );
+    }
+    // Uptime is in whole seconds, and up to one too many.
+    if (!durable && (Number(uptime) - 1) * 1000 < ttl) {
+      throw new Error(
+        'the database has just started and may have lost locks, as innodb_flush_log_at_trx_commit is not 1, so it is not used for one "ttl"',
+      );
+    }
+  }
+
+  /**
+   * Lists each row twice. The first inserts it and the second stamps it, so the clock is read when
+   * the row is already ours. Any earlier, and a whole grant and release could still come between,
+   * with a later token. Other rows are left as they are: no committed row has a stamp of 0.
+   */
+  private insert(changes: readonly Change[]): Statement {
+    const rows = changes.flatMap(({ name, version, queue }) => {
+      const bytes = Buffer.from(name);
+      return [
+        [bytes, version, 0, queue],
+        [bytes, 0, 0, ''],
+      ];
+    });
+    return [
+      `INSERT INTO ${this.table} (name, version, stamp, queue) VALUES ?
+       ON DUPLICATE KEY UPDATE stamp = IF(stamp = 0, ${CLOCK}, stamp)`,
+      rows,
+    ];
+  }
+
+  // No two rows have one version, so it also says which change is meant for a row. Without the
+  // hint, a small table would be scanned, and the statement would wait for unrelated rows.
+  private update(changes: readonly Change[]): Statement {
+    const expected = changes.map((change) => change.expected);
+    return [
+      `UPDATE ${this.table} FORCE INDEX (PRIMARY)
+       SET stamp = ${CLOCK}, queue = ELT(FIELD(version, ?), ?), version = ELT(FIELD(version, ?), ?)
+       WHERE name IN (?) AND version IN (?)`,
+      ...[expected, changes.map(({ queue }) => queue)],
+      ...[expected, changes.map(({ version }) => version)],
+      ...[changes.map(({ name }) => Buffer.from(name)), expected],
+    ];
+  }
+
+  private delete(changes: readonly Change[]): Statement {
+    return [
+      `DELETE ${this.table} FROM ${this.table} FORCE INDEX (PRIMARY)
+       WHERE name IN (?) AND version IN (?)`,
+      changes.map(({ name }) => Buffer.from(name)),
+      changes.map(({ expected }) => expected),
+    ];
+  }
+
+  private select(names: readonly string[]): Statement {
+    const values = names.map((name) => Buffer.from(name));
+    return [`SELECT ${COLUMNS} FROM ${this.table} WHERE name IN (?)`, values];
+  }
+
+  /** Sends the statements together, and resolves to a result for each. */
+  private run<Results extends unknown[]>(...statements: Statement[]): Promise<Results> {
+    const sql = statements.map(([text]) => text).join(';');
+    const values = statements.flatMap(([, ...rest]) => rest);
+    return new Promise((resolve, reject) => {
+      this.connection.query(sql, values, (error, result) => {
+        if (error) reject(error);
+        else resolve((statements.length > 1 ? result : [result]) as Results);
+      });
+    });
+  }
+}
+
+function toRow([name, version, stamp, queue, now]: Columns): Row {
+  return { name: name.toString(), version, stamp, queue: queue.toString(), now };
+}

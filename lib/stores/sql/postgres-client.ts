@@ -1,0 +1,51 @@
+import type { Client, CustomTypesConfig } from 'pg';
+
+/** Whatever parsers the application has installed, the store reads the server's own text. */
+const AS_TEXT = { getTypeParser: () => String } as CustomTypesConfig;
+
+/** One connection to PostgreSQL, or to a pooler in front of it. */
+export class PostgresClient {
+  /** Whether the server's session is this connection's alone, so that state may be kept in it. */
+  direct = false;
+
+  constructor(
+    private readonly client: Client,
+    onEnd: () => void,
+  ) {
+    client.on('error', onEnd).on('end', onEnd);
+  }
+
+  async connect(): Promise<void> {
+    await this.client.connect();
+    // A pooler greets its clients with process ids that it makes up.
+    const [row] = await this.query<[string]>('SELECT pg_backend_pid()');
+    this.direct = Number(row?.[0]) === (this.client as { processID?: number }).processID;
+  }
+
+  /** A statement with a name is planned only once, where the session allows that. */
+  async query<Columns extends unknown[]>(
+    text: string,
+    values: unknown[] = [],
+    name?: string,
+  ): Promise<Columns[]> {
+    const { rows } = await this.client.query<Columns>({
+      text,
+      values,
+      name: this.direct ? name : undefined,
+      rowMode: 'array',
+      types: AS_TEXT,
+    });
+    return rows;
+  }
+
+  async listen(channel: string, onMessage: (payload: string) => void): Promise<void> {
+    this.client.on('notification', ({ payload = '' }) => onMessage(payload));
+    await this.query(`LISTEN ${this.client.escapeIdentifier(channel)}`);
+  }
+
+  close(): void {
+    // The goodbye keeps the server from logging a lost connection.
+    void this.client.end();
+    this.client.connection.stream.destroy();
+  }
+}

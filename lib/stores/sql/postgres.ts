@@ -1,0 +1,93 @@
+import type { ClientConfig } from 'pg';
+import { LockConfigError } from '../../core/errors.js';
+import type { LockStore, StoreConnection, StoreContext } from '../../core/store.js';
+import { loadDriver } from '../driver.js';
+import type { Dialect } from './dialect.js';
+import { PostgresClient } from './postgres-client.js';
+import { listen } from './postgres-listener.js';
+import { createTableSql, isMisconfigured, PostgresSession } from './postgres-session.js';
+import { SqlConnection } from './sql-connection.js';
+import { parseSqlOptions, parseTable } from './sql-options.js';
+import type { SqlUrl } from './sql-url.js';
+
+/** Where a `PostgresStore` keeps its locks. Give either `url` or `pool`. */
+export interface PostgresStoreOptions {
+  /** `postgres://user:password@host:5432/database`, or the same with `postgresql://`. */
+  url?: string | undefined;
+  /**
+   * A `Pool` from `pg`. The store opens a few connections of its own with the pool's settings, and
+   * never takes one of the pool's.
+   */
+  pool?: { readonly totalCount: number } | undefined;
+  /** `schema.name`, or a `name` in the schema `public`. Default `'distributed_locks'`. */
+  table?: string | undefined;
+}
+
+/** Keeps locks in a table of a PostgreSQL database. Needs the package `pg`. */
+export class PostgresStore implements LockStore {
+  // Private to the runtime too, so that logging a store shows no password.
+  readonly #login: ClientConfig;
+  readonly #table: string;
+
+  constructor(options: PostgresStoreOptions) {
+    const { url, pool, table } = parseSqlOptions(options, ['postgres', 'postgresql']);
+    this.#login = url ? loginOfUrl(url) : loginOfPool(pool as DriverPool);
+    this.#table = qualify(table);
+  }
+
+  /** The statement that creates the lock table, for a migration. */
+  static createTableSql(table?: string): string {
+    return createTableSql(qualify(parseTable(table)));
+  }
+
+  /** Called by the module. */
+  async connect(context: StoreContext): Promise<StoreConnection> {
+    const { default: driver } = await loadDriver('pg', () => import('pg'));
+    const createClient = (onEnd: () => void): PostgresClient => {
+      return new PostgresClient(new driver.Client(this.#login), onEnd);
+    };
+    const dialect: Dialect = {
+      createSession: (onEnd) => new PostgresSession(createClient(onEnd), this.#table, context),
+      listen: (hints) => listen(createClient, context, hints),
+      isMisconfigured,
+    };
+    return new SqlConnection(dialect, context);
+  }
+}
+
+/**
+ * The search path differs by role and by tenant, and leaks between a pooler's clients. Instances
+ * that followed it could each find a table of their own, and would all hold the lock.
+ */
+function qualify(table: string): string {
+  return table.includes('.') ? table : `public.${table}`;
+}
+
+function loginOfUrl({ tls, parameters, ...address }: SqlUrl): ClientConfig {
+  return {
+    ...address,
+    host: parameters.get('host') ?? address.host,
+    options: parameters.get('options'),
+    application_name: parameters.get('applicationname'),
+    fallback_application_name: 'nestjs-distributed-lock',
+    ...(parameters.get('channelbinding') === 'require' && { enableChannelBinding: true }),
+    ssl: tls && {
+      ...tls.files,
+      rejectUnauthorized: tls.verify !== 'nothing',
+      ...(tls.verify === 'authority' && { checkServerIdentity: () => undefined }),
+    },
+  };
+}
+
+interface DriverPool {
+  options?: ClientConfig;
+  totalCount?: number;
+}
+
+function loginOfPool({ options, totalCount }: DriverPool): ClientConfig {
+  if (!options || totalCount === undefined) {
+    throw new LockConfigError(`The lock option "pool" must be a Pool from pg.`);
+  }
+  // The pool hides its password from a spread. Results have to come as text.
+  return { ...options, password: options.password, binary: false } as ClientConfig;
+}

@@ -1,0 +1,46 @@
+import type { TicketRequest, TicketStatus } from '../../core/store.js';
+import type { Row } from './dialect.js';
+import type { Draft } from './draft.js';
+import type { Edit } from './table.js';
+
+interface Step {
+  /** The request's place in its batch. */
+  readonly index: number;
+  readonly request: TicketRequest;
+  status: TicketStatus;
+  /** Whether a write that left its ticket out may have been saved. */
+  removed: boolean;
+}
+
+/** The requests of one batch for one key. Once the edit is done, each step has its answer. */
+export class TicketEdit implements Edit {
+  readonly steps: Step[] = [];
+  urgent = false;
+  /** The row as it was last seen. */
+  draft: Draft | undefined;
+
+  constructor(
+    readonly name: string,
+    readonly guess: Row | undefined,
+    private readonly ttl: number,
+    private readonly batch: number,
+  ) {}
+
+  add(index: number, request: TicketRequest): this {
+    this.steps.push({ index, request, status: { state: 'gone' }, removed: false });
+    return this;
+  }
+
+  apply(draft: Draft): void {
+    this.draft = draft;
+    for (const step of this.steps) {
+      const status = draft.apply(step.request, this.ttl, this.batch);
+      step.status = step.removed ? { state: 'removed' } : status;
+      this.urgent ||= step.request.action === 'renew' && status.state === 'granted';
+    }
+  }
+
+  maybeSaved(): void {
+    for (const step of this.steps) step.removed = step.status.state === 'removed';
+  }
+}
