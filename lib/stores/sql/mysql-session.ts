@@ -107,7 +107,11 @@ export class MySqlSession implements Session {
     const [rows] = await this.run<[Columns[]]>([
       `SELECT ${COLUMNS} FROM ${this.table}
        WHERE name >= ? AND name < ? AND (? IS NULL OR stamp <= ${NOW} - ?) ORDER BY name LIMIT ?`,
-      ...[from, before, idleFor, idleFor, size],
+      from,
+      before,
+      idleFor,
+      idleFor,
+      size,
     ]);
     return rows.map(toRow);
   }
@@ -213,9 +217,12 @@ export class MySqlSession implements Session {
       `UPDATE ${this.table} FORCE INDEX (PRIMARY)
        SET stamp = ${CLOCK}, queue = ELT(FIELD(version, ?), ?), version = ELT(FIELD(version, ?), ?)
        WHERE name IN (?) AND version IN (?)`,
-      ...[expected, changes.map(({ queue }) => queue)],
-      ...[expected, changes.map(({ version }) => version)],
-      ...[changes.map(({ name }) => Buffer.from(name)), expected],
+      expected,
+      changes.map(({ queue }) => queue),
+      expected,
+      changes.map(({ version }) => version),
+      changes.map(({ name }) => Buffer.from(name)),
+      expected,
     ];
   }
 

@@ -22,9 +22,24 @@ export interface MySqlStoreOptions {
 
 /** The settings that say how to reach a server and log in. The rest shape queries and results. */
 const LOGIN_SETTINGS = new Set([
-  ...['host', 'port', 'localAddress', 'socketPath', 'stream', 'ssl', 'database', 'user'],
-  ...['password', 'password2', 'password3', 'passwordSha1', 'authPlugins', 'authSwitchHandler'],
-  ...['insecureAuth', 'enableCleartextPlugin', 'allowPublicKeyRetrieval', 'serverPublicKey'],
+  'host',
+  'port',
+  'localAddress',
+  'socketPath',
+  'stream',
+  'ssl',
+  'database',
+  'user',
+  'password',
+  'password2',
+  'password3',
+  'passwordSha1',
+  'authPlugins',
+  'authSwitchHandler',
+  'insecureAuth',
+  'enableCleartextPlugin',
+  'allowPublicKeyRetrieval',
+  'serverPublicKey',
 ]);
 
 /** Keeps locks in a table of a MySQL or MariaDB database. Needs the package `mysql2`. */
