@@ -11,10 +11,14 @@ const STORES: [schemes: RegExp, create: StoreFactory][] = [
     /^rediss?(\+sentinel|\+cluster)?$/,
     async (url) => new (await import('./redis/index.js')).RedisStore({ url }),
   ],
+  [
+    /^rediss?\+quorum$/,
+    async (url) => new (await import('./redis/index.js')).RedisQuorumStore({ urls: [url] }),
+  ],
 ];
 
 const CHOICES =
-  'redis://, rediss://, redis+sentinel://, redis+cluster://, zookeeper://, mysql://, postgres://, or memory:// for a single process';
+  'redis://, rediss://, redis+sentinel://, redis+cluster://, redis+quorum://, zookeeper://, mysql://, postgres://, or memory:// for a single process';
 
 /** The store for a URL or a store object, or else for the variable `DISTRIBUTED_LOCK_URL`. */
 export async function resolveStore(store: string | LockStore | undefined): Promise<LockStore> {

@@ -129,6 +129,11 @@ export async function startCluster({ replicas = true } = {}): Promise<Deployment
   return deployment(`redis+cluster://${addresses(nodes)}`, nodes);
 }
 
+export async function startQuorum(size = 3): Promise<Deployment> {
+  const nodes = await several(size, []);
+  return deployment(`redis+quorum://${addresses(nodes)}`, nodes);
+}
+
 function several(
   count: number,
   settings: readonly string[],

@@ -40,6 +40,11 @@ export class RedisConnection implements StoreConnection {
     this.heartbeat = setTimeout(() => this.beat(), Math.min(1000, context.ttl / 10)).unref();
   }
 
+  /** Tells the server's process from every other, while it is connected. */
+  get serverId(): string | undefined {
+    return this.shards[0]?.server?.id;
+  }
+
   /** FNV-1a over UTF-16 units. Every instance has to agree on this, in every release. */
   partitionOf(key: string): number {
     if (this.shards.length === 1) return 0;

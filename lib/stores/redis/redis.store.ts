@@ -31,6 +31,9 @@ export class RedisStore implements LockStore {
       throw new LockConfigError('A RedisStore takes either { url } or { client }.');
     }
     this.#settings = client ? settingsFromClient(client) : settingsFromUrl(url!);
+    if (this.#settings.kind === 'quorum') {
+      throw new LockConfigError('A redis+quorum:// URL is for RedisQuorumStore, not RedisStore.');
+    }
   }
 
   connect(context: StoreContext): Promise<StoreConnection> {

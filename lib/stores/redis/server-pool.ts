@@ -36,7 +36,10 @@ export class ServerPool {
     const { tls } = this.settings;
     // Node sends no server name by itself, and hosted Redis often routes by it.
     const servername = isIP(address.host) ? undefined : address.host;
-    return this.dialer.dial(address, { ...this.settings, tls: tls && { servername, ...tls } });
+    return this.dialer.dial(address, {
+      ...this.settings,
+      tls: tls ? Object.assign({ servername }, tls) : undefined,
+    });
   }
 
   private async connect(address: Address): Promise<Server> {

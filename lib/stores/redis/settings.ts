@@ -6,13 +6,13 @@ import type { RedisClient } from './redis.store.js';
 
 /** Where the servers are and how to talk to them. */
 export interface RedisSettings {
-  readonly kind: 'single' | 'sentinel' | 'cluster';
-  /** The server, the sentinels, or some nodes of the cluster. */
+  readonly kind: 'single' | 'sentinel' | 'cluster' | 'quorum';
+  /** The server, the sentinels, some nodes of the cluster, or the members of the quorum. */
   readonly addresses: readonly Address[];
   readonly options: RedisOptions;
 }
 
-const KINDS = ['', '+sentinel', '+cluster'];
+const KINDS = ['', '+sentinel', '+cluster', '+quorum'];
 const SCHEMES = KINDS.flatMap((kind) => [`redis${kind}`, `rediss${kind}`]);
 const PARAMETERS = ['db', 'family', 'sentinelUsername', 'sentinelPassword'];
 

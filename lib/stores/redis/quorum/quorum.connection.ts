@@ -1,0 +1,226 @@
+import { LockConfigError } from '../../../core/errors.js';
+import type {
+  KeyRecord,
+  StoreConnection,
+  StoreContext,
+  Ticket,
+  TicketRecord,
+  TicketRequest,
+  TicketStatus,
+} from '../../../core/store.js';
+import { now, setTimeout } from '../../../core/time.js';
+import type { RedisConnection } from '../redis.connection.js';
+import { canvass } from './canvass.js';
+import { mergeQueues } from './merge.js';
+
+/** One ticket's standing with the servers. */
+interface Candidate {
+  /** The ticket as the servers know it. Each try has its own id, so a late removal hits no later try. */
+  ticket: Ticket;
+  tries: number;
+  /** Set once a majority has granted it. */
+  token?: number;
+  /** While only a minority grants it: when to give those grants up. */
+  yieldAt?: number | undefined;
+}
+
+type Vote = Awaited<ReturnType<RedisConnection['vote']>>;
+
+/** How long a slow server may hold up an answer that it could still change. */
+const PATIENCE = 50;
+
+/** One server's word settles nothing, so its notices only prompt a new vote. */
+export function memberContext(context: StoreContext): StoreContext {
+  const recheck = (id?: string): void => context.recheck(id?.replace(/r\d+$/, ''));
+  return { ...context, notify: recheck, recheck };
+}
+
+/** Queues each ticket on every server, and counts it as granted while a majority grants it. */
+export class QuorumConnection implements StoreConnection {
+  private readonly majority: number;
+  private readonly candidates = new Map<string, Candidate>();
+  private lastToken = 0;
+
+  constructor(
+    private readonly members: readonly RedisConnection[],
+    private readonly context: StoreContext,
+  ) {
+    this.majority = Math.floor(members.length / 2) + 1;
+  }
+
+  /**
+   * A grant's token is recorded by the majority that grants it. Any later majority has one of those
+   * servers, and so learns of the token. The first round proposes the time, which usually is larger.
+   */
+  async send(requests: readonly TicketRequest[]): Promise<TicketStatus[]> {
+    const candidates = requests.map((request) => this.candidateFor(request));
+    const ballots = requests.map(({ action, ticket }, index): TicketRequest => {
+      const candidate = candidates[index];
+      if (!candidate) return { action, ticket };
+      // Renewing by queueing puts the ticket back on a server that missed it.
+      return { action: action === 'remove' ? action : 'queue', ticket: candidate.ticket };
+    });
+
+    let token = this.nextToken();
+    let votes = await this.vote(ballots, candidates, token);
+    const outbid = votes.some(({ fence }) => fence >= token);
+    const won = (index: number): boolean => count(votes, index, 'granted') >= this.majority;
+    const winners = candidates.map((candidate, index) => !candidate?.token && won(index));
+    if (outbid && winners.includes(true)) {
+      token = this.nextToken();
+      votes = await this.vote(ballots, candidates, token);
+    }
+
+    return requests.map(({ action, ticket }, index): TicketStatus => {
+      const candidate = candidates[index];
+      if (action === 'remove') {
+        this.candidates.delete(ticket.id);
+        return { state: 'removed' };
+      }
+      if (!candidate) return { state: 'gone' };
+      if (count(votes, index, 'revoked') > 0) return { state: 'revoked' };
+      if (!won(index)) return this.withoutMajority(ticket.id, candidate, votes, index);
+      if (candidate.token || winners[index])
+        return { state: 'granted', token: (candidate.token ??= token) };
+      // It won only the second round, so its token may already have been passed.
+      this.context.recheck(ticket.id);
+      return { state: 'waiting' };
+    });
+  }
+
+  async revoke(key: string): Promise<number> {
+    const counts = await this.askAll((member) => member.revoke(key));
+    return counts.sort((a, b) => b - a)[this.threshold(counts.length) - 1]!;
+  }
+
+  async inspect(key: string): Promise<TicketRecord[]> {
+    const queues = await this.askAll((member) => member.inspect(key));
+    return mergeQueues(queues, this.threshold(queues.length));
+  }
+
+  async *list(prefix: string): AsyncIterable<KeyRecord[]> {
+    let scans = this.reachable().map((member) => ({
+      pages: member.list(prefix)[Symbol.asyncIterator](),
+      found: new Map<string, TicketRecord[]>(),
+      done: false,
+    }));
+    while (scans.some(({ done }) => !done)) {
+      const steps = scans.map(async (scan) => {
+        const page = await scan.pages.next();
+        if (page.done) scan.done = true;
+        else for (const { key, tickets } of page.value) scan.found.set(key, tickets);
+        return scan;
+      });
+      scans = await canvass(steps, { majority: this.majority, patience: this.context.timeout / 2 });
+      yield [];
+    }
+    const keys = new Set(scans.flatMap(({ found }) => [...found.keys()]));
+    yield Array.from(keys, (key) => {
+      const queues = scans.map(({ found }) => found.get(key) ?? []);
+      return { key, tickets: mergeQueues(queues, this.threshold(scans.length)) };
+    }).filter(({ tickets }) => tickets.length > 0);
+  }
+
+  async ping(): Promise<void> {
+    // A server that is down is what the quorum is for, but one that is set up wrongly never returns.
+    const pings = this.members.map((member) =>
+      member.ping().catch((error: unknown) => {
+        if (error instanceof LockConfigError) return error;
+        throw error;
+      }),
+    );
+    const faults = await canvass(pings, {
+      majority: this.majority,
+      patience: this.context.timeout / 2,
+    });
+    const fault = faults.find((fault) => fault instanceof LockConfigError);
+    if (fault) throw fault;
+    this.reachable();
+  }
+
+  async close(): Promise<void> {
+    await Promise.all(this.members.map((member) => member.close()));
+  }
+
+  private candidateFor({ action, ticket }: TicketRequest): Candidate | undefined {
+    if (action === 'queue' && !this.candidates.has(ticket.id)) {
+      this.candidates.set(ticket.id, { ticket, tries: 1 });
+    }
+    return this.candidates.get(ticket.id);
+  }
+
+  private nextToken(): number {
+    return (this.lastToken = Math.max(this.lastToken + 1, Date.now() * 1000));
+  }
+
+  private async vote(
+    ballots: TicketRequest[],
+    candidates: (Candidate | undefined)[],
+    proposed: number,
+  ): Promise<Vote[]> {
+    const { majority } = this;
+    const tokens = candidates.map((candidate) => candidate?.token ?? proposed);
+    const decisive = (votes: Vote[]): boolean =>
+      ballots.every(({ action }, index) => {
+        const granted = count(votes, index, 'granted');
+        return action === 'remove' || granted >= majority || votes.length - granted >= majority;
+      });
+    const asked = this.reachable().map((member) => member.vote(ballots, tokens));
+    const votes = await canvass(asked, { majority, patience: PATIENCE, decisive });
+    this.lastToken = Math.max(this.lastToken, ...votes.map(({ fence }) => fence));
+    return votes;
+  }
+
+  private withoutMajority(
+    id: string,
+    candidate: Candidate,
+    votes: Vote[],
+    index: number,
+  ): TicketStatus {
+    const blocked = count(votes, index, 'waiting') > 0;
+    if (!candidate.token)
+      this.breakTie(id, candidate, blocked && count(votes, index, 'granted') > 0);
+    return { state: blocked ? 'waiting' : 'paused' };
+  }
+
+  /** Tickets that reached the servers in different orders can block each other for ever. */
+  private breakTie(id: string, candidate: Candidate, partlyGranted: boolean): void {
+    if (!partlyGranted) return void (candidate.yieldAt = undefined);
+    if (candidate.yieldAt === undefined) {
+      // Long enough for a release to reach every server, and random so that one side yields first.
+      const delay = 5 + Math.random() * 20;
+      candidate.yieldAt = now() + delay;
+      setTimeout(() => this.context.recheck(id), delay + 2).unref();
+    } else if (now() >= candidate.yieldAt) {
+      const removal = [{ action: 'remove', ticket: candidate.ticket }] as const;
+      for (const member of this.reachable()) member.send(removal).catch(() => {});
+      const { key, limit } = candidate.ticket;
+      candidate.ticket = { id: `${id}r${++candidate.tries}`, key, limit };
+      candidate.yieldAt = undefined;
+      this.context.recheck(id);
+    }
+  }
+
+  private askAll<Answer>(ask: (member: RedisConnection) => Promise<Answer>): Promise<Answer[]> {
+    const patience = this.context.timeout / 2;
+    return canvass(this.reachable().map(ask), { majority: this.majority, patience });
+  }
+
+  /** While a majority is connected, the others are left to reconnect in the background. */
+  private reachable(): readonly RedisConnection[] {
+    const connected = this.members.filter(({ serverId }) => serverId !== undefined);
+    if (new Set(connected.map(({ serverId }) => serverId)).size < connected.length) {
+      throw new LockConfigError('Two members of the Redis quorum are one server. List each once.');
+    }
+    return connected.length >= this.majority ? connected : this.members;
+  }
+
+  /** How many of the servers that answered have to agree for a majority of all to be possible. */
+  private threshold(answered: number): number {
+    return Math.max(1, this.majority - (this.members.length - answered));
+  }
+}
+
+function count(votes: readonly Vote[], index: number, state: TicketStatus['state']): number {
+  return votes.reduce((sum, { statuses }) => sum + Number(statuses[index]?.state === state), 0);
+}
