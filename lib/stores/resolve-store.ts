@@ -15,6 +15,15 @@ const STORES: [schemes: RegExp, create: StoreFactory][] = [
     /^rediss?\+quorum$/,
     async (url) => new (await import('./redis/index.js')).RedisQuorumStore({ urls: [url] }),
   ],
+  [
+    /^zookeeper$/,
+    async (url) => new (await import('./zookeeper/index.js')).ZooKeeperStore({ url }),
+  ],
+  [/^(mysql|mariadb)$/, async (url) => new (await import('./sql/mysql.js')).MySqlStore({ url })],
+  [
+    /^postgres(ql)?$/,
+    async (url) => new (await import('./sql/postgres.js')).PostgresStore({ url }),
+  ],
 ];
 
 const CHOICES =

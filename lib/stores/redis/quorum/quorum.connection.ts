@@ -19,7 +19,9 @@ interface Candidate {
   ticket: Ticket;
   tries: number;
   /** Set once a majority has granted it. */
-  token?: number;
+  token?: number | undefined;
+  /** Until when that majority is sure to keep it. After that, its token may have been passed. */
+  grantedUntil: number;
   /** While only a minority grants it: when to give those grants up. */
   yieldAt?: number | undefined;
 }
@@ -61,6 +63,7 @@ export class QuorumConnection implements StoreConnection {
       return { action: action === 'remove' ? action : 'queue', ticket: candidate.ticket };
     });
 
+    const sentAt = now();
     let token = this.nextToken();
     let votes = await this.vote(ballots, candidates, token);
     const outbid = votes.some(({ fence }) => fence >= token);
@@ -80,8 +83,10 @@ export class QuorumConnection implements StoreConnection {
       if (!candidate) return { state: 'gone' };
       if (count(votes, index, 'revoked') > 0) return { state: 'revoked' };
       if (!won(index)) return this.withoutMajority(ticket.id, candidate, votes, index);
-      if (candidate.token || winners[index])
+      if (candidate.token || winners[index]) {
+        candidate.grantedUntil = sentAt + this.context.ttl;
         return { state: 'granted', token: (candidate.token ??= token) };
+      }
       // It won only the second round, so its token may already have been passed.
       this.context.recheck(ticket.id);
       return { state: 'waiting' };
@@ -144,9 +149,11 @@ export class QuorumConnection implements StoreConnection {
 
   private candidateFor({ action, ticket }: TicketRequest): Candidate | undefined {
     if (action === 'queue' && !this.candidates.has(ticket.id)) {
-      this.candidates.set(ticket.id, { ticket, tries: 1 });
+      this.candidates.set(ticket.id, { ticket, tries: 1, grantedUntil: 0 });
     }
-    return this.candidates.get(ticket.id);
+    const candidate = this.candidates.get(ticket.id);
+    if (candidate && now() >= candidate.grantedUntil) candidate.token = undefined;
+    return candidate;
   }
 
   private nextToken(): number {
