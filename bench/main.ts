@@ -44,7 +44,7 @@ const races: ChartEntry[] = [];
 let rowNumber = 0;
 if (options.profile) mkdirSync(PROFILES, { recursive: true });
 
-print(`${hardware()} Each figure is the median of ${options.rounds} rounds.\n`);
+print(`${hardware()} Each figure is the median of at least ${options.rounds} rounds.\n`);
 for (const suite of suites) {
   print(`## ${suite.title}\n`);
   const results = runSuite(suite, ({ name, wide }) => {

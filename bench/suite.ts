@@ -44,6 +44,8 @@ export interface Workload extends Row {
   readonly limit?: number;
   /** Each call makes a second one inside. */
   readonly nested?: 'same-key' | 'other-key';
+  /** Cuts each round into this many short ones, where the machine's moods outweigh the lock. */
+  readonly slices?: number;
   /** Another interface of this library. No peer has `events`. */
   readonly via?: 'http' | 'acquire' | 'events';
 }

@@ -7,6 +7,7 @@ export const ONE_CALLER: Workload = {
   processes: 1,
   callers: 1,
   keys: 'fresh',
+  slices: 5,
 };
 
 export const FRESH_KEYS: Workload = {

@@ -10,10 +10,12 @@ export async function generateLoad(
   workload: Workload,
   job: Job,
 ): Promise<Sample> {
+  const start = performance.now();
   const load = new Load(client, counters, workload, job);
   await (workload.arrivals ? load.onSchedule(workload.arrivals) : load.backToBack());
+  const elapsed = (performance.now() - start) / 1000;
   const { calls, updates, overlaps, waits } = load;
-  return { calls, updates, overlaps, waits: Float64Array.from(waits) };
+  return { calls, elapsed, updates, overlaps, waits: Float64Array.from(waits) };
 }
 
 class Load {

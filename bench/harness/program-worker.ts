@@ -35,12 +35,15 @@ export class ProgramWorker implements Worker {
     const { url, workload } = this.row;
     const time = Math.round(seconds * 1000);
     const words = [url, workload.callers, workload.keys, time, prefix, index, counterFile];
+    const start = performance.now();
     this.child.stdin.write(`${words.join(' ')}\n`);
     const { value: line } = await this.lines.next();
+    const elapsed = (performance.now() - start) / 1000;
     if (line === undefined) throw new Error(`${this.child.spawnfile} failed; see above.`);
     const [calls, ...waits] = line.trim().split(' ').map(Number);
     return {
       calls: calls!,
+      elapsed,
       updates: isContended(workload) ? waits.length : 0,
       overlaps: 0,
       waits: Float64Array.from(waits, (wait) => wait / 1000),

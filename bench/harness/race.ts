@@ -2,7 +2,7 @@ import { rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { median, sum } from 'simple-statistics';
 import { scratchDirectory } from '../../test/servers/server-process.js';
-import type { Contender, Workload } from '../suite.js';
+import { type Contender, isContended, type Workload } from '../suite.js';
 import { openCounters, SLOTS } from './counters.js';
 import type { Team } from './team.js';
 import type { Sample } from './worker.js';
@@ -41,6 +41,8 @@ export async function race(
   { rounds, seconds, profile, progress }: RaceOptions,
 ): Promise<Score[]> {
   const directory = scratchDirectory('bench');
+  const cleanUp = (): void => rmSync(directory, { recursive: true });
+  process.once('exit', cleanUp);
   const counterFile = join(directory, 'counters');
   writeFileSync(counterFile, Buffer.alloc(SLOTS * 4));
   const counters = await openCounters(workload, url, counterFile);
@@ -60,7 +62,7 @@ export async function race(
     const kept = (await counters.total(SLOTS)) - before;
     const lost = sum(samples.map(({ updates }) => updates)) - kept;
     entry.violations += Math.abs(lost) + sum(samples.map(({ overlaps }) => overlaps));
-    if (counts) entry.figures.push(summarize(samples, time));
+    if (counts) entry.figures.push(summarize(samples, workload, time));
   }
 
   try {
@@ -71,17 +73,19 @@ export async function race(
       progress(`warming up ${contender.name}`);
       await run(entry, cold ? (contender.warmUp ?? 1) : seconds / 2, false);
     }
-    for (let round = 0; round < rounds; round++) {
+    const { slices = 1 } = workload;
+    for (let round = 0; round < rounds * slices; round++) {
       // Every other round runs backwards, so that none always follows the same contender.
       for (const entry of round % 2 === 0 ? entries : entries.toReversed()) {
-        progress(`round ${round + 1} of ${rounds}, ${entry.team.contender.name}`);
-        await run(entry, seconds, true);
+        progress(`round ${round + 1} of ${rounds * slices}, ${entry.team.contender.name}`);
+        await run(entry, seconds / slices, true);
       }
     }
     await Promise.all(teams.map((team) => team.close()));
   } finally {
     counters.close();
-    rmSync(directory, { recursive: true });
+    process.off('exit', cleanUp);
+    cleanUp();
   }
 
   return entries.map(({ team: { contender }, figures, violations }) => {
@@ -92,9 +96,13 @@ export async function race(
   });
 }
 
-function summarize(samples: readonly Sample[], seconds: number): Figures {
+function summarize(samples: readonly Sample[], workload: Workload, seconds: number): Figures {
   const waits = Float64Array.from(samples.flatMap((sample) => [...sample.waits])).sort();
   const at = (part: number): number => waits[Math.ceil(part * waits.length) - 1]!;
-  const rate = sum(samples.map(({ calls }) => calls)) / seconds;
-  return { rate, p50: at(0.5), p99: at(0.99), p999: at(0.999), max: at(1) };
+  // On fresh keys the calls in flight at the end are half done, and must count. On a contended key
+  // they are only waiting, and a peer that polls would be blamed for how slowly they then drain.
+  const rates = samples.map((sample) =>
+    isContended(workload) ? sample.calls / seconds : sample.waits.length / sample.elapsed,
+  );
+  return { rate: sum(rates), p50: at(0.5), p99: at(0.99), p999: at(0.999), max: at(1) };
 }

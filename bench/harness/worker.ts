@@ -16,6 +16,8 @@ export interface Job {
 export interface Sample {
   /** Calls that ended in time. */
   readonly calls: number;
+  /** Seconds until the last call ended. */
+  readonly elapsed: number;
   /** How often it added one to a counter. */
   readonly updates: number;
   /** How often a reader saw a write, or a semaphore had too many holders. */
