@@ -4,23 +4,28 @@ import { type Client, isContended, isMutex, type Library, type Workload } from '
 const TTL = 10_000;
 const PATIENCE = 60_000;
 
-/** Milliseconds between tries. */
-function retryInterval(_workload: Workload): number {
-  return Number(process.env.RETRY ?? 10);
+/**
+ * Milliseconds between tries: for each kind of row, what gave the highest rate among intervals
+ * from 1 to 50. A shorter one floods the server, and a longer one leaves the key idle.
+ */
+function retryInterval({ arrivals, limit, callers, keys, latency }: Workload): number {
+  if (arrivals || limit) return 1;
+  if (callers === 1) return 3;
+  if (keys === 'skewed' || latency) return 5;
+  return callers > 16 ? 20 : 10;
 }
 
-async function connect(url: string, workload: Workload): Promise<Redis> {
+/** ioredis 5 and 6 are equally fast here. */
+async function connect(url: string, { keys, callers }: Workload): Promise<Redis> {
   const { Redis, Cluster } = await import('ioredis');
-  const enableAutoPipelining = process.env.PIPE
-    ? process.env.PIPE === '1'
-    : !isContended(workload) && workload.callers > 1;
+  // It doubles the rate on many keys, and slows one caller or a hot key by a quarter or more.
+  const options = { enableAutoPipelining: keys !== 'hot' && callers > 1 };
   const seeds = url.split('redis+cluster://')[1]?.split(',');
-  const client = seeds
-    ? (new Cluster(
-        seeds.map((seed) => `redis://${seed}`),
-        { enableAutoPipelining },
-      ) as unknown as Redis)
-    : new Redis(url, { enableAutoPipelining });
+  const nodes = seeds?.map((seed) => `redis://${seed}`);
+  // The peers only send commands that a Cluster has too.
+  const client = nodes
+    ? (new Cluster(nodes, options) as unknown as Redis)
+    : new Redis(url, options);
   await client.ping();
   return client;
 }
@@ -78,7 +83,8 @@ export const redlock: Library = {
   async open(urls, workload) {
     const { default: Redlock } = (await import('redlock' as string)) as { default: Redlock };
     const clients = await Promise.all(urls.split(' ').map((url) => connect(url, workload)));
-    const retryDelay = retryInterval(workload);
+    // Its failed tries cost far more than the others', so it does best with five times the interval.
+    const retryDelay = 5 * retryInterval(workload);
     const locks = new Redlock(clients, { retryCount: -1, retryDelay, retryJitter: retryDelay / 2 });
     // Its `using` would also renew the lock, at a lower rate.
     const lockAll: Client['lockAll'] = async (keys, body) => {
@@ -119,8 +125,9 @@ export const murlock: Library = {
 export const behindMutex: Library = {
   name: 'redis-semaphore+mutex',
   role: 'aided',
-  runs: (workload) => isContended(workload) && !workload.wide,
+  runs: (workload) => isContended(workload) && workload.callers > 1 && !workload.wide,
   async open(url, workload) {
+    // That one caller does best with the settings for one caller.
     const peer = await redisSemaphore.open(url, { ...workload, callers: 1 });
     const last = new Map<string, Promise<unknown>>();
     return {
