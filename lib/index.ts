@@ -11,7 +11,7 @@ export type { LockCallEvent, LockEvent } from './core/events.js';
 export type { LockHandle } from './core/handle.js';
 export type { LockInfo, TicketInfo } from './core/inspection.js';
 export type { LockKeys } from './core/keys.js';
-export type { Campaign } from './core/leadership.js';
+export type { Campaign } from './core/election.js';
 export type { LockOptions } from './core/options.js';
 export type {
   KeyRecord,

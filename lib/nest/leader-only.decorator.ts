@@ -11,8 +11,5 @@ import { type AsyncMethodDecorator, wrapMethod } from './wrap-method.js';
  * async sendReport() {}
  */
 export function LeaderOnly(name: string): AsyncMethodDecorator {
-  return wrapMethod('@LeaderOnly', () => {
-    const key = leaderKey(name);
-    return (interceptor, call) => interceptor.leaderOnly(key, call);
-  });
+  return wrapMethod('@LeaderOnly', () => ({ leaderKey: leaderKey(name) }));
 }

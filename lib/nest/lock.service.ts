@@ -5,7 +5,7 @@ import type { LockEvent } from '../core/events.js';
 import type { LockHandle } from '../core/handle.js';
 import type { LockInfo } from '../core/inspection.js';
 import type { LockKeys } from '../core/keys.js';
-import type { Campaign } from '../core/leadership.js';
+import type { Campaign } from '../core/election.js';
 import type { LockOptions } from '../core/options.js';
 import { LockRuntime } from './lock-runtime.js';
 

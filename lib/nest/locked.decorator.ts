@@ -35,11 +35,10 @@ export function Locked<Args extends unknown[]>(
     // Options that contradict each other fail now, not on the first call.
     termsOf(given);
     const computed = typeof key === 'function';
-    const rule: LockRule = {
+    return {
       keysOf: computed ? (key as LockRule['keysOf']) : compileTemplates(key, site),
       options: { ...given, label: given.label ?? (computed ? site.name : [key].flat().join(', ')) },
       skipIfBusy: ifBusy === 'skip',
     };
-    return (interceptor, call) => interceptor.locked(rule, call);
   });
 }

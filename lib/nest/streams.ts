@@ -1,7 +1,9 @@
 import { AsyncResource } from 'node:async_hooks';
 import {
+  type CompleteNotification,
   defer,
   dematerialize,
+  type ErrorNotification,
   finalize,
   from,
   fromEvent,
@@ -15,10 +17,12 @@ import {
   type Subscription,
   takeUntil,
   takeWhile,
+  tap,
 } from 'rxjs';
-import type { LockHandle } from '../core/handle.js';
+import type { Hold } from '../core/leader-term.js';
 
-type Start = (signal: AbortSignal) => Promise<unknown>;
+/** Makes a call. The signal ends its wait for the lock. */
+type Start = (signal?: AbortSignal) => Promise<unknown>;
 
 /** A stream that makes the call for each subscriber. Unsubscribing ends the wait for the lock. */
 export function streamOf(start: Start): Observable<unknown> {
@@ -32,23 +36,33 @@ export function streamOf(start: Start): Observable<unknown> {
  * Lets a call's promise also serve as a stream. Without a declared return type, nothing tells
  * which of the two the caller expects until the method has run, and it may only run once locked.
  */
-export function alsoStream(promise: Promise<unknown>): Promise<unknown> {
-  return Object.assign(promise, STREAM_METHODS);
+export function alsoStream(start: Start): Promise<unknown> {
+  const call = start();
+  let first = true;
+  const toStream = (): Observable<unknown> => {
+    // From here on a failure is the subscriber's to handle, however late that subscribes.
+    call.catch(() => {});
+    return defer(() => {
+      if (!first) return streamOf(start);
+      first = false;
+      // `then` sheds these methods, which `from` would otherwise call again.
+      return flatten(call.then());
+    });
+  };
+  return Object.assign(call, STREAM_METHODS, { [observable]: toStream });
 }
 
+type Streamable = Record<typeof observable, () => Observable<unknown>>;
+
 const STREAM_METHODS = {
-  [observable](this: Promise<unknown>): Observable<unknown> {
-    // `then` sheds these methods, which `from` would otherwise call again.
-    return flatten(this.then());
+  pipe(this: Streamable, ...operators: []): Observable<unknown> {
+    return this[observable]!().pipe(...operators);
   },
-  pipe(this: Promise<unknown>, ...operators: []): Observable<unknown> {
-    return from(this).pipe(...operators);
+  subscribe(this: Streamable, ...observer: []): Subscription {
+    return this[observable]!().subscribe(...observer);
   },
-  subscribe(this: Promise<unknown>, ...observer: []): Subscription {
-    return from(this).subscribe(...observer);
-  },
-  lift(this: Promise<unknown>, operator: Operator<unknown, unknown>): Observable<unknown> {
-    return from(this).lift(operator);
+  lift(this: Streamable, operator: Operator<unknown, unknown>): Observable<unknown> {
+    return this[observable]!().lift(operator);
   },
 };
 
@@ -78,22 +92,21 @@ export class Relay {
     this.stream = defer(() => (this.backlog ? run.pipe(dematerialize()) : streamOf(again)));
   }
 
-  /** Passes on the values, and settles when the source ends or the lock's signal aborts. */
-  async follow(source: Observable<unknown>, lock: LockHandle): Promise<void> {
-    if (!lock.held) return;
+  /** Passes on the values. Resolves to true when the source completes, or to false on a loss. */
+  async follow(source: Observable<unknown>, hold: Hold): Promise<boolean> {
+    let completed = false;
+    if (!hold.held) return completed;
     await source
       .pipe(
-        takeWhile(() => lock.held),
-        takeUntil(fromEvent(lock.signal, 'abort').pipe(takeWhile(() => !lock.held))),
+        tap({ complete: () => (completed = true) }),
+        takeWhile(() => hold.held),
+        takeUntil(fromEvent(hold.signal, 'abort')),
       )
       .forEach((value) => void this.deliver({ kind: 'N', value }));
+    return completed;
   }
 
-  complete(): void {
-    this.deliver({ kind: 'C' });
-  }
-
-  error(error: unknown): void {
-    this.deliver({ kind: 'E', error });
+  end(notice: CompleteNotification | ErrorNotification): void {
+    this.deliver(notice);
   }
 }

@@ -3,7 +3,7 @@ import { Inject } from '@nestjs/common';
 import { isObservable, type Observable } from 'rxjs';
 import { LockConfigError, messageOf } from '../core/errors.js';
 import { findApplication } from './applications.js';
-import { type Call, LockInterceptor } from './lock.interceptor.js';
+import { type Call, LockInterceptor, type Rule } from './lock.interceptor.js';
 import { alsoStream, streamOf } from './streams.js';
 
 /** Decorates a method that returns a promise or an Observable, as taking a lock takes time. */
@@ -25,15 +25,13 @@ export interface MethodSite {
   readonly name: string;
 }
 
-type Intercept = (interceptor: LockInterceptor, call: Call) => Promise<unknown>;
-
 /** When the module is missing, Nest fails to start and prints this description. */
 const INTERCEPTOR = Symbol('locks: add DistributedLockModule.forRoot() to the root module');
 
 /** Makes a decorator that sends a method's calls to its application's `LockInterceptor`. */
 export function wrapMethod(
   decorator: string,
-  prepare: (site: MethodSite) => Intercept,
+  ruleFor: (site: MethodSite) => Rule,
 ): AsyncMethodDecorator {
   return (target, property, descriptor?: PropertyDescriptor) => {
     const owner = typeof target === 'function' ? target : target.constructor;
@@ -45,9 +43,9 @@ export function wrapMethod(
         `${title}: it only works on a method that returns a promise or an Observable.`,
       );
     }
-    let intercept: Intercept;
+    let rule: Rule;
     try {
-      intercept = prepare({ target, property, name });
+      rule = ruleFor({ target, property, name });
     } catch (error) {
       throw new LockConfigError(`${title}: ${messageOf(error)}`);
     }
@@ -60,7 +58,7 @@ export function wrapMethod(
           injected instanceof LockInterceptor
             ? injected
             : findApplication(instance as object, title);
-        return intercept(interceptor, { method, instance, args, signal });
+        return interceptor.run({ rule, method, instance, args, signal });
       } catch (error) {
         return Promise.reject(error);
       }
@@ -68,8 +66,7 @@ export function wrapMethod(
     const returns = returnKind(target, property, method);
     descriptor.value = disguise(method, function (this: unknown, ...args: unknown[]) {
       if (returns === 'promise') return start(this, args);
-      if (returns === 'stream') return streamOf((signal) => start(this, args, signal));
-      return alsoStream(start(this, args));
+      return (returns === 'stream' ? streamOf : alsoStream)((signal) => start(this, args, signal));
     });
   };
 }

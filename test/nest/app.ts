@@ -1,11 +1,15 @@
 import type { INestApplication, LoggerService, ModuleMetadata } from '@nestjs/common';
 import type { AbstractHttpAdapter } from '@nestjs/core';
+import { ExpressAdapter } from '@nestjs/platform-express';
 import { Test } from '@nestjs/testing';
 import { onTestFinished } from 'vitest';
 import {
   DistributedLockModule,
   type DistributedLockOptions,
   LockService,
+  type LockStore,
+  type StoreConnection,
+  type StoreContext,
 } from '../../lib/index.js';
 
 /** A started application on a memory store of its own, with its log recorded. It closes with the test. */
@@ -30,7 +34,7 @@ export async function startApp(
     .compile();
   const served =
     metadata.controllers &&
-    (adapter ? module.createNestApplication(adapter) : module.createNestApplication());
+    module.createNestApplication(adapter ?? new ExpressAdapter(), { forceCloseConnections: true });
   const app = (served ?? module) as INestApplication;
   await (served ? served.listen(0, '127.0.0.1') : module.init());
 
@@ -50,4 +54,28 @@ export function gate<T = void>() {
   let open!: (value: T) => void;
   const opened = new Promise<T>((resolve) => (open = resolve));
   return { open, opened };
+}
+
+/** One application's view of a store, which the test can cut off. */
+export class FlakyStore implements LockStore {
+  down = false;
+
+  constructor(private readonly store: LockStore) {}
+
+  async connect(context: StoreContext): Promise<StoreConnection> {
+    const connection = await this.store.connect({
+      ...context,
+      notify: (ticketId, status) => (this.down ? undefined : context.notify(ticketId, status)),
+    });
+    const reach = <T>(request: () => Promise<T>) =>
+      this.down
+        ? Promise.reject(Object.assign(new Error('refused'), { password: 'secret' }))
+        : request();
+    return {
+      ...connection,
+      send: (requests) => reach(() => connection.send(requests)),
+      inspect: (key) => reach(() => connection.inspect(key)),
+      ping: () => reach(() => connection.ping()),
+    };
+  }
 }

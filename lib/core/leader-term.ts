@@ -1,0 +1,114 @@
+import type { AsyncResource } from 'node:async_hooks';
+import { setMaxListeners } from 'node:events';
+import { LockLostError } from './errors.js';
+import type { LockHandle } from './handle.js';
+
+/** One piece of work's claim on a lock, which a `Handle` is too. */
+export interface Hold {
+  readonly held: boolean;
+  /** Aborts on loss only. */
+  readonly signal: AbortSignal;
+  readonly loss: LockLostError | undefined;
+  /** Ends the claim. Call it once. */
+  end(): Promise<unknown> | undefined;
+}
+
+/** One spell as leader. Its lock is kept until all work that was started in it has ended. */
+export class LeaderTerm implements LockHandle {
+  /** Resolves once the lock is released. */
+  readonly ended: Promise<void>;
+  /** Aborts when the work should wind down: on loss, and when the leader steps down. */
+  private readonly ending = new AbortController();
+  private readonly lost = new AbortController();
+  private running = 0;
+  private letGo!: () => void;
+
+  constructor(
+    private readonly lock: LockHandle,
+    private readonly context: AsyncResource,
+  ) {
+    this.ended = new Promise<void>((resolve) => (this.letGo = resolve)).then(() => lock.release());
+    // Each job that streams listens, and there is no bound on those.
+    setMaxListeners(0, this.lost.signal);
+    const { signal } = lock;
+    if (signal.aborted) this.lose(signal.reason);
+    signal.addEventListener('abort', () => this.lose(signal.reason));
+  }
+
+  /** Whether new work may start. */
+  get open(): boolean {
+    return this.held && !this.signal.aborted;
+  }
+
+  get keys(): readonly string[] {
+    return this.lock.keys;
+  }
+
+  get held(): boolean {
+    return this.lock.held && !this.lost.signal.aborted;
+  }
+
+  get signal(): AbortSignal {
+    return this.ending.signal;
+  }
+
+  get fencingToken(): bigint {
+    return this.lock.fencingToken;
+  }
+
+  fencingTokenOf(key: string): bigint {
+    return this.lock.fencingTokenOf(key);
+  }
+
+  /** Steps down. It cannot wait for the work to end, as the work is what calls it. */
+  async release(): Promise<void> {
+    void this.end();
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.release();
+  }
+
+  startWork(): Hold {
+    this.running++;
+    return new Work(this, this.lost.signal, () => {
+      this.running--;
+      return this.open || this.running > 0 ? undefined : this.end();
+    });
+  }
+
+  /** Tells the work to wind down, and resolves once it has and the lock is released. */
+  end(reason?: unknown): Promise<void> {
+    this.context.runInAsyncScope(() => this.ending.abort(reason));
+    if (this.running === 0) this.letGo();
+    return this.ended;
+  }
+
+  /** Stops waiting for the work, which from here on has lost the lock. */
+  abandon(): Promise<void> {
+    this.lose(new LockLostError(this.keys[0]!, 'shutdown'));
+    this.letGo();
+    return this.ended;
+  }
+
+  private lose(loss: unknown): void {
+    this.lost.abort(loss);
+    void this.end(loss);
+  }
+}
+
+class Work implements Hold {
+  constructor(
+    private readonly term: LeaderTerm,
+    readonly signal: AbortSignal,
+    readonly end: Hold['end'],
+  ) {}
+
+  get held(): boolean {
+    return this.term.held;
+  }
+
+  get loss(): LockLostError | undefined {
+    return this.signal.reason as LockLostError | undefined;
+  }
+}

@@ -1,0 +1,2 @@
+export { type StoreContractOptions, testStoreContract } from './store-contract.js';
+export { LockTestingModule, TestLocks, useTestLocks } from './test-locks.js';
