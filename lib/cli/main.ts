@@ -1,0 +1,107 @@
+#!/usr/bin/env node
+import { Command, CommanderError, InvalidArgumentError } from 'commander';
+import { quote } from '../core/errors.js';
+import { EXIT, exitStatusOf } from './exit-status.js';
+import { type StoreFlags, withLocker } from './open-locker.js';
+import { printable, say, toJson, toTable } from './output.js';
+import { run, type RunFlags } from './run.js';
+
+interface Flags extends StoreFlags {
+  json?: boolean;
+}
+
+const program = new Command('nestjs-distributed-lock')
+  .description('Shows and releases distributed locks, and runs commands under them.')
+  .option('--store <url>', 'the lock store (default: the variable DISTRIBUTED_LOCK_URL)')
+  .option('--namespace <name>', `the application's namespace (default: "lock")`)
+  .configureHelp({ showGlobalOptions: true })
+  .configureOutput({ outputError: (text, write) => write(printable(hideCredentials(text))) })
+  .showHelpAfterError()
+  .exitOverride();
+
+program
+  .command('list')
+  .description('show the holders and waiters of every key')
+  .argument('[prefix]', 'only keys that start with this', '')
+  .option('--json', 'print JSON')
+  .action(async (prefix: string, _: unknown, command: Command) => {
+    const flags = command.optsWithGlobals<Flags>();
+    const locks = await withLocker(flags, (locker) => locker.list(prefix));
+    const none = `No locks${prefix && ` start with ${quote(prefix)}`}${inNamespace(flags)}`;
+    console.log(flags.json ? toJson(locks) : (toTable(locks) ?? none));
+  });
+
+program
+  .command('inspect')
+  .description('show the holders and waiters of one key')
+  .argument('<key>')
+  .option('--json', 'print JSON')
+  .action(async (key: string, _: unknown, command: Command) => {
+    const flags = command.optsWithGlobals<Flags>();
+    const lock = await withLocker(flags, (locker) => locker.inspect(key));
+    console.log(flags.json ? toJson(lock) : (toTable([lock]) ?? notHeld(key, flags)));
+  });
+
+program
+  .command('release')
+  .description('take a key from its holders, who are told first')
+  .argument('<key>')
+  .option('--json', 'print JSON')
+  .action(async (key: string, _: unknown, command: Command) => {
+    const flags = command.optsWithGlobals<Flags>();
+    const released = await withLocker(flags, (locker) => locker.forceRelease(key));
+    const done = `Released ${quote(key)}. It is free once its holders let go, or their leases end.`;
+    console.log(flags.json ? toJson({ key, released }) : released ? done : notHeld(key, flags));
+  });
+
+program
+  .command('run')
+  .description('run a command while holding a key, and stop it if the lock is lost')
+  .usage('[options] <key> -- <command...>')
+  .argument('<key>')
+  .argument('<command...>')
+  .option('--wait <ms>', 'give up after this long; 0 asks once (default: no limit)', toNumber)
+  .option('--ttl <ms>', 'how long a crash blocks the key (default: 10000)', toNumber)
+  .option('--shared', 'hold the key together with other readers')
+  .option('--limit <holders>', 'hold one of this many places', toNumber)
+  .action(async (key: string, words: string[], _: unknown, command: Command) => {
+    const flags = command.optsWithGlobals<RunFlags>();
+    // Otherwise a --namespace meant for the command would quietly pick another lock.
+    const separator = process.argv.indexOf('--');
+    if (separator < 0 || process.argv.length - separator <= words.length) {
+      command.error('error: put "--" between the key and the command');
+    }
+    if (flags.shared && flags.limit !== undefined) {
+      command.error('error: use --shared for a read lock or --limit for a semaphore, not both');
+    }
+    process.exitCode = await run(key, words, flags);
+  });
+
+program.parseAsync().catch((error: unknown) => {
+  if (error instanceof CommanderError) {
+    process.exitCode = error.exitCode && EXIT.usage;
+  } else {
+    process.exitCode = exitStatusOf(error);
+    say((error as Error).message);
+  }
+});
+
+function toNumber(text: string): number {
+  const number = Number(text);
+  if (text.trim() !== '' && number >= 0) return number;
+  throw new InvalidArgumentError('Give a number with no sign or unit, such as 30000.');
+}
+
+function notHeld(key: string, flags: Flags): string {
+  return `Nobody holds ${quote(key)}${inNamespace(flags)}`;
+}
+
+/** A forgotten --namespace is the likeliest reason for finding nothing. */
+function inNamespace({ namespace = 'lock' }: Flags): string {
+  return ` in the namespace ${quote(namespace)}.`;
+}
+
+/** Usage errors repeat the argument, which may be a misplaced URL. */
+function hideCredentials(text: string): string {
+  return text.replace(/:\/\/.*@/s, '://***@');
+}

@@ -1,0 +1,86 @@
+import { LockBusyError, LockConfigError, quote } from '../core/errors.js';
+import type { LockInfo } from '../core/inspection.js';
+import type { Locker } from '../core/locker.js';
+import { signalStatus } from './exit-status.js';
+import { type StoreFlags, withLocker } from './open-locker.js';
+import { describeProcess, say } from './output.js';
+import { Supervisor } from './supervisor.js';
+
+/** The flags of `run`. */
+export interface RunFlags extends StoreFlags {
+  wait?: number;
+  shared?: boolean;
+  limit?: number;
+}
+
+/** These end the wait or, once the command runs, are passed on to it. */
+const ENDING_SIGNALS = ['SIGINT', 'SIGTERM', 'SIGHUP', 'SIGQUIT', 'SIGUSR1', 'SIGUSR2'] as const;
+/** How soon, and how often after that, a waiting run looks up who holds the key. */
+const FIRST_LOOKUP = 200;
+const LOOKUP_INTERVAL = 2000;
+
+/** Runs a command under a lock, and resolves to the status to exit with. */
+export async function run(key: string, command: string[], flags: RunFlags): Promise<number> {
+  if (process.platform === 'win32') {
+    throw new LockConfigError('"run" needs process groups to stop a command. Use it under WSL.');
+  }
+  if (command[0] === '') throw new LockConfigError('The command after "--" is empty.');
+
+  return withLocker(flags, async (locker) => {
+    const interruption = new AbortController();
+    const { signal } = interruption;
+    const { wait = Infinity, shared, limit } = flags;
+    const terms = locker.terms({ wait, limit, signal, mode: shared ? 'shared' : 'exclusive' });
+
+    let supervisor: Supervisor | undefined;
+    for (const name of ENDING_SIGNALS) {
+      process.on(name, () => (supervisor ? supervisor.pass(name) : interruption.abort(name)));
+    }
+    process.on('SIGWINCH', () => supervisor?.pass('SIGWINCH'));
+    process.on('SIGTSTP', () => say('Not suspending, as nothing would renew the lease.'));
+
+    const stopReporting = reportWaiting(locker, key);
+    const body = (): Promise<number> => {
+      stopReporting();
+      signal.throwIfAborted();
+      supervisor = new Supervisor(locker.current()!, locker.ttl);
+      return supervisor.run(command);
+    };
+    try {
+      return await locker.withLock(key, body, terms);
+    } catch (error) {
+      stopReporting();
+      if (signal.aborted) return signalStatus(signal.reason as NodeJS.Signals);
+      if (error instanceof LockBusyError) {
+        error.message = `Gave up waiting for ${await lookUp(locker, key)}.`;
+      }
+      throw error;
+    }
+  });
+}
+
+/** Says whom the run is waiting for, each time that changes, until the result is called. */
+function reportWaiting(locker: Locker, key: string): () => void {
+  let said: string | undefined;
+  let timer: NodeJS.Timeout | undefined;
+  const report = async (): Promise<void> => {
+    const news = await lookUp(locker, key);
+    if (!timer) return;
+    if (news !== said) say(`Waiting for ${(said = news)}.`);
+    timer = setTimeout(() => void report(), LOOKUP_INTERVAL);
+  };
+  timer = setTimeout(() => void report(), FIRST_LOOKUP);
+  return () => {
+    clearTimeout(timer);
+    timer = undefined;
+  };
+}
+
+/** The key and, if the store answers, its holders. */
+async function lookUp(locker: Locker, key: string): Promise<string> {
+  const lock: LockInfo | undefined = await locker.inspect(key).catch(() => undefined);
+  const [first, ...others] = lock?.holders ?? [];
+  if (!first) return quote(key);
+  const more = others.length > 0 ? `, and ${others.length} more` : '';
+  return `${quote(key)}, held by ${describeProcess(first)} since ${first.since.toISOString()}${more}`;
+}
