@@ -50,11 +50,8 @@ export class Draft {
   private readonly floor: number;
   private issued = 0;
 
-  /** Leaves out the tickets that had expired by `now`, in microseconds. */
-  constructor(
-    readonly row: Row,
-    now = row.now,
-  ) {
+  /** Leaves out the tickets that had expired when the row was seen. */
+  constructor(readonly row: Row) {
     const saved = row.queue === '' ? NO_QUEUE : (JSON.parse(row.queue) as SavedQueue);
     const tokenBase = Math.max(row.stamp, saved.floor);
     const writtenAt = Math.ceil(row.stamp / 1000);
@@ -68,7 +65,7 @@ export class Draft {
         expires: resolve(expires, writtenAt),
         batch,
       }))
-      .filter(({ expires }) => expires * 1000 > now);
+      .filter(({ expires }) => expires * 1000 > row.now);
     this.edited = live.length < saved.tickets.length;
     this.floor = tokenBase + saved.issued;
     // With its clock at 0, every time that the queue sets is an offset.

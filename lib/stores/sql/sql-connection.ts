@@ -9,7 +9,7 @@ import type {
 import { clearTimeout, now, setTimeout } from '../../core/time.js';
 import { absentRow, type Dialect, type Row } from './dialect.js';
 import { Draft } from './draft.js';
-import { type Edit, Table } from './table.js';
+import { Table } from './table.js';
 import { TicketEdit } from './ticket-edit.js';
 import { Watcher } from './watcher.js';
 
@@ -165,15 +165,11 @@ export class SqlConnection implements StoreConnection {
     for (const [name, { goodUntil }] of this.known) if (goodUntil < time) this.known.delete(name);
 
     for await (const rows of this.table.pages('', { idleFor: this.context.ttl * 1000 })) {
-      // A draft leaves out expired tickets by itself.
-      const edits = rows.map((row): Edit => ({
-        name: row.name,
-        guess: row,
-        urgent: false,
-        apply() {},
-        maybeSaved() {},
-      }));
-      await this.table.edit(edits.filter(({ guess }) => new Draft(guess!).edited));
+      // A draft leaves out expired tickets by itself, so saving it is all there is to do.
+      const edits = rows
+        .filter((row) => new Draft(row).edited)
+        .map((row) => new TicketEdit(row.name, row, this.context.ttl, 0));
+      while (edits.length > 0) await this.table.edit(edits.splice(0, this.batchSize));
     }
   }
 }

@@ -52,7 +52,7 @@ export function quoteTable(table: string, mark: string): string {
 /** What to say when the table is not there and this user cannot create it. */
 export function missingTable(error: unknown, statement: string): LockConfigError {
   return new LockConfigError(
-    `The lock table is missing, and creating it failed: ${messageOf(error)}. Run this as a user who may, and grant the application SELECT, INSERT, UPDATE and DELETE on it:\n${statement};`,
+    `The lock table is missing or closed to this user, and creating it failed: ${messageOf(error)}. Choose another schema with the option "table", or run this as a user who may and grant the application SELECT, INSERT, UPDATE and DELETE on it:\n${statement};`,
   );
 }
 

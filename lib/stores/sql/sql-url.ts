@@ -44,10 +44,11 @@ export function parseSqlUrl(url: string, schemes: readonly string[]): SqlUrl {
   }
   const parameters = new Map([...query].map(([name, value]) => [plain(name), value.trim()]));
   return {
-    ...hosts[0],
+    host: hosts[0].host,
+    port: Number(parameters.get('port')) || hosts[0].port,
     user: parameters.get('user') ?? username,
     password: query.get('password') ?? password,
-    database: path || undefined,
+    database: parameters.get('dbname') ?? (path || undefined),
     tls: parseTls(parameters),
     parameters,
   };

@@ -1,10 +1,11 @@
-import { describe } from 'vitest';
+import { describe, it } from 'vitest';
 import { MySqlStore } from '../../../lib/stores/sql/mysql.js';
 import { PostgresStore } from '../../../lib/stores/sql/postgres.js';
+import { testStoreContract } from '../../../lib/testing/store-contract.js';
 import { startMariaDb } from '../../servers/mariadb.js';
 import { startPgBouncer, startPostgres } from '../../servers/postgres.js';
 import { storeSuite } from '../../support/store-suite.js';
-import { useServer } from './databases.js';
+import { useServer } from './support.js';
 
 describe('MariaDB', () => {
   const server = useServer(startMariaDb);
@@ -18,5 +19,5 @@ describe('PostgreSQL', () => {
 
 describe('PostgreSQL behind PgBouncer, with every transaction serializable', () => {
   const server = useServer(() => startPgBouncer(['default_transaction_isolation=serializable']));
-  storeSuite(() => new PostgresStore({ url: server.url }));
+  testStoreContract({ it, store: () => new PostgresStore({ url: server.url }) });
 });

@@ -1,0 +1,59 @@
+import fc from 'fast-check';
+import { expect, it } from 'vitest';
+import type { TicketRequest } from '../../../lib/core/store.js';
+import { absentRow, type Row } from '../../../lib/stores/sql/dialect.js';
+import { Draft } from '../../../lib/stores/sql/draft.js';
+
+const TTL = 1000;
+const START = 1.8e15;
+
+function save(draft: Draft, stamp: number): Row {
+  const { name, version, queue } = draft.toChange('owner');
+  return { name, version, queue, stamp, now: stamp };
+}
+
+function queue(serial: number): TicketRequest {
+  return { action: 'queue', ticket: { id: `owner_${serial}`, key: 'k', limit: Infinity } };
+}
+
+it("keeps a row's tokens fixed and growing, and its leases whole, however the clock steps", () => {
+  const writes = fc.array(
+    fc.record({
+      step: fc.integer({ min: -5000, max: 5000 }),
+      count: fc.nat(3),
+      drop: fc.boolean(),
+    }),
+  );
+  const property = fc.property(writes, (script) => {
+    let [row, clock, serial] = [absentRow('k'), START, 0];
+    const tokens = new Map<string, number>();
+    for (const [batch, { step, count, drop }] of script.entries()) {
+      const draft = new Draft(row);
+      if (drop && serial > 1) draft.apply({ ...queue(serial), action: 'remove' }, TTL, batch);
+      for (let added = 0; added < count; added++) draft.apply(queue(++serial), TTL, batch);
+      row = save(draft, (clock += step));
+
+      for (const { id, token, expires } of new Draft(row).tickets) {
+        if (!tokens.has(id)) {
+          expect(token).toBeGreaterThan(Math.max(clock, ...tokens.values()));
+          expect(expires * 1000).toBeGreaterThanOrEqual(clock + TTL * 1000);
+          tokens.set(id, token);
+        }
+        expect(token).toBe(tokens.get(id));
+      }
+    }
+  });
+  fc.assert(property, { seed: 4 });
+});
+
+it('does not write again for a batch that the row shows was saved', () => {
+  const first = new Draft(absentRow('k'));
+  first.apply(queue(1), TTL, 7);
+  const row = save(first, START);
+  const editedBy = (batch: number) => {
+    const draft = new Draft(row);
+    draft.apply(queue(1), TTL, batch);
+    return draft.edited;
+  };
+  expect([editedBy(7), editedBy(8)]).toEqual([false, true]);
+});

@@ -1,0 +1,142 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import { createPool } from 'mysql2';
+import { describe, expect, it, onTestFinished } from 'vitest';
+import { LockStoreError } from '../../../lib/core/errors.js';
+import { MySqlStore } from '../../../lib/stores/sql/mysql.js';
+import { mariaDbQuery, startMariaDb } from '../../servers/mariadb.js';
+import { ServerProcess } from '../../servers/server-process.js';
+import { openInstance } from '../../support/instance.js';
+import { faultCases } from './fault-cases.js';
+import { setupCases } from './setup-cases.js';
+import { type Database, outages, ownTable, proxyTo, useCertificate, useServer } from './support.js';
+
+const { cert, key } = useCertificate();
+// Every default that could break a lock is set against the store.
+const server = useServer(() =>
+  startMariaDb([
+    `--ssl-cert=${cert}`,
+    `--ssl-key=${key}`,
+    '--autocommit=0',
+    '--transaction-isolation=SERIALIZABLE',
+    '--default-time-zone=-07:00',
+    '--sql-mode=ANSI_QUOTES,NO_BACKSLASH_ESCAPES',
+    '--max-connections=300',
+  ]),
+);
+const query = async (sql: string) =>
+  (await mariaDbQuery(server.url, `SET autocommit = 1; ${sql}`))[1] as unknown as any[];
+
+const database: Database = {
+  server,
+  query,
+  certificate: cert,
+  Store: MySqlStore,
+  createPool(uri) {
+    const pool = createPool({
+      uri,
+      connectionLimit: 2,
+      charset: 'latin1',
+      supportBigNumbers: true,
+      bigNumberStrings: true,
+      namedPlaceholders: true,
+      typeCast: (field) => field.string(),
+    }).promise();
+    onTestFinished(() => pool.end());
+    const take = async () => {
+      const connection = await pool.getConnection();
+      const run = async (sql: string) => (await connection.query(sql))[0] as any[];
+      return { query: run, release: () => connection.release() };
+    };
+    return { pool, take };
+  },
+  createUser: (name, password) =>
+    query(`CREATE USER ${name} IDENTIFIED BY '${password}'; GRANT EXECUTE ON locks.* TO ${name}`),
+  slowDownInserts: (table) =>
+    query(`CREATE TRIGGER ${table} BEFORE INSERT ON ${table} FOR EACH ROW
+           SET @slept = IF(NEW.queue LIKE '%_777"%', SLEEP(1), 0)`),
+  killConnections: (user) => query(`KILL USER ${user}`),
+  sessions: {
+    sleeping: `SELECT 1 FROM information_schema.processlist WHERE state = 'User sleep'`,
+    blocked: `SELECT 1 FROM information_schema.innodb_trx WHERE trx_state = 'LOCK WAIT'`,
+  },
+};
+
+async function setGlobal(name: string, value: number) {
+  await query(`SET GLOBAL ${name} = ${value}`);
+  onTestFinished(async () => void (await query(`SET GLOBAL ${name} = DEFAULT`)));
+}
+
+async function restartWith(setting: string) {
+  const [node] = server.nodes;
+  await node.kill();
+  const args = [...node.spec.args, setting];
+  const restarted = await new ServerProcess({ ...node.spec, args }).start();
+  onTestFinished(() => restarted.kill());
+}
+
+describe('setting up', () => setupCases(database));
+describe('under faults', () => faultCases(database));
+
+it('takes a pool from the callback interface of mysql2 too', async () => {
+  const pool = createPool(server.url);
+  onTestFinished(() => pool.end());
+  const locks = await openInstance(new MySqlStore({ pool }));
+  expect(await locks.withLock('k', (lock) => lock.held)).toBe(true);
+});
+
+it("takes a tick's keys in one statement, frees them in one, and polls them in one", async () => {
+  const { table, store } = ownTable(database);
+  const proxy = await proxyTo(server);
+  const locks = await openInstance(new MySqlStore({ url: proxy.url, table }), { ttl: 600_000 });
+  const keys = Array.from({ length: 20 }, (_, index) => `k${index}`);
+  const sent: string[] = [];
+  proxy.filter = (chunk, direction) => (direction === 'request' && sent.push(String(chunk)), true);
+
+  await Promise.all(keys.map((name) => locks.withLock(name, () => {})));
+  expect(sent.map((text) => /INSERT|DELETE/.exec(text)?.[0])).toEqual(['INSERT', 'DELETE']);
+
+  const holder = await (await openInstance(store)).acquire(keys);
+  const waiting = Promise.all(keys.map((name) => locks.withLock(name, () => {})));
+  const polls = () => sent.filter((text) => /^[^;]*SELECT name[^;]*$/.test(text));
+  await expect.poll(() => polls().length).toBeGreaterThan(3);
+  expect(polls().map((text) => text.match(/X'/g)?.length)).toEqual(polls().map(() => 20));
+  await holder.release();
+  await waiting;
+});
+
+it('holds a lock for 6 s on a server that closes connections after 2 idle seconds', async () => {
+  await setGlobal('wait_timeout', 2);
+  const { store, table } = ownTable(database);
+  const locks = await openInstance(store);
+  await locks.withLock('k', () => sleep(6000));
+  await expect.poll(() => query(`SELECT 1 FROM ${table}`)).toEqual([]);
+});
+
+it('grants nothing on a read-only replica, even to an administrator', async () => {
+  await setGlobal('read_only', 1);
+  const locks = await openInstance(new MySqlStore({ url: server.url }));
+  await expect(locks.acquire('k', locks.terms({ wait: 0 }))).rejects.toThrow(/read-only/);
+  await query('SET GLOBAL read_only = 0');
+  expect(await locks.withLock('k', (lock) => lock.held)).toBe(true);
+});
+
+it('lets no second holder in after a crash that lost commits', async () => {
+  const { store, table } = ownTable(database);
+  const options = { ttl: 3000 };
+  const [a, b] = [await openInstance(store, options), await openInstance(store, options)];
+  const lock = await a.acquire('k');
+  // What a server that does not flush its log may come back with.
+  await query(`DELETE FROM ${table}`);
+  await restartWith('--innodb-flush-log-at-trx-commit=0');
+
+  const refusal = b.acquire('k', b.terms({ wait: 0 }));
+  await expect(refusal).rejects.toThrow(LockStoreError);
+  await expect(refusal).rejects.toThrow(/may have lost locks/);
+  expect(await b.withLock('k', () => lock.held)).toBe(false);
+  expect(outages(b)).toHaveLength(1);
+});
+
+it('refuses a server whose clock stands still during a statement', async () => {
+  await restartWith('--sysdate-is-now');
+  await expect(openInstance(new MySqlStore({ url: server.url }))).rejects.toThrow(/sysdate-is-now/);
+});

@@ -1,0 +1,173 @@
+import { chownSync, readFileSync, statSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
+import pg from 'pg';
+import { beforeAll, describe, expect, it, onTestFinished } from 'vitest';
+import { LockBusyError, LockConfigError } from '../../../lib/core/errors.js';
+import { PostgresStore } from '../../../lib/stores/sql/postgres.js';
+import { untilWaiting } from '../../../lib/testing/contract-fixture.js';
+import { postgresQuery, startPgBouncer } from '../../servers/postgres.js';
+import { deployment } from '../../servers/server-process.js';
+import { openInstance } from '../../support/instance.js';
+import { faultCases } from './fault-cases.js';
+import { setupCases } from './setup-cases.js';
+import { type Database, ownTable, proxyTo, useCertificate, useServer } from './support.js';
+
+const { cert, key } = useCertificate();
+// Every default that could break a lock is set against the store.
+const pooler = useServer(() =>
+  startPgBouncer([
+    'synchronous_commit=off',
+    'wal_writer_delay=10s',
+    'default_transaction_isolation=repeatable read',
+    'timezone=Asia/Kathmandu',
+    'bytea_output=escape',
+    'deadlock_timeout=100ms',
+  ]),
+);
+const server = useServer(async () => {
+  const node = pooler.nodes[1];
+  return deployment(`postgres://postgres@127.0.0.1:${node.port}/postgres`, [node]);
+});
+const query = (sql: string) => postgresQuery(server.url, sql);
+
+beforeAll(async () => {
+  const data = join(server.nodes[0].spec.directory, 'data');
+  const { uid, gid } = statSync(data);
+  for (const [name, source] of Object.entries({ 'server.crt': cert, 'server.key': key })) {
+    writeFileSync(join(data, name), readFileSync(source), { mode: 0o600 });
+    chownSync(join(data, name), uid, gid);
+  }
+  await query('ALTER SYSTEM SET ssl = on');
+  await query('SELECT pg_reload_conf()');
+});
+
+const database: Database = {
+  server,
+  query,
+  certificate: cert,
+  Store: PostgresStore,
+  createPool(url) {
+    const { username: user, password, hostname: host, port } = new URL(url);
+    const pool = new pg.Pool({
+      user,
+      password,
+      host,
+      port: Number(port),
+      database: 'postgres',
+      max: 2,
+      types: { getTypeParser: () => (text: string) => [text] } as pg.CustomTypesConfig,
+      // The deadlock test needs the store's session to be the one that finds it.
+      options: user === 'postgres' ? '-c deadlock_timeout=1min' : '-c search_path=pg_catalog',
+    });
+    onTestFinished(() => pool.end());
+    const take = async () => {
+      const client = await pool.connect();
+      const run = async (sql: string) => (await client.query(sql)).rows;
+      return { query: run, release: () => client.release() };
+    };
+    return { pool, take };
+  },
+  createUser: (name, password) => query(`CREATE USER ${name} PASSWORD '${password}'`),
+  slowDownInserts: (table) =>
+    query(`
+      CREATE FUNCTION ${table}() RETURNS trigger LANGUAGE plpgsql AS
+        $$ BEGIN PERFORM pg_sleep(1) WHERE NEW.queue LIKE '%_777"%'; RETURN NEW; END $$;
+      CREATE TRIGGER slow BEFORE INSERT ON ${table} FOR EACH ROW EXECUTE FUNCTION ${table}()`),
+  killConnections: (user) =>
+    query(`SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = '${user}'`),
+  sessions: {
+    sleeping: `SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'`,
+    blocked: `SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock'`,
+  },
+};
+
+const listeners = () => query(`SELECT pid FROM pg_stat_activity WHERE query LIKE 'LISTEN%'`);
+/** So long that no renewal comes to a test's rescue. */
+const LONG = { ttl: 600_000 };
+
+describe('setting up', () => setupCases(database));
+
+it('wakes a waiter with a notification, and does not poll meanwhile', async () => {
+  const { table, store } = ownTable(database);
+  const proxy = await proxyTo(server);
+  const holder = await openInstance(store, LONG);
+  const waiter = await openInstance(new PostgresStore({ url: proxy.url, table }), LONG);
+  const lock = await holder.acquire('k');
+  const next = waiter.withLock('k', () => lock.held);
+  await expect.poll(listeners).toHaveLength(1);
+
+  let reads = 0;
+  proxy.filter = (chunk) => (
+    (reads += Number(chunk.includes(Buffer.from('lock/k').toString('hex')))),
+    true
+  );
+  await sleep(600);
+  // The last poll and the look after subscribing may still be under way, each there and back.
+  expect(reads).toBeLessThanOrEqual(4);
+  await lock.release();
+  expect(await next).toBe(false);
+});
+
+it('polls while its listener is down, and listens again', async () => {
+  const { store } = ownTable(database);
+  const [holder, waiter] = [await openInstance(store, LONG), await openInstance(store, LONG)];
+  const lock = await holder.acquire('k');
+  const next = waiter.acquire('k');
+  await expect.poll(listeners).toHaveLength(1);
+  const [first] = await listeners();
+  await query(`SELECT pg_terminate_backend(${Number(first.pid)}, 5000)`);
+  await lock.release();
+  const held = await next;
+
+  await expect.poll(listeners).toHaveLength(1);
+  await holder.forceRelease('k');
+  await expect.poll(() => held.signal.aborted).toBe(true);
+});
+
+it('finds one table whatever the search path is', async () => {
+  await query('CREATE SCHEMA tenant');
+  const tenant = `${server.url}?options=-c search_path=tenant`;
+  const a = await openInstance(new PostgresStore({ url: tenant }));
+  const b = await openInstance(new PostgresStore({ url: server.url }));
+  await a.acquire('k');
+  await expect(b.acquire('k', b.terms({ wait: 0 }))).rejects.toThrow(LockBusyError);
+
+  const apart = await openInstance(new PostgresStore({ url: `${server.url}?table=tenant.locks` }));
+  await apart.acquire('k');
+  expect(await query('SELECT 1 FROM tenant.locks')).toHaveLength(1);
+});
+
+it('grants nothing where it cannot write, as on a standby', async () => {
+  const url = `${server.url}?options=-c default_transaction_read_only=on`;
+  const locks = await openInstance(new PostgresStore({ url }));
+  await expect(locks.ping()).rejects.toThrow(/read-only/);
+  await expect(locks.acquire('k', locks.terms({ wait: 0 }))).rejects.toThrow(/read-only/);
+});
+
+it('wakes a waiter behind PgBouncer, and leaves no state in the pooled sessions', async () => {
+  const store = new PostgresStore({ url: pooler.url });
+  const [holder, waiter] = [await openInstance(store, LONG), await openInstance(store, LONG)];
+  const lock = await holder.acquire('k');
+  const next = waiter.withLock('k', () => lock.held);
+  await untilWaiting(holder, 'k', 1);
+  await sleep(100);
+  await lock.release();
+  expect(await next).toBe(false);
+
+  const leftovers = `
+    SELECT name FROM pg_prepared_statements UNION SELECT pg_listening_channels()
+    UNION SELECT name FROM pg_settings WHERE source = 'session' AND setting <> reset_val
+      AND name <> 'application_name'`;
+  for (let session = 0; session < 6; session++) {
+    expect(await postgresQuery(pooler.url, leftovers)).toEqual([]);
+  }
+});
+
+it('refuses a server without TLS when the URL asks for it', async () => {
+  const opening = openInstance(new PostgresStore({ url: `${pooler.url}?sslmode=require` }));
+  await expect(opening).rejects.toThrow(LockConfigError);
+  await expect(opening).rejects.toThrow(/does not support SSL/);
+});
+
+describe('under faults', () => faultCases(database));
