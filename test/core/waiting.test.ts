@@ -1,0 +1,222 @@
+import { getEventListeners } from 'node:events';
+import { setImmediate as tick, setTimeout as sleep } from 'node:timers/promises';
+import fc from 'fast-check';
+import { describe, expect, it } from 'vitest';
+import { LockBusyError, LockStoreError } from '../../lib/core/errors.js';
+import { untilEmpty, untilWaiting } from '../../lib/testing/contract-fixture.js';
+import { forever, gate, twoInstances } from './fixture.js';
+
+describe('waiting', () => {
+  it("serves a process's callers in the order they came, with few tickets", async () => {
+    const { a, link } = await twoInstances();
+    const served: [number, bigint][] = [];
+    const callers = Array.from({ length: 3000 }, (_, n) => n);
+    await Promise.all(
+      callers.map((n) => a.withLock('k', (lock) => served.push([n, lock.fencingToken]))),
+    );
+    expect(served.map(([n]) => n)).toEqual(callers);
+    expect(served.every(([, token], n) => n === 0 || token > served[n - 1][1])).toBe(true);
+    expect(link.actions.length).toBeLessThan(1500);
+  });
+
+  it('lets another process in while this one never runs out of callers', async () => {
+    const { a, b } = await twoInstances();
+    let stop = false;
+    const loops = [1, 2, 3].map(async () => {
+      while (!stop) await a.withLock('k', () => tick());
+    });
+    await sleep(20);
+    for (let turn = 0; turn < 5; turn++) await b.withLock('k', () => {}, b.terms({ wait: 5000 }));
+    stop = true;
+    await Promise.all(loops);
+    expect(await b.list()).toEqual([]);
+  });
+
+  it('has freed a contended key when a caller that does not loop returns', async () => {
+    const { a, b, link } = await twoInstances();
+    const lock = await b.acquire('k');
+    const call = a.withLock('k', () => {});
+    await untilWaiting(b, 'k', 1);
+    await lock.release();
+    await call;
+    expect(link.actions.at(-1)).toBe('remove');
+  });
+
+  it('leaves nothing after callers that loop have stopped', async () => {
+    const { a, b } = await twoInstances({ ttl: 60_000 });
+    const loops = [a, b].map(async (locks) => {
+      for (let n = 0; n < 300; n++) await locks.withLock('k', () => tick());
+    });
+    await Promise.all(loops);
+    await untilEmpty(a);
+    expect([a['lanes'].size, a['keeper'].leases.size]).toEqual([0, 0]);
+  });
+
+  it('keeps one ticket for readers that overlap', async () => {
+    const { a, b } = await twoInstances();
+    for (let n = 0; n < 5; n++) {
+      await a.acquire('k', a.terms({ mode: 'shared' }));
+      await sleep(12);
+    }
+    expect((await b.inspect('k')).holders).toHaveLength(1);
+  });
+
+  it('holds back new readers of a process that already reads, once a writer waits', async () => {
+    const { a, b } = await twoInstances();
+    const terms = a.terms({ mode: 'shared', wait: 0 });
+    const reader = await a.acquire('k', terms);
+    const writer = b.acquire('k');
+    await untilWaiting(a, 'k', 1);
+    await sleep(12);
+    await expect(a.acquire('k', terms)).rejects.toThrow(LockBusyError);
+    await reader.release();
+    await writer;
+  });
+
+  it('gives a free key to exactly one of the callers that ask once', async () => {
+    const { a, b } = await twoInstances();
+    const tries = [a, a, b, b].map((locks) => locks.acquire('k', locks.terms({ wait: 0 })));
+    const results = await Promise.allSettled(tries);
+    expect(results.map(({ status }) => status).sort()).toEqual([
+      'fulfilled',
+      'rejected',
+      'rejected',
+      'rejected',
+    ]);
+  });
+
+  it('holds no key of a call whose second key stays busy', async () => {
+    const { a, b } = await twoInstances();
+    await b.acquire('y');
+    await expect(a.acquire(['y', 'x', 'z'], a.terms({ wait: 30 }))).rejects.toMatchObject({
+      key: 'y',
+    });
+    expect((await b.list()).map(({ key }) => key)).toEqual(['y']);
+  });
+
+  it('refuses the caller past 100,000, naming the limit', async () => {
+    const { a } = await twoInstances();
+    const lock = await a.acquire('k');
+    const waiting = Array.from({ length: 100_000 }, () => a.withLock('k', () => {}));
+    await expect(a.acquire('other')).rejects.toThrow(/limit of 100000 waiting/);
+    await lock.release();
+    await Promise.all(waiting);
+  });
+
+  it('keeps any mix of callers within the rule', async () => {
+    const call = fc.record({
+      instance: fc.nat(1),
+      keys: fc.uniqueArray(fc.constantFrom('x', 'y', 'z'), { minLength: 1 }),
+      options: fc.constantFrom({}, { mode: 'shared' as const }, { wait: 0 }, { wait: 1 }),
+      ticks: fc.nat(3),
+      delay: fc.nat(3),
+    });
+    const { a, b } = await twoInstances();
+    const property = fc.asyncProperty(
+      fc.array(call, { maxLength: 30, size: 'max' }),
+      async (calls) => {
+        const inside = new Set<(typeof calls)[number]>();
+        const runs = calls.map(async (me) => {
+          const locks = [a, b][me.instance];
+          for (let n = 0; n < me.delay; n++) await tick();
+          const body = async () => {
+            for (const other of inside) {
+              if (!other.keys.some((key) => me.keys.includes(key))) continue;
+              expect([me.options, other.options]).toEqual([{ mode: 'shared' }, { mode: 'shared' }]);
+            }
+            inside.add(me);
+            for (let n = 0; n < me.ticks; n++) await tick();
+            inside.delete(me);
+          };
+          await locks.withLock(me.keys, body, locks.terms(me.options)).catch((error) => {
+            if (!(error instanceof LockBusyError && 'wait' in me.options)) throw error;
+          });
+        });
+        await Promise.all(runs);
+        await untilEmpty(a);
+      },
+    );
+    await fc.assert(property, { seed: 7, numRuns: 150 });
+  });
+});
+
+describe('a signal', () => {
+  it('that has aborted stops the call before it asks', async () => {
+    const { a, link } = await twoInstances();
+    await expect(a.acquire('k', a.terms({ signal: AbortSignal.abort('no') }))).rejects.toBe('no');
+    expect(link.batches).toEqual([]);
+  });
+
+  it('frees a key that was granted before the reply came', async () => {
+    const { a, b, link } = await twoInstances({ ttl: 60_000 });
+    const controller = new AbortController();
+    link.intercept = (send) => send().finally(() => controller.abort('late'));
+    await expect(a.acquire('k', a.terms({ signal: controller.signal }))).rejects.toBe('late');
+    await untilEmpty(b);
+    expect(link.actions).toEqual(['queue', 'remove']);
+  });
+
+  it('does not release a granted lock', async () => {
+    const { a } = await twoInstances();
+    const controller = new AbortController();
+    const lock = await a.acquire('k', a.terms({ signal: controller.signal }));
+    controller.abort();
+    expect([lock.held, lock.signal.aborted]).toEqual([true, false]);
+  });
+
+  it('gets one listener for any number of callers, and none once they are served', async () => {
+    const { a } = await twoInstances();
+    const { signal } = new AbortController();
+    const calls = Array.from({ length: 50 }, () => a.withLock('k', () => {}, a.terms({ signal })));
+    expect(getEventListeners(signal, 'abort')).toHaveLength(1);
+    await Promise.all(calls);
+    expect(getEventListeners(signal, 'abort')).toHaveLength(0);
+  });
+});
+
+describe('shutdown', () => {
+  it('refuses waiters and new callers, and lets holders finish with their nested calls', async () => {
+    const { a, b } = await twoInstances({ shutdownTimeout: 30_000 });
+    const [entered, finish] = [gate(), gate()];
+    const holder = a.withLock('k', async () => {
+      entered.open();
+      await finish.opened;
+      return a.withLock('nested', () => 'finished');
+    });
+    await entered.opened;
+    const waiter = a.acquire('k');
+    const closed = a.close();
+    await expect(waiter).rejects.toThrow(/shutting down/);
+    await expect(a.acquire('free')).rejects.toThrow(LockStoreError);
+    finish.open();
+    expect(await holder).toBe('finished');
+    await closed;
+    expect(await b.list()).toEqual([]);
+  });
+
+  it('still gives free keys to requests in flight while it drains', async () => {
+    const { a, b } = await twoInstances();
+    await b.acquire('busy');
+    a.drain();
+    expect(await a.withLock('free', () => 'ran')).toBe('ran');
+    await expect(a.acquire('busy')).rejects.toThrow(/shutting down/);
+  });
+
+  it('tells a holder that does not finish in time, and frees its key', async () => {
+    const { a, b } = await twoInstances({ shutdownTimeout: 30 });
+    const entered = gate<AbortSignal>();
+    void a.withLock('k', ({ signal }) => (entered.open(signal), forever()));
+    const signal = await entered.opened;
+    await a.close();
+    expect(signal.reason.reason).toBe('shutdown');
+    expect(await b.list()).toEqual([]);
+  });
+
+  it('ends when the store is silent', async () => {
+    const { a, link } = await twoInstances({ ttl: 1000 });
+    const lock = await a.acquire('k');
+    link.silence();
+    await a.close();
+    expect(lock.held).toBe(false);
+  });
+});
