@@ -20,7 +20,7 @@ export class UnreliableStore implements LockStore {
     this.context = context;
     const connection = await this.store.connect({
       ...context,
-      notify: (id, status) => void (this.deaf || context.notify(id, status)),
+      notify: (id, status) => this.deaf || context.notify(id, status),
     });
     const send = (requests: readonly TicketRequest[]) => {
       this.batches.push(requests);

@@ -77,7 +77,7 @@ describe('one Redis', () => {
   });
 
   it.each([
-    ['a restart with no data', async (node: any) => void (await node.kill(), await node.start())],
+    ['a restart with no data', (node: any) => node.kill().then(() => node.start())],
     ['FLUSHALL', (node: any) => redisCommand(node, 'FLUSHALL')],
   ])('has one holder across %s, where SET NX has two', async (_name, fault) => {
     const { nodes, a, b } = await deploy(startRedis());
