@@ -79,7 +79,8 @@ type Redlock = new (
 export const redlock: Library = {
   name: 'redlock',
   role: 'peer',
-  runs: (workload) => isMutex(workload) || workload.keysPerCall !== undefined,
+  // It and murlock lead no headline row, so to save time they skip the wide rows that others can run.
+  runs: ({ wide, keysPerCall }) => !wide || keysPerCall !== undefined,
   async open(urls, workload) {
     const { default: Redlock } = (await import('redlock' as string)) as { default: Redlock };
     const clients = await Promise.all(urls.split(' ').map((url) => connect(url, workload)));

@@ -8,7 +8,7 @@ export class Team {
   private readonly workers: Worker[] = [];
   /** The workers of the current row. */
   active: Worker[] = [];
-  /** Whether the current row had to start a process. */
+  /** Whether the current row had to start a process, or an HTTP server in it. */
   cold = false;
 
   constructor(
@@ -18,7 +18,7 @@ export class Team {
 
   async open(url: string, workload: Workload): Promise<void> {
     const { contender, workers } = this;
-    this.cold = workers.length < workload.processes;
+    this.cold = workers.length < workload.processes || workload.via === 'http';
     while (workers.length < workload.processes) {
       workers.push(
         'command' in contender

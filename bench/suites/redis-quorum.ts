@@ -1,0 +1,23 @@
+import { startRedisServer } from '../../test/servers/redis.js';
+import { deployment } from '../../test/servers/server-process.js';
+import { ours } from '../contenders/ours.js';
+import { redlock } from '../contenders/redis-peers.js';
+import type { Suite } from '../suite.js';
+import { HEADLINE, wide } from '../workloads.js';
+
+export default {
+  title: 'A quorum of three Redis servers',
+  order: 14,
+  async start() {
+    const nodes = await Promise.all(Array.from({ length: 3 }, () => startRedisServer()));
+    return deployment(nodes.map(({ port }) => `redis://127.0.0.1:${port}`).join(' '), nodes);
+  },
+  contenders: [
+    ...ours(async (urls) => {
+      const { RedisQuorumStore } = await import('nestjs-distributed-lock/redis');
+      return new RedisQuorumStore({ urls: urls.split(' ') });
+    }),
+    { ...redlock, runs: () => true },
+  ],
+  rows: HEADLINE.map(wide),
+} satisfies Suite;
