@@ -15,7 +15,7 @@ interface Options extends Filters {
 
 const PROFILES = 'build/profiles';
 const CHART = 'docs/benchmark.svg';
-const SECONDS = { headline: 0.8, wide: 0.5 };
+const SECONDS = { headline: 0.6, wide: 0.5 };
 
 const options = program
   .name('npm run bench --')

@@ -69,9 +69,8 @@ export async function race(
     progress('starting');
     await Promise.all(teams.map((team) => team.open(url, workload)));
     for (const entry of entries) {
-      const { cold, contender } = entry.team;
-      progress(`warming up ${contender.name}`);
-      await run(entry, cold ? (contender.warmUp ?? 1) : seconds / 2, false);
+      progress(`warming up ${entry.team.contender.name}`);
+      await run(entry, warmUpTime(entry.team, workload), false);
     }
     const { slices = 1 } = workload;
     for (let round = 0; round < rounds * slices; round++) {
@@ -94,6 +93,17 @@ export async function race(
     const waits = { p50: of('p50'), p99: of('p99'), p999: of('p999'), max: of('max') };
     return { name, role, violations, rate: of('rate'), ...waits };
   });
+}
+
+/**
+ * Processes share the calls, so more of them take longer to compile the hot code. Four new ones
+ * reached a steady rate after 3 seconds, and after half of that when they moved on to another row.
+ */
+function warmUpTime({ cold, contender }: Team, { processes, latency, hold }: Workload): number {
+  const fromCold = contender.warmUp ?? 0.8 * processes;
+  if (cold) return fromCold;
+  // A row that mostly waits gains nothing from faster code.
+  return Math.min(fromCold, latency || hold ? 0.3 : 0.4 * processes);
 }
 
 function summarize(samples: readonly Sample[], workload: Workload, seconds: number): Figures {
