@@ -1,0 +1,111 @@
+import { rmSync } from 'node:fs';
+import { setImmediate as nextTick, setTimeout as sleep } from 'node:timers/promises';
+import { messageOf } from '../../lib/core/errors.js';
+import { scratchDirectory } from '../servers/server-process.js';
+import type { Defect } from './broken-stores.js';
+import { check } from './checker.js';
+import { CLIENT_FAULTS } from './faults.js';
+import { clock, entriesOf, holdsOf, readHistory, recorder, type Round } from './history.js';
+import { HOT_KEYS } from './keys.js';
+import { recoveries } from './recovery.js';
+import { type PlannedFault, schedule } from './schedule.js';
+import { Stage } from './stage.js';
+import { cluster, quorum, redis, sentinel } from './targets/redis.js';
+import { mariadb, postgres } from './targets/sql.js';
+import type { Target } from './targets/target.js';
+import { ensemble } from './targets/zookeeper.js';
+
+export const TARGETS = { redis, sentinel, cluster, quorum, ensemble, mariadb, postgres };
+
+export interface ChaosOptions {
+  readonly store: keyof typeof TARGETS;
+  readonly seed: number;
+  /** No round of faults starts after this long. */
+  readonly seconds: number;
+  readonly workers?: number;
+  /** The most faults in one round. */
+  readonly overlap?: number;
+  /** Only these kinds of fault. */
+  readonly only?: readonly string[];
+  readonly defect?: Defect;
+  /** How many milliseconds a healed store gets to serve everyone, and to clean up. */
+  readonly patience?: number;
+  readonly onRound?: (round: Round) => void;
+}
+
+/** Runs the fault test. The history stays in `directory` if it has violations. */
+export async function runChaos(options: ChaosOptions) {
+  const directory = scratchDirectory('chaos');
+  const target = await TARGETS[options.store]();
+  await perform(target, directory, options).finally(() => target.stop());
+
+  const history = readHistory(directory);
+  const violations = check(history);
+  if (violations.length === 0) rmSync(directory, { recursive: true });
+  return {
+    directory,
+    violations,
+    grants: holdsOf(history).length,
+    increments: entriesOf(history, 'increment'),
+    faults: entriesOf(history, 'round').flatMap(({ faults }) => faults),
+    recoveries: recoveries(history, HOT_KEYS),
+  };
+}
+
+async function perform(target: Target, directory: string, options: ChaosOptions): Promise<void> {
+  const { seed, seconds, defect, only, workers = 3, overlap = 6, patience = 45_000 } = options;
+  const faults = { ...target.faults, ...CLIENT_FAULTS };
+  const unknown = only?.find((kind) => !Object.hasOwn(faults, kind));
+  if (unknown !== undefined) {
+    throw new Error(`There is no fault "${unknown}" here. Use ${Object.keys(faults).join(', ')}.`);
+  }
+  const groups = [target.faults, CLIENT_FAULTS].map((group) =>
+    Object.keys(group).filter((kind) => only?.includes(kind) ?? true),
+  );
+  const record = recorder(directory, 'schedule');
+  const stage = new Stage(target, { seed, directory, defect }, record);
+
+  /** Resolves to whether everyone was served afterwards. */
+  const play = async (planned: PlannedFault[]) => {
+    const running = planned.map(async ({ kind, at, random }) => {
+      await sleep(at);
+      const outcome = await faults[kind]!(stage, random);
+      return outcome ? [{ kind, ...outcome }] : [];
+    });
+    const done = (await Promise.all(running)).flat();
+    const stuck = await stage.everyWorker(async (worker) => {
+      return (await worker.ask('probe', patience)) ? [] : [worker.name];
+    });
+    const round: Round = { type: 'round', faults: done, endedAt: clock(), stuck: stuck.flat() };
+    record(round);
+    options.onRound?.(round);
+    // The workers get back to full speed, so that the next faults hit a busy store.
+    await sleep(300);
+    return round.stuck.length === 0;
+  };
+
+  try {
+    await stage.open(workers);
+    let served = await play([]);
+    const end = clock() + seconds * 1000;
+    for (const planned of schedule(seed, groups, overlap)) {
+      if (!served || clock() >= end) break;
+      served = await play(planned);
+    }
+    // The workers stay connected: it is they who sweep, and a ZooKeeper session would take its
+    // forgotten nodes with it.
+    await stage.everyWorker((worker) => worker.ask('rest'));
+    record({ type: 'leftovers', names: await lastingLeftovers(target, patience) });
+    await stage.everyWorker((worker) => worker.leave());
+  } finally {
+    await stage.close();
+    await nextTick();
+  }
+}
+
+async function lastingLeftovers(target: Target, patience: number): Promise<string[]> {
+  for (const deadline = clock() + patience; ; await sleep(100)) {
+    const names = await target.leftovers().catch((error: unknown) => [messageOf(error)]);
+    if (names.length === 0 || clock() > deadline) return names;
+  }
+}

@@ -1,0 +1,18 @@
+import { expect } from 'vitest';
+import { type ChaosOptions, runChaos } from './run.js';
+
+/** Far beyond a run's usual length, as the run has deadlines of its own that say what hung. */
+export const TIMEOUT = 240_000;
+
+/** One round of six overlapping faults, three of them of servers. */
+export async function expectNoViolation(store: ChaosOptions['store']) {
+  const { violations, directory, faults, grants, increments } = await runChaos({
+    store,
+    seed: 1,
+    seconds: 1,
+  });
+  expect(violations.slice(0, 10), `The history is in ${directory}`).toEqual([]);
+  expect(faults.length).toBeGreaterThanOrEqual(3);
+  expect(grants).toBeGreaterThan(100);
+  expect(increments.length).toBeGreaterThan(0);
+}

@@ -1,0 +1,78 @@
+import { FaultyProxy } from '../support/proxy.js';
+import type { Deployment } from '../servers/server-process.js';
+import { FencedCounters } from './counter.js';
+import { clock, type Fault, type Recorder } from './history.js';
+import type { WorkerSettings } from './worker.js';
+import { WorkerProcess } from './worker-process.js';
+
+/** A place for one worker after another, with a link of its own to each server. */
+export interface Seat {
+  readonly links: FaultyProxy[];
+  worker: WorkerProcess;
+}
+
+/** What a fault did, or nothing if the moment did not allow it. */
+export type Outcome = Omit<Fault, 'kind'> | undefined;
+
+/** Everything that faults act on. */
+export class Stage {
+  readonly seats: Seat[] = [];
+  /** Taken by a worker until it has reached the store, and by Redis while it has amnesia. */
+  readonly door = {};
+  private readonly counters = new FencedCounters();
+  private readonly turns = new Map<object, Promise<unknown>>();
+  private hired = 0;
+
+  constructor(
+    private readonly deployment: Deployment,
+    private readonly settings: Pick<WorkerSettings, 'seed' | 'directory' | 'defect'>,
+    private readonly record: Recorder,
+  ) {}
+
+  async open(workers: number): Promise<void> {
+    while (this.seats.length < workers) {
+      const links = await Promise.all(
+        this.deployment.nodes.map(({ port }) => FaultyProxy.to(port)),
+      );
+      this.seats.push({ links, worker: this.hire(links) });
+    }
+    await this.everyWorker((worker) => worker.ask('join'));
+  }
+
+  /** Puts a new worker in the place of one that has ended. */
+  async refill(seat: Seat): Promise<void> {
+    seat.worker = this.hire(seat.links);
+    await seat.worker.ask('loaded');
+    await this.inTurn([this.door], () => seat.worker.ask('join'));
+  }
+
+  everyWorker<T>(action: (worker: WorkerProcess) => Promise<T>): Promise<T[]> {
+    return Promise.all(this.seats.map(({ worker }) => action(worker)));
+  }
+
+  /** Runs faults on the same thing one after another, so that none heals another's damage. */
+  inTurn<T>(things: readonly object[], action: () => Promise<T>): Promise<T> {
+    const earlier = things.map((thing) => this.turns.get(thing) ?? Promise.resolve());
+    const result = Promise.allSettled(earlier).then(action);
+    for (const thing of things) this.turns.set(thing, result);
+    return result;
+  }
+
+  async close(): Promise<void> {
+    await this.everyWorker((worker) => worker.kill());
+    await Promise.all(this.seats.flatMap(({ links }) => links.map((link) => link.stop())));
+  }
+
+  private hire(links: FaultyProxy[]): WorkerProcess {
+    const proxies = Object.fromEntries(links.map(({ target, port }) => [target, port]));
+    const own = { name: `worker${++this.hired}`, url: this.deployment.url, proxies };
+    return new WorkerProcess({ ...this.settings, ...own }, this.counters, this.record);
+  }
+}
+
+/** Times a fault from its start until it is healed. */
+export async function timed(victim: string, fault: () => Promise<unknown>): Promise<Outcome> {
+  const from = clock();
+  await fault();
+  return { victim, from, to: clock() };
+}
