@@ -2,6 +2,7 @@ import { writeFileSync } from 'node:fs';
 import { connect } from 'node:net';
 import { join } from 'node:path';
 import { text } from 'node:stream/consumers';
+import { fileURLToPath } from 'node:url';
 import {
   type Deployment,
   deployment,
@@ -11,11 +12,11 @@ import {
 } from './server-process.js';
 
 /** A class path of jars that Debian installs, with a logger that they can use. */
-export function classPath(...jars: string[]): string {
+function classPath(...jars: string[]): string {
   return [...jars, 'slf4j-simple'].map((jar) => `/usr/share/java/${jar}.jar`).join(':');
 }
 
-export const CURATOR_CLASS_PATH = classPath(
+const CURATOR_CLASS_PATH = classPath(
   'curator-recipes',
   'curator-framework',
   'curator-client',
@@ -24,7 +25,14 @@ export const CURATOR_CLASS_PATH = classPath(
 );
 
 /** Starts in half the time, at some cost in peak speed. */
-export const QUICK_JVM = ['-XX:+UseSerialGC', '-XX:TieredStopAtLevel=1', '-XX:-UsePerfData'];
+const QUICK_JVM = ['-XX:+UseSerialGC', '-XX:TieredStopAtLevel=1', '-XX:-UsePerfData'];
+
+const QUIET_LOG = '-Dorg.slf4j.simpleLogger.defaultLogLevel=error';
+
+/** The command that runs a Java source file with Curator and ZooKeeper at hand. */
+export function javaProgram(source: URL, jvm = QUICK_JVM): [string, ...string[]] {
+  return ['java', ...jvm, QUIET_LOG, '-cp', CURATOR_CLASS_PATH, fileURLToPath(source)];
+}
 
 export interface ZooKeeperSetup {
   /** Lines of `zoo.cfg`. They override the defaults. */
@@ -100,10 +108,10 @@ async function startServer(setup: ZooKeeperSetup): Promise<ServerProcess> {
   await seed?.(directory);
   const args = [
     '-Xmx512m',
-    ...jvm,
-    '-Dorg.slf4j.simpleLogger.defaultLogLevel=error',
+    QUIET_LOG,
     // How soon the parents of a crashed client's tickets go. The default is a minute.
     '-Dznode.container.checkIntervalMs=1000',
+    ...jvm,
     '-cp',
     classPath('zookeeper'),
     'org.apache.zookeeper.server.quorum.QuorumPeerMain',
