@@ -12,7 +12,8 @@ const curator: Program = {
   role: 'peer',
   runs: fitsProtocol,
   warmUp: 5,
-  command: async () => javaProgram(new URL('../contenders/CuratorWorker.java', import.meta.url), JVM),
+  command: async () =>
+    javaProgram(new URL('../contenders/CuratorWorker.java', import.meta.url), JVM),
 };
 
 export default {

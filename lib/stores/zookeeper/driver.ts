@@ -64,6 +64,7 @@ interface Jute {
   readonly protocol: {
     readonly RequestHeader: new (xid: number, type: number) => object;
     readonly GetDataRequest: new (path: string, watch: boolean) => object;
+    readonly DeleteRequest: new (path: string, version: number) => object;
     readonly GetACLRequest: new (path: string) => object;
     readonly GetChildren2Response: Decoder<{ children: string[] }>;
     readonly GetDataResponse: Decoder<{ stat: Stat }>;

@@ -1,3 +1,4 @@
+import { LockConfigError } from '../../core/errors.js';
 import { clearTimeout, now, setTimeout } from '../../core/time.js';
 import type { Link } from './link.js';
 import { check } from './protocol.js';
@@ -42,18 +43,28 @@ export class Heartbeat {
   async start(): Promise<number> {
     const { link } = this;
     const { zxid } = await link.transact([check(this.path)]);
+    if (!Number.isSafeInteger(zxid)) {
+      throw new LockConfigError(
+        'This ZooKeeper ensemble has held over two million elections, so its zxids are too large for fencing tokens. Use a newer one.',
+      );
+    }
     if (zxid >= FIRST_ELECTED_ZXID) this.margin = link.sessionTimeout * ENSEMBLE_MARGIN;
     this.timer = setTimeout(() => void this.beat(), link.sessionTimeout * BEAT_INTERVAL);
-    void link.ended.then(() => clearTimeout(this.timer));
+    void link.ended.then(() => this.stop());
     return link.sessionTimeout - this.margin;
   }
 
-  /** Whether a gap in the beats, as after a stall, would leave a transaction short of the lease. */
-  lapsed(): boolean {
-    if (this.margin === 0) return false;
-    const time = now();
-    this.settleReports(time);
-    return time - this.reportedSince > this.margin;
+  stop(): void {
+    clearTimeout(this.timer);
+  }
+
+  /**
+   * Whether a transaction sent now would prove a whole lease from `time`. After a gap in the beats,
+   * as when this process has stalled, it would not.
+   */
+  vouchesFor(time: number): boolean {
+    this.settleReports(now());
+    return this.margin === 0 || time - this.reportedSince <= this.margin;
   }
 
   private async beat(): Promise<void> {

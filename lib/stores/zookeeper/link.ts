@@ -17,8 +17,8 @@ export interface LinkOptions {
   readonly sessionTimeout: number;
   /** `user:password` for the digest scheme. */
   readonly credentials: string | undefined;
-  /** How long the server may owe an answer without sending a byte. */
-  readonly patience: number;
+  /** The longest that the server may owe an answer without sending a byte. */
+  readonly timeout: number;
   /** Called when a node that `stat` was asked to watch changes or goes. */
   readonly onChange: (path: string) => void;
 }
@@ -29,8 +29,16 @@ const DRIVER_STATE = { connected: 2, expired: -3 };
 const XID = { watchEvent: -1, authentication: -4 };
 /** Where a reply's fields start. It opens with its length. */
 const AT = { xid: 4, zxid: 8, code: 16, body: 20 };
+/** After these answers the server does nothing more for this connection. */
+const LINK_ENDING = new Set<number>([
+  Code.authFailed,
+  Code.authSchemeRequired,
+  Code.sessionExpired,
+  Code.sessionMoved,
+]);
 const STAT_BYTES = 68;
 const ALL_PERMISSIONS = 31;
+const DATA_WATCHES = 2;
 const PATIENCE_TICKS = 5;
 
 /**
@@ -47,7 +55,7 @@ export class Link {
 
   private readonly manager: ConnectionManager;
   private readonly acls: { toRecord(): object }[];
-  private readonly watchdog: NodeJS.Timeout;
+  private watchdog: NodeJS.Timeout | undefined;
   private open = false;
   private failure: Error | undefined;
   private onEnd!: (reason: Error) => void;
@@ -56,7 +64,7 @@ export class Link {
   private missing = 0;
 
   constructor(private readonly options: LinkOptions) {
-    const { driver, server, session, sessionTimeout, credentials, patience } = options;
+    const { driver, server, session, sessionTimeout, credentials } = options;
     const { ACL, Id } = driver.jute.data;
     const acl = new ACL(
       ALL_PERMISSIONS,
@@ -96,7 +104,7 @@ export class Link {
     if (credentials) manager.addAuthInfo('digest', Buffer.from(credentials));
     manager.connect();
     this.manager = manager;
-    this.watchdog = setTimeout(() => this.checkSilence(), patience / PATIENCE_TICKS);
+    this.watchForSilence();
   }
 
   get session(): SessionKey {
@@ -120,12 +128,9 @@ export class Link {
     const request = new jute.TransactionRequest(
       operations.map((operation) => ({ ...operation, acls: this.acls })),
     );
-    const reply = await this.request(OpCode.multi, request);
-    const { code, ...outcome } = this.readOutcome(reply, operations);
-    if (code === Code.sessionExpired || code === Code.sessionMoved) {
-      throw this.destroy(new Error(`${this.address} no longer serves the session`));
-    }
-    return { code, ...outcome };
+    const outcome = this.readOutcome(await this.request(OpCode.multi, request), operations);
+    if (LINK_ENDING.has(outcome.code)) throw this.destroy(refusal(outcome.code, '/'));
+    return outcome;
   }
 
   /** The names of a node's children. A missing node has none. */
@@ -140,6 +145,12 @@ export class Link {
     const { GetDataRequest, GetDataResponse } = this.options.driver.jute.protocol;
     const reply = await this.request(OpCode.getData, new GetDataRequest(path, watch));
     return decode(reply, path, new GetDataResponse())?.stat;
+  }
+
+  /** The driver has no call for this, but the request has the fields of a delete. */
+  async unwatch(path: string): Promise<void> {
+    const { DeleteRequest } = this.options.driver.jute.protocol;
+    await this.request(OpCode.removeWatches, new DeleteRequest(path, DATA_WATCHES));
   }
 
   async acl(path: string): Promise<Acl[] | undefined> {
@@ -217,10 +228,8 @@ export class Link {
     const xid = reply.readInt32BE(AT.xid);
     const code = reply.readInt32BE(AT.code);
     const { pendingQueue } = this.manager;
-    if (code === Code.authFailed || code === Code.authSchemeRequired) {
+    if (LINK_ENDING.has(code)) {
       this.destroy(refusal(code, '/'));
-    } else if (code === Code.sessionExpired || code === Code.sessionMoved) {
-      this.destroy(new Error(`${this.address} no longer serves the session`));
     } else if (xid === XID.watchEvent) {
       const event = new this.options.driver.jute.protocol.WatcherEvent();
       event.deserialize(reply, AT.body);
@@ -253,10 +262,14 @@ export class Link {
   }
 
   /** It counts ticks rather than time, so that a stall of this process is not blamed on the link. */
-  private checkSilence(): void {
-    this.quietTicks = this.open && this.idle ? 0 : this.quietTicks + 1;
-    if (this.quietTicks < PATIENCE_TICKS) this.watchdog.refresh();
-    else this.destroy(new Error(`${this.address} does not answer`));
+  private watchForSilence(): void {
+    // Soon enough for a holder to renew through another server.
+    const patience = Math.min(this.options.timeout, Math.max(500, this.sessionTimeout / 5));
+    this.watchdog = setTimeout(() => {
+      this.quietTicks = this.open && this.idle ? 0 : this.quietTicks + 1;
+      if (this.quietTicks < PATIENCE_TICKS) this.watchForSilence();
+      else this.destroy(new Error(`${this.address} does not answer`));
+    }, patience / PATIENCE_TICKS);
   }
 }
 

@@ -12,6 +12,7 @@ export const OpCode = {
   check: 13,
   multi: 14,
   createWithStat: 15,
+  removeWatches: 18,
   error: -1,
   closeSession: -11,
 } as const;
@@ -77,7 +78,7 @@ export function check(path: string, version = ANY_VERSION): Operation {
   return { type: OpCode.check, path, version };
 }
 
-/** Reads a zxid or a time. A zxid stays exact for the first two million elections. */
+/** Reads a zxid or a time. */
 export function readLong(bytes: Buffer, offset = 0): number {
   return Number(bytes.readBigInt64BE(offset));
 }

@@ -60,7 +60,7 @@ export class Recipe {
     const { code, zxid, paths } = await creation;
     if (code === Code.ok) {
       node.created(paths[0]!, zxid, false);
-      return this.room.place(batch.link, node, await reading);
+      return this.room.place(node, await reading);
     }
     node.state = 'absent';
     if (code === Code.noNode) this.crowded.delete(parent);
@@ -90,7 +90,7 @@ export class Recipe {
     if (code === Code.badVersion) return { state: 'revoked' };
     if (code === Code.noNode) return { state: 'gone' };
     if (code !== Code.ok) throw refusal(code, node.parent);
-    if (queue) this.room.place(batch.link, node, queue);
+    if (queue) this.room.place(node, queue);
     return node.status;
   }
 

@@ -1,7 +1,7 @@
 import { randomInt } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { LockConfigError } from '../../core/errors.js';
-import { backoff, within } from '../../core/time.js';
+import { backoff, now, within } from '../../core/time.js';
 import type { Driver } from './driver.js';
 import { Heartbeat } from './heartbeat.js';
 import type { Layout } from './layout.js';
@@ -55,16 +55,25 @@ export class Session {
 
   /** A link whose reads show all that earlier links wrote, and after which they write no more. */
   async ready(): Promise<Link> {
-    const { attempt } = this;
-    const link = await attempt;
-    if (attempt === this.attempt && this.heartbeat?.lapsed()) this.start(this.replace(link), 0);
-    return this.attempt;
+    const askedAt = now();
+    for (;;) {
+      const { attempt } = this;
+      const link = await attempt;
+      if (attempt !== this.attempt) continue;
+      if (this.heartbeat?.vouchesFor(askedAt)) return link;
+      // A handshake is the one thing that renews a session on the leader itself, and says so.
+      this.start(this.replace(link), 0);
+    }
   }
 
   async close(): Promise<void> {
     this.closing.abort();
-    if (this.heartbeat) await within(CLOSE_TIMEOUT, this.link!.endSession()).catch(() => {});
-    this.link?.destroy(new Error('the application has shut down'));
+    const { link } = this;
+    if (link && this.heartbeat) {
+      const farewell = this.drain(link).then(() => link.endSession());
+      await within(CLOSE_TIMEOUT, farewell).catch(() => {});
+    }
+    link?.destroy(new Error('the application has shut down'));
   }
 
   private start(attempt: Promise<Link>, failures: number): void {
@@ -94,10 +103,15 @@ export class Session {
     return sleep(delay, undefined, { signal: this.closing.signal, ref: false });
   }
 
-  /** A handshake is the one thing that renews a session on the leader itself, and says so. */
-  private async replace(link: Link): Promise<Link> {
-    while (!link.idle) await sleep(1);
+  /** Lets the work under way finish. */
+  private async drain(link: Link): Promise<void> {
+    this.heartbeat?.stop();
     this.heartbeat = undefined;
+    while (!link.idle) await sleep(1);
+  }
+
+  private async replace(link: Link): Promise<Link> {
+    await this.drain(link);
     link.destroy(new Error('the link was replaced'));
     return this.connect();
   }
@@ -128,9 +142,8 @@ export class Session {
       server,
       credentials,
       sessionTimeout,
+      timeout,
       session: this.key,
-      // Soon enough for a holder to renew through another server.
-      patience: Math.min(timeout, Math.max(500, (this.lease ?? sessionTimeout) / 3)),
       onChange: (path) => this.observer.changed(path),
     }));
     const heartbeat = new Heartbeat(link, layout.root);
