@@ -1,6 +1,7 @@
 import { appendFileSync, readFileSync, rmSync } from 'node:fs';
 import { hostname } from 'node:os';
 import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it, onTestFinished } from 'vitest';
 import { redisCommand } from '../servers/redis.js';
 import { scratchDirectory } from '../servers/server-process.js';
@@ -139,6 +140,8 @@ describe('a command that outlives SIGTERM is dead, with its children, before the
 
     run.child.kill('SIGSTOP');
     await takeOver();
+    // Time for a survivor to write again, before run wakes up and kills it.
+    await sleep(200);
     run.child.kill('SIGCONT');
 
     expect([(await run.ended).status, lastWriter()]).toEqual([76, 'new']);
