@@ -1,0 +1,35 @@
+import { type DynamicModule, Module, ValidationPipe } from '@nestjs/common';
+import { APP_PIPE } from '@nestjs/core';
+import { ScheduleModule } from '@nestjs/schedule';
+import { DistributedLockModule, type DistributedLockOptions } from 'nestjs-distributed-lock';
+import { HealthController } from './health.controller.js';
+import { InventoryService } from './inventory/inventory.service.js';
+import { OrdersController } from './inventory/orders.controller.js';
+import { ProductsController } from './inventory/products.controller.js';
+import { StockReportService } from './inventory/stock-report.service.js';
+import { StockRepository } from './stock/stock.repository.js';
+
+/** Where the app keeps its stock, and where its locks. */
+export interface AppSettings {
+  stock: StockRepository;
+  locks: DistributedLockOptions;
+}
+
+/** An inventory service that any number of instances can serve together. */
+@Module({
+  controllers: [ProductsController, OrdersController, HealthController],
+  providers: [
+    InventoryService,
+    StockReportService,
+    { provide: APP_PIPE, useValue: new ValidationPipe({ whitelist: true }) },
+  ],
+})
+export class AppModule {
+  static register({ stock, locks }: AppSettings): DynamicModule {
+    return {
+      module: AppModule,
+      imports: [DistributedLockModule.forRoot(locks), ScheduleModule.forRoot()],
+      providers: [{ provide: StockRepository, useValue: stock }],
+    };
+  }
+}

@@ -1,0 +1,96 @@
+import { afterAll, beforeAll, describe, expect, it } from 'vitest';
+import { flashSale } from '../../build/sample-app/demo/flash-sale.js';
+import { type Fleet, startProcesses } from '../../build/sample-app/demo/fleet.js';
+import { MemoryStockRepository } from '../../build/sample-app/stock/memory-stock.repository.js';
+import type { Deployment } from '../servers/server-process.js';
+import { PLAIN_STORES, TOPOLOGIES } from '../servers/topologies.js';
+import { runDemo } from './demo-command.js';
+import { call } from './http.js';
+
+const TTL = 2000;
+
+class WatchedStock extends MemoryStockRepository {
+  private readonly hooks = new Map<string, () => Promise<void>>();
+
+  /** Runs `action` after the next read of a product, before the reader has the answer. */
+  duringNextRead(id: string, action: () => unknown) {
+    return new Promise((resolve) => this.hooks.set(id, async () => resolve(await action())));
+  }
+
+  override async read(id: string, token?: bigint) {
+    const hook = this.hooks.get(id);
+    this.hooks.delete(id);
+    const result = await super.read(id, token);
+    await hook?.();
+    return result;
+  }
+}
+
+describe.each(PLAIN_STORES)('three processes on %s', (name) => {
+  const stock = new WatchedStock();
+  let store: Deployment;
+  let fleet: Fleet;
+
+  beforeAll(async () => {
+    store = await TOPOLOGIES[name]();
+    fleet = await startProcesses({ stock, locks: { store: store.url, ttl: TTL } });
+  });
+  afterAll(async () => {
+    for (const child of fleet?.processes ?? []) child.kill('SIGCONT');
+    await fleet?.stop();
+    await store?.stop();
+  });
+
+  const buy = (instance: number, id: string) =>
+    call(`${fleet.urls[instance]}/products/${id}/decrement`, { quantity: 1 });
+
+  it('sell exactly 100 items to 1,000 buyers', async () => {
+    const outcome = await flashSale(fleet.urls, { stock: 100, buyers: 1000, locked: true });
+
+    expect(outcome).toMatchObject({ sold: 100, failed: 0 });
+    expect((await stock.list()).at(-1)?.stock).toBe(0);
+  });
+
+  it('oversell without the lock', async () => {
+    const { sold } = await flashSale(fleet.urls, { stock: 100, buyers: 1000, locked: false });
+
+    expect(sold).toBeGreaterThan(100);
+  });
+
+  // These share no product and no victim, and two of them only wait for a lease to end.
+  it.concurrent(
+    'refuse the late write of a frozen holder, though the next one has only read',
+    async () => {
+      await stock.create({ id: 'last', stock: 1 });
+      const [frozen] = fleet.processes;
+      const late = buy(0, 'last');
+      await stock.duringNextRead('last', () => frozen.kill('SIGSTOP'));
+
+      const next = buy(1, 'last');
+      await stock.duringNextRead('last', () => (frozen.kill('SIGCONT'), late));
+
+      expect(await late).toMatchObject({
+        status: 503,
+        body: { message: expect.stringContaining('nothing changed') },
+      });
+      expect(await next).toEqual({ status: 200, body: { id: 'last', stock: 0 } });
+    },
+  );
+
+  it.concurrent('go on selling after a holder is killed', async () => {
+    await stock.create({ id: 'orphan', stock: 1 });
+    const doomed = buy(2, 'orphan').catch(() => 'no answer');
+    await stock.duringNextRead('orphan', () => fleet.processes[2].kill('SIGKILL'));
+
+    expect(await buy(1, 'orphan')).toEqual({ status: 200, body: { id: 'orphan', stock: 0 } });
+    expect(await doomed).toBe('no answer');
+  });
+
+  it.concurrent('are what the demo runs, given the URL', async () => {
+    const { status, stderr, locked, unlocked } = await runDemo('--store', store.url);
+
+    expect([status, stderr]).toEqual([0, '']);
+    expect(locked.slice(0, 3)).toEqual([100, 100, 0]);
+    expect(unlocked[2]).toBeGreaterThan(0);
+  });
+});

@@ -1,0 +1,7 @@
+/** A GET or, given a body, a POST. */
+export async function call(url: string, json?: unknown): Promise<{ status: number; body: any }> {
+  const headers = { 'content-type': 'application/json' };
+  const post = { method: 'POST', headers, body: JSON.stringify(json) };
+  const response = await fetch(url, json === undefined ? {} : post);
+  return { status: response.status, body: await response.json() };
+}
