@@ -63,7 +63,7 @@ interface Entrant {
   readonly role: 'ours' | 'peer' | 'aided' | 'floor';
   /** Whether it takes part in a row. The default is `isMutex`. */
   readonly runs?: (workload: Workload) => boolean;
-  /** Seconds that new processes run before anything counts. Default: 0.8 for each of them. */
+  /** Seconds that new processes run before anything counts. Default: 2 to 5, by their number. */
   readonly warmUp?: number;
 }
 

@@ -100,7 +100,7 @@ export async function race(
  * reached a steady rate after 3 seconds, and after half of that when they moved on to another row.
  */
 function warmUpTime({ cold, contender }: Team, { processes, latency, hold }: Workload): number {
-  const fromCold = contender.warmUp ?? 0.8 * processes;
+  const fromCold = contender.warmUp ?? 1.5 + 0.4 * processes;
   if (cold) return fromCold;
   // A row that mostly waits gains nothing from faster code.
   return Math.min(fromCold, latency || hold ? 0.3 : 0.4 * processes);
