@@ -42,5 +42,6 @@ export class Grant {
 /** Gives grants back, and resolves when the store has heard of it. */
 export function giveBack(grants: readonly Grant[]): Promise<unknown> | undefined {
   if (grants.length === 1) return grants[0]!.lender.takeBack(grants[0]!);
-  return Promise.all(grants.flatMap((grant) => grant.lender.takeBack(grant) ?? []));
+  const removals = grants.map((grant) => grant.lender.takeBack(grant));
+  return Promise.all(removals.filter((removal) => removal !== undefined));
 }

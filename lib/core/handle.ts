@@ -45,7 +45,10 @@ export class Handle implements LockHandle {
     /** The application's events, which also tell one application's locks from another's. */
     readonly events: EventSink,
   ) {
-    for (const grant of grants) grant.holder = this;
+    for (const grant of grants) {
+      grant.holder = this;
+      if (grant.loss) this.lose(grant.key, grant.loss);
+    }
     if (terms.maxHold !== Infinity)
       this.holdTimer = setTimeout(() => this.overstay(), terms.maxHold);
   }

@@ -32,15 +32,7 @@ export class Lane {
 
   /** Lets in whoever can enter, and brings the tickets in line with those who still wait. */
   advance(): void {
-    const time = now();
-    for (const turn of this.turns) {
-      if (turn.lease.state === 'granted' && !turn.started) this.start(turn, time);
-    }
-    for (const turn of this.turns) {
-      while (this.line.first && turn.admits(this.line.first.claim.limit, time)) {
-        this.line.first.admit(turn.lend());
-      }
-    }
+    for (const turn of this.turns) if (turn.lease.state === 'granted') this.serve(turn);
     this.adjustTickets();
     if (this.line.overdue) this.refuseOverdue();
     if (this.turns.length === 0 && this.watching === 0 && this.lanes.get(this.key) === this) {
@@ -57,7 +49,7 @@ export class Lane {
   released(turn: Turn): Promise<unknown> | undefined {
     const { lease } = turn;
     const mayComeBack = lease.contended && !this.line.first && lease.holders.length === 0;
-    if (mayComeBack && this.callerComesBack && turn.admits(lease.limit, now())) {
+    if (mayComeBack && this.callerComesBack && lease.state === 'granted') {
       return this.keepForTick(turn);
     }
     if (mayComeBack) this.watching++;
@@ -67,30 +59,42 @@ export class Lane {
     return this.outbox.failure ? undefined : lease.removal;
   }
 
-  private start(turn: Turn, time: number): void {
-    const length = this.outbox.roundTrip * ROUND_TRIPS_PER_TURN;
-    const end = time + Math.min(LONGEST_TURN, Math.max(SHORTEST_TURN, length));
-    turn.openUntil(end);
-    // A second shared ticket only had to show that no writer waits. Its readers join the first,
-    // so that long reads do not grow the queue.
-    if (turn.lease.limit !== Infinity) return;
-    this.turns.find(({ lease }) => lease.limit === Infinity)?.openUntil(end);
+  private serve(granted: Turn): void {
+    const { line } = this;
+    const { limit, holders } = granted.lease;
+    if (!line.first || (holders.length > 0 && limit !== Infinity)) return;
+    const time = now();
+    let turn = granted;
+    if (!granted.started) {
+      const length = this.outbox.roundTrip * ROUND_TRIPS_PER_TURN;
+      // A second shared ticket only had to show that no writer waits. Its readers join the first,
+      // so that long reads do not grow the queue.
+      if (limit === Infinity)
+        turn = this.turns.find(({ lease }) => lease.limit === limit && lease.state === 'granted')!;
+      turn.openUntil(time + Math.min(LONGEST_TURN, Math.max(SHORTEST_TURN, length)));
+    }
+    while (line.first && turn.admits(line.first.claim.limit, time)) line.first.admit(turn.lend());
   }
 
   /** Drops the tickets that serve nobody, and queues those that the next callers need. */
   private adjustTickets(): void {
     const limit = this.line.first?.claim.limit;
     let wanted = limit === undefined ? 0 : this.ticketsWanted(limit);
-    this.turns = this.turns.filter((turn) => {
+    const { turns } = this;
+    let count = 0;
+    for (const turn of turns) {
       const { lease } = turn;
-      if (lease.state === 'dropped' || lease.state === 'lost') return false;
-      if (lease.holders.length > 0 || (turn === this.kept && limit === undefined)) return true;
-      if (lease.pending && lease.limit === limit && wanted-- > 0) return true;
-      lease.drop();
-      return false;
-    });
+      if (lease.state === 'dropped' || lease.state === 'lost') continue;
+      const needed =
+        lease.holders.length > 0 ||
+        (turn === this.kept && limit === undefined) ||
+        (lease.pending && lease.limit === limit && wanted-- > 0);
+      if (needed) turns[count++] = turn;
+      else lease.drop();
+    }
+    while (turns.length > count) turns.pop();
     for (; limit !== undefined && wanted > 0; wanted--) {
-      this.turns.push(new Turn(new Lease(this.key, limit, this.keeper, this.outbox, this), this));
+      turns.push(new Turn(new Lease(this.key, limit, this.keeper, this.outbox, this), this));
     }
   }
 

@@ -6,27 +6,31 @@ const ROUNDS_PER_TTL = 10;
 
 /** Knows every ticket of this process, and tends them all from one timer so that renewals batch. */
 export class LeaseKeeper {
-  readonly leases = new Map<string, Lease>();
+  /** By serial number, which is cheaper to look up than an id. */
+  readonly leases = new Map<number, Lease>();
   private serial = 0;
   private timer: NodeJS.Timeout | undefined;
   private due = Infinity;
 
   constructor(readonly link: StoreLink) {}
 
-  /** Returns the ticket's id. */
-  add(lease: Lease): string {
-    const id = `${this.link.context.owner}_${++this.serial}`;
-    this.leases.set(id, lease);
-    return id;
+  /** Returns the ticket's serial number. */
+  add(lease: Lease): number {
+    this.leases.set(++this.serial, lease);
+    return this.serial;
   }
 
   forget(lease: Lease): void {
-    this.leases.delete(lease.id);
-    if (this.leases.size === 0) this.stop();
+    this.leases.delete(lease.serial);
+  }
+
+  find(ticketId: string): Lease | undefined {
+    const lease = this.leases.get(Number(ticketId.slice(ticketId.lastIndexOf('_') + 1)));
+    return lease?.id === ticketId ? lease : undefined;
   }
 
   recheck(ticketId: string | undefined): void {
-    if (ticketId !== undefined) return this.leases.get(ticketId)?.poll();
+    if (ticketId !== undefined) return this.find(ticketId)?.poll();
     for (const lease of this.leases.values()) if (lease.pending) lease.poll();
   }
 

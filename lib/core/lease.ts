@@ -16,6 +16,7 @@ const POLL_AFTER = 0.05;
  * It only moves forward: new → waiting → granted → lost → dropped.
  */
 export class Lease implements Ticket, Sender {
+  readonly serial: number;
   readonly id: string;
   state: 'new' | 'waiting' | 'granted' | 'lost' | 'dropped' = 'new';
   token = 0;
@@ -48,7 +49,8 @@ export class Lease implements Ticket, Sender {
     private readonly outbox: Outbox,
     private readonly observer: { leaseChanged(): void },
   ) {
-    this.id = keeper.add(this);
+    this.serial = keeper.add(this);
+    this.id = `${keeper.link.context.owner}_${this.serial}`;
     this.post();
   }
 
@@ -99,7 +101,8 @@ export class Lease implements Ticket, Sender {
   }
 
   letGo(holder: Grant): void {
-    this.holders.splice(this.holders.lastIndexOf(holder), 1);
+    const last = this.holders.pop()!;
+    if (last !== holder) this.holders[this.holders.indexOf(holder)] = last;
     this.lastHolder = holder;
     if (this.state === 'lost' && this.holders.length === 0) this.drop();
   }
@@ -124,12 +127,12 @@ export class Lease implements Ticket, Sender {
     return { action: this.sent, ticket: this };
   }
 
-  answered(status: TicketStatus, sentAt: number): void {
+  answered(status: TicketStatus, sentAt: number, time: number): void {
     this.posted = false;
     if (this.sent === 'remove') return this.removed(status);
 
     // Expiry is final: an answer that comes after it revives nothing.
-    this.verify();
+    this.verify(time);
     if (this.state === 'dropped') return this.post();
     if (this.state === 'lost') return;
     this.failure =

@@ -2,7 +2,7 @@ import { AsyncLocalStorage } from 'node:async_hooks';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { LockBusyError, LockConfigError, LockLostError, LockStoreError } from './errors.js';
 import { describeCall, type EventSink } from './events.js';
-import { giveBack, type Grant } from './grant.js';
+import type { Grant } from './grant.js';
 import { Handle, type LockHandle } from './handle.js';
 import { inspect, list, type LockInfo } from './inspection.js';
 import { type LockKeys, parseKey, parseKeys } from './keys.js';
@@ -61,7 +61,7 @@ export class Locker {
       // Short enough to leave a holder a second try at renewing.
       timeout: Math.round(Math.min(5000, Math.max(500, ttl / 3))),
       owner: newOwner(),
-      notify: (ticketId, status) => keeper?.leases.get(ticketId)?.notify(status),
+      notify: (ticketId, status) => keeper?.find(ticketId)?.notify(status),
       recheck: (ticketId) => keeper?.recheck(ticketId),
     };
     const link = new StoreLink(await store.connect(context), context, events);
@@ -109,6 +109,9 @@ export class Locker {
 
   /** The second half of `withLock`: runs `body` so that calls nested in it find the lock. */
   inside<T>(lock: Handle, body: (lock: LockHandle) => T): T {
+    // Other callers' code has run since the grant, and may have stalled the process.
+    lock.verify();
+    if (lock.loss) throw lock.loss;
     lock.outer = scope.getStore();
     return scope.run(lock, body, lock);
   }
@@ -151,39 +154,34 @@ export class Locker {
     return (this.closing ??= this.shutDown());
   }
 
-  private async take(keys: string[], terms: Terms, reenter: boolean): Promise<Handle> {
+  // Not `async`: under AsyncLocalStorage each promise costs about a tenth of a whole lock.
+  private take(keys: string[], terms: Terms, reenter: boolean): Promise<Handle> {
     if (this.waiting >= MAX_WAITING) {
       throw new LockStoreError(`This process is at its limit of ${MAX_WAITING} waiting callers.`);
     }
-    const start = now();
+    const start = this.events.observed ? now() : undefined;
     const outer = this.current();
+    const claiming: Promise<Grant | Grant[]> =
+      keys.length === 1
+        ? this.claim(keys[0]!, terms.wait, terms, outer, reenter)
+        : claimAll(keys, terms.wait, (key, wait) => this.claim(key, wait, terms, outer, reenter));
+
     this.waiting++;
-    try {
-      for (let { wait } = terms; ; wait = Math.max(0, start + terms.wait - now())) {
-        const grants =
-          keys.length === 1
-            ? [await this.claim(keys[0]!, wait, terms, outer, reenter)]
-            : await claimAll(keys, wait, (key, left) =>
-                this.claim(key, left, terms, outer, reenter),
-              );
-        const lost = grants.find((grant) => (grant.lender.verify(), grant.loss));
-        if (!lost) {
-          const lock = new Handle(keys, grants, terms, this.events);
-          this.reportWait('acquired', keys, terms, start);
-          return lock;
-        }
-        // A key was lost while the caller waited for another. Nothing ran yet, so start over.
-        await giveBack(grants);
-        if (wait === 0) throw new LockStoreError('The lock was lost before it could be used.');
-      }
-    } catch (error) {
-      if (!(error instanceof LockBusyError)) throw error;
-      if (this.phase !== 'open' && !outer) throw shuttingDown();
-      this.reportWait('busy', keys, terms, start);
-      throw error;
-    } finally {
-      this.waiting--;
-    }
+    return claiming.then(
+      (granted) => {
+        this.waiting--;
+        const grants = Array.isArray(granted) ? granted : [granted];
+        if (start !== undefined) this.reportWait('acquired', keys, terms, start);
+        return new Handle(keys, grants, terms, this.events);
+      },
+      (error: unknown) => {
+        this.waiting--;
+        if (!(error instanceof LockBusyError)) throw error;
+        if (this.phase !== 'open' && !outer) throw shuttingDown();
+        if (start !== undefined) this.reportWait('busy', keys, terms, start);
+        throw error;
+      },
+    );
   }
 
   private claim(
@@ -221,7 +219,6 @@ export class Locker {
   }
 
   private reportWait(type: 'acquired' | 'busy', keys: string[], terms: Terms, start: number): void {
-    if (!this.events.observed) return;
     this.events.next({ type, ...describeCall(keys, terms), waitTime: now() - start });
   }
 

@@ -1,14 +1,21 @@
 import { type LockStoreError, toStoreError } from './errors.js';
 import type { StoreConnection, TicketRequest, TicketStatus } from './store.js';
-import { backoff, clearTimeout, now, setImmediate, setTimeout, within } from './time.js';
+import { backoff, clearTimeout, now, setImmediate, setTimeout } from './time.js';
 
 /** A ticket with something to tell the store. It has one request under way at most. */
 export interface Sender {
   /** What to send now, if there still is something. */
   nextRequest(): TicketRequest | undefined;
-  answered(status: TicketStatus, sentAt: number): void;
+  answered(status: TicketStatus, sentAt: number, receivedAt: number): void;
   /** Its request failed, or is held up behind one that did. It has to post again. */
   failed(error: LockStoreError): void;
+}
+
+const RESOLVED = Promise.resolve();
+
+interface Batch {
+  readonly senders: Sender[];
+  readonly sentAt: number;
 }
 
 export interface OutboxOptions {
@@ -31,7 +38,9 @@ export class Outbox {
   private ordinary: Sender[] = [];
   private readonly batchSize: number;
   private readonly concurrency: number;
-  private underWay = 0;
+  /** Oldest first. */
+  private readonly underWay = new Set<Batch>();
+  private watchdog: NodeJS.Timeout | undefined;
   private scheduled = false;
   private failures = 0;
   private pause: NodeJS.Timeout | undefined;
@@ -44,25 +53,22 @@ export class Outbox {
 
   post(sender: Sender, urgent: boolean): void {
     (urgent ? this.urgent : this.ordinary).push(sender);
-    this.schedule();
+    if (this.scheduled) return;
+    this.scheduled = true;
+    setImmediate(this.flush);
   }
 
   close(): void {
     this.closed = true;
     clearTimeout(this.pause);
-  }
-
-  private schedule(): void {
-    if (this.scheduled || this.urgent.length + this.ordinary.length === 0) return;
-    this.scheduled = true;
-    setImmediate(this.flush);
+    clearTimeout(this.watchdog);
   }
 
   private readonly flush = (): void => {
     this.scheduled = false;
     if (this.pause || this.closed) return;
     const concurrency = this.failure ? 1 : this.concurrency;
-    while (this.underWay < concurrency && this.urgent.length + this.ordinary.length > 0) {
+    while (this.underWay.size < concurrency && this.urgent.length + this.ordinary.length > 0) {
       const due = this.urgent.splice(0, this.batchSize);
       due.push(...this.ordinary.splice(0, this.batchSize - due.length));
       void this.send(due);
@@ -80,33 +86,59 @@ export class Outbox {
     }
     if (requests.length === 0) return;
 
-    const sentAt = now();
+    const batch = { senders, sentAt: now() };
+    this.underWay.add(batch);
+    this.watchdog ??= setTimeout(this.watch, this.options.timeout).unref();
     let statuses: TicketStatus[];
-    this.underWay++;
     try {
-      statuses = await within(this.options.timeout, this.options.connection.send(requests));
-      this.roundTrip += (now() - sentAt - this.roundTrip) / 8;
+      statuses = await this.options.connection.send(requests);
+      this.roundTrip += (now() - batch.sentAt - this.roundTrip) / 8;
     } catch (error) {
-      statuses = requests.map(() => ({ state: 'failed', error }));
+      statuses = failAll(batch, error);
     }
-    this.underWay--;
-    if (!this.closed) this.deliver(senders, statuses, sentAt);
+    // Answers that arrive together are dealt with one by one, each followed by the requests that it
+    // leads to. That way the store works on one batch while this process works on the next.
+    if (this.underWay.size > 1) setImmediate(() => this.deliver(batch, statuses));
+    else this.deliver(batch, statuses);
   }
 
-  private deliver(senders: Sender[], statuses: TicketStatus[], sentAt: number): void {
+  /** After a stall, timers run before sockets are read, so waiting answers get their chance first. */
+  private readonly watch = (): void => {
+    setImmediate(() => setImmediate(this.failOverdue));
+  };
+
+  private readonly failOverdue = (): void => {
+    const { timeout } = this.options;
+    this.watchdog = undefined;
+    for (const batch of this.underWay) {
+      const left = batch.sentAt + timeout - now();
+      if (left <= 0)
+        this.deliver(batch, failAll(batch, new Error(`no answer within ${timeout} ms`)));
+      else this.watchdog ??= setTimeout(this.watch, left).unref();
+    }
+  };
+
+  private deliver(batch: Batch, statuses: TicketStatus[]): void {
+    if (!this.underWay.delete(batch) || this.closed) return;
+    // The callers that this wakes run as microtasks, and a tick that is queued from one follows them.
+    this.scheduled = true;
+    void RESOLVED.then(this.flushAfterMicrotasks);
+
     const failed = statuses.find((status) => status.state === 'failed');
     const failure = failed && toStoreError(failed.error);
     this.record(failure);
 
     const heldUp = failure ? [...this.urgent.splice(0), ...this.ordinary.splice(0)] : [];
-    for (const [index, sender] of senders.entries()) {
+    const time = now();
+    batch.senders.forEach((sender, index) => {
       const status = statuses[index]!;
       if (failure && status.state === 'failed') sender.failed(failure);
-      else sender.answered(status, sentAt);
-    }
+      else sender.answered(status, batch.sentAt, time);
+    });
     if (failure) for (const sender of heldUp) sender.failed(failure);
-    this.schedule();
   }
+
+  private readonly flushAfterMicrotasks = (): void => process.nextTick(this.flush);
 
   private record(failure: LockStoreError | undefined): void {
     if (!failure && !this.failure) return;
@@ -122,4 +154,8 @@ export class Outbox {
     this.pause = undefined;
     this.flush();
   };
+}
+
+function failAll({ senders }: Batch, error: unknown): TicketStatus[] {
+  return senders.map(() => ({ state: 'failed', error }));
 }

@@ -55,10 +55,8 @@ export class RedisConnection implements StoreConnection {
     return ((hash ^ (hash >>> 16)) >>> 0) % this.shards.length;
   }
 
-  async send(requests: readonly TicketRequest[]): Promise<TicketStatus[]> {
-    const answers = await this.exchange(requests);
-    answers.pop();
-    return answers.map(decodeAnswer);
+  send(requests: readonly TicketRequest[]): Promise<TicketStatus[]> {
+    return this.exchange(requests).then((answers) => this.read(requests, answers));
   }
 
   /**
@@ -70,7 +68,7 @@ export class RedisConnection implements StoreConnection {
     tokens: readonly number[],
   ): Promise<{ statuses: TicketStatus[]; fence: number }> {
     const answers = await this.exchange(requests, JSON.stringify(tokens));
-    return { fence: answers.pop()!, statuses: answers.map(decodeAnswer) };
+    return { fence: answers.at(-1)!, statuses: this.read(requests, answers) };
   }
 
   revoke(key: string): Promise<number> {
@@ -93,7 +91,7 @@ export class RedisConnection implements StoreConnection {
   }
 
   async ping(): Promise<void> {
-    const empty = [this.channelPrefix, this.context.ttl, '[]'];
+    const empty = [encodeRequests([]), this.context.ttl, this.channelPrefix];
     const results = await Promise.allSettled(
       this.shards.map((shard) => shard.run('send', empty, true)),
     );
@@ -114,17 +112,17 @@ export class RedisConnection implements StoreConnection {
     return this.shards[this.partitionOf(key)]!;
   }
 
-  private async exchange(
-    requests: readonly TicketRequest[],
-    ...votes: string[]
-  ): Promise<number[]> {
-    const shard = this.shardOf(requests[0]!.ticket.key);
-    const args = [this.channelPrefix, this.context.ttl, encodeRequests(requests), ...votes];
+  private exchange(requests: readonly TicketRequest[], ...votes: string[]): Promise<number[]> {
+    const args = [encodeRequests(requests), this.context.ttl, this.channelPrefix, ...votes];
     // A removal that a failover undoes only delays the next holder.
     const confirm = requests.some(({ action }) => action !== 'remove');
-    const answers = await shard.run<number[]>('send', args, confirm);
+    return this.shardOf(requests[0]!.ticket.key).run('send', args, confirm);
+  }
+
+  private read(requests: readonly TicketRequest[], answers: number[]): TicketStatus[] {
+    const shard = this.shardOf(requests[0]!.ticket.key);
     shard.lastToken = Math.max(shard.lastToken, ...answers);
-    return answers;
+    return requests.map((_, index) => decodeAnswer(answers[index]!));
   }
 
   /** Finds dead links and lost data even while nothing is locked, and clears what crashes left. */

@@ -2,24 +2,21 @@
 import type { TicketRecord, TicketRequest, TicketStatus } from '../../core/store.js';
 
 const SHARED = 0;
+const ACTIONS = { renew: -1, remove: -2 };
 const STATES = ['waiting', 'granted', 'revoked', 'paused', 'removed', 'gone'] as const;
 
-export type WireTicket = [
-  id: string,
-  limit: number,
-  token: number,
-  expires: number,
-  since: number,
-  state: number,
-];
+export type WireTicket = [id: string, limit: number, token: number, since: number, state: number];
 
-/** One JSON argument costs both ends less than four arguments a request. */
+/** One JSON argument costs both ends less than three arguments a request. */
 export function encodeRequests(requests: readonly TicketRequest[]): string {
-  const flat: (string | number)[] = [];
+  const [fields, ids, actions] = [[''], [] as string[], [] as number[]];
   for (const { action, ticket } of requests) {
-    flat.push(action, ticket.key, ticket.id, ticket.limit === Infinity ? SHARED : ticket.limit);
+    const limit = ticket.limit === Infinity ? SHARED : ticket.limit;
+    fields.push(ticket.key);
+    ids.push(ticket.id);
+    actions.push(action === 'queue' ? limit : ACTIONS[action]);
   }
-  return JSON.stringify(flat);
+  return JSON.stringify([fields, ids, actions]);
 }
 
 /** An answer is a granted ticket's token, or else a state, counted down from -1. */
@@ -28,7 +25,7 @@ export function decodeAnswer(answer: number): TicketStatus {
   return { state: STATES[-1 - answer] } as TicketStatus;
 }
 
-export function decodeTicket([id, limit, token, , since, state]: WireTicket): TicketRecord {
+export function decodeTicket([id, limit, token, since, state]: WireTicket): TicketRecord {
   return {
     id,
     limit: limit === SHARED ? Infinity : limit,

@@ -15,7 +15,7 @@ describe('one Redis', () => {
     const { nodes, b } = await deploy(startRedis());
     const proxy = await proxyTo(nodes[0]);
     const a = await open(urlOf(proxy), 60_000);
-    const dropped = proxy.dropNextReply((request) => request.includes('"queue"'));
+    const dropped = proxy.dropNextReply((request) => request.includes('"k"'));
     const lock = await a.acquire('k');
     await dropped;
     expect(await b.inspect('k')).toMatchObject({
