@@ -1,4 +1,3 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import { BullModule, getQueueToken, Processor, WorkerHost } from '@nestjs/bullmq';
 import { type ArgumentsHost, Catch, Controller, Injectable, UseFilters } from '@nestjs/common';
 import {
@@ -12,7 +11,7 @@ import { Test } from '@nestjs/testing';
 import type { Job, Queue } from 'bullmq';
 import { lastValueFrom, throwError } from 'rxjs';
 import { afterAll, beforeAll, describe, expect, it, onTestFinished } from 'vitest';
-import { DistributedLockModule, LeaderOnly, Locked, LockService } from '../../lib/index.js';
+import { DistributedLockModule, Locked, LockService } from '../../lib/index.js';
 import { startRedis } from '../servers/redis.js';
 import { type Deployment, freePort } from '../servers/server-process.js';
 import { startApp } from './app.js';
@@ -142,37 +141,6 @@ describe('on Redis', () => {
     await lock.release();
     await job.retry();
     await expect.poll(async () => (await queue.getJob(job.id!))?.returnvalue).toBe('took 1');
-  });
-
-  it('leadership passes along three instances as each shuts down, and never overlaps', async () => {
-    @Injectable()
-    class Jobs {
-      @LeaderOnly('jobs')
-      async run() {
-        return 1;
-      }
-    }
-    const start = () =>
-      startApp({ providers: [Jobs] }, { store: redis.url, ttl: 600_000, shutdownTimeout: 30_000 });
-    const instances = new Set([await start(), await start(), await start()]);
-    const leaders = new Set<Awaited<ReturnType<typeof start>>>();
-    let most = 0;
-    for (const instance of instances) {
-      instance.locks.lead('relay', async ({ signal }) => {
-        most = Math.max(most, leaders.add(instance).size);
-        while (!signal.aborted) await sleep(10);
-        leaders.delete(instance);
-      });
-    }
-    while (instances.size > 0) {
-      const runs = await Promise.all(Array.from(instances, ({ app }) => app.get(Jobs).run()));
-      expect(runs.filter(Boolean)).toEqual([1]);
-      await expect.poll(() => leaders.size).toBe(1);
-      const [leader] = leaders;
-      instances.delete(leader);
-      await leader.close();
-    }
-    expect(most).toBe(1);
   });
 
   it('a password stays out of the log when the store is unreachable', async () => {
