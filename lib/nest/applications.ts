@@ -1,5 +1,31 @@
 import { LockConfigError } from '../core/errors.js';
+import { within } from '../core/time.js';
 import type { LockInterceptor } from './lock.interceptor.js';
+
+const START_UP_TIMEOUT = 30_000;
+
+/**
+ * What Nest injects into a class with locked methods. It is filled in later and depends on nothing,
+ * or a class that `forRootAsync` injects would make a cycle, on which Nest hangs without a word.
+ */
+export class ApplicationLocks {
+  interceptor: LockInterceptor | undefined;
+  private onOpen!: (interceptor: LockInterceptor) => void;
+  private readonly opening = new Promise<LockInterceptor>((resolve) => (this.onOpen = resolve));
+
+  open(interceptor: LockInterceptor): void {
+    this.onOpen((this.interceptor = interceptor));
+  }
+
+  /** For a call that another provider makes during start-up. */
+  whenOpen(method: string): Promise<LockInterceptor> {
+    return within(START_UP_TIMEOUT, this.opening).catch(() => {
+      throw new LockConfigError(
+        `${method} was called before DistributedLockModule had its options. Nothing that forRootAsync() waits for can take a lock.`,
+      );
+    });
+  }
+}
 
 /** The applications running in this process, each with a way to list its providers. */
 const running = new Map<LockInterceptor, () => unknown[]>();

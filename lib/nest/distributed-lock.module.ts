@@ -7,6 +7,7 @@ import {
 } from '@nestjs/common';
 import { DiscoveryModule, DiscoveryService, ModulesContainer } from '@nestjs/core';
 import { LockConfigError } from '../core/errors.js';
+import { ApplicationLocks } from './applications.js';
 import { LockInterceptor } from './lock.interceptor.js';
 import { LockRuntime } from './lock-runtime.js';
 import { LockService } from './lock.service.js';
@@ -42,7 +43,7 @@ export class DistributedLockModule implements BeforeApplicationShutdown, OnAppli
         ...optionsProviders(options),
         {
           provide: LockRuntime,
-          inject: [DISTRIBUTED_LOCK_OPTIONS, DiscoveryService, ModulesContainer],
+          inject: [DISTRIBUTED_LOCK_OPTIONS, ApplicationLocks, DiscoveryService, ModulesContainer],
           useFactory: openRuntime,
         },
         {
@@ -50,9 +51,16 @@ export class DistributedLockModule implements BeforeApplicationShutdown, OnAppli
           inject: [LockRuntime],
           useFactory: ({ interceptor }: LockRuntime) => interceptor,
         },
+        ApplicationLocks,
         LockService,
       ],
-      exports: [LockService, LockInterceptor, LockRuntime, DISTRIBUTED_LOCK_OPTIONS],
+      exports: [
+        ApplicationLocks,
+        LockService,
+        LockInterceptor,
+        LockRuntime,
+        DISTRIBUTED_LOCK_OPTIONS,
+      ],
     };
   }
 
@@ -84,6 +92,7 @@ function optionsProviders(options: DistributedLockAsyncOptions): Provider[] {
 
 async function openRuntime(
   options: DistributedLockOptions,
+  locks: ApplicationLocks,
   discovery: DiscoveryService,
   modules: ModulesContainer,
 ): Promise<LockRuntime> {
@@ -94,10 +103,12 @@ async function openRuntime(
     );
   }
   await translateRpcErrors(discovery);
-  return LockRuntime.open(options, () =>
+  const runtime = await LockRuntime.open(options, () =>
     discovery
       .getProviders()
       .flatMap((provider) => [provider, ...provider.getStaticTransientInstances()])
       .map((host): unknown => host?.instance),
   );
+  locks.open(runtime.interceptor);
+  return runtime;
 }

@@ -2,8 +2,8 @@ import { types } from 'node:util';
 import { Inject } from '@nestjs/common';
 import { isObservable, type Observable } from 'rxjs';
 import { LockConfigError, messageOf } from '../core/errors.js';
-import { findApplication } from './applications.js';
-import { type Call, LockInterceptor, type Rule } from './lock.interceptor.js';
+import { ApplicationLocks, findApplication } from './applications.js';
+import type { Call, Rule } from './lock.interceptor.js';
 import { alsoStream, streamOf } from './streams.js';
 
 /** Decorates a method that returns a promise or an Observable, as taking a lock takes time. */
@@ -26,7 +26,7 @@ export interface MethodSite {
 }
 
 /** When the module is missing, Nest fails to start and prints this description. */
-const INTERCEPTOR = Symbol('locks: add DistributedLockModule.forRoot() to the root module');
+const LOCKS = Symbol('locks: add DistributedLockModule.forRoot() to the root module');
 
 /** Makes a decorator that sends a method's calls to its application's `LockInterceptor`. */
 export function wrapMethod(
@@ -49,16 +49,16 @@ export function wrapMethod(
     } catch (error) {
       throw new LockConfigError(`${title}: ${messageOf(error)}`);
     }
-    if (owner !== target) Inject(LockInterceptor)(target, INTERCEPTOR);
+    if (owner !== target) Inject(ApplicationLocks)(target, LOCKS);
 
     const start = (instance: unknown, args: unknown[], signal?: AbortSignal): Promise<unknown> => {
+      const call = { rule, method, instance, args, signal };
+      const locks = (instance as Record<symbol, unknown> | undefined)?.[LOCKS];
+      if (locks instanceof ApplicationLocks) {
+        return locks.interceptor?.run(call) ?? locks.whenOpen(title).then((late) => late.run(call));
+      }
       try {
-        const injected = (instance as Record<symbol, unknown> | undefined)?.[INTERCEPTOR];
-        const interceptor =
-          injected instanceof LockInterceptor
-            ? injected
-            : findApplication(instance as object, title);
-        return interceptor.run({ rule, method, instance, args, signal });
+        return findApplication(instance as object, title).run(call);
       } catch (error) {
         return Promise.reject(error);
       }

@@ -51,6 +51,25 @@ describe('DistributedLockModule', () => {
     expect(await module.get(LockService).withLock('a', (lock) => lock.held)).toBe(true);
   });
 
+  it('can take its options from a provider that has locked methods, and that start-up calls', async () => {
+    @Module({ providers: [Stock], exports: [Stock] })
+    class StockModule {}
+    const called = gate();
+    const early = (stock: Stock) => (called.open(), stock.visit('1', () => 'ran'));
+    @Module({
+      imports: [StockModule],
+      providers: [{ provide: 'early', inject: [Stock], useFactory: early }],
+    })
+    class EarlyModule {}
+    const useFactory = () => called.opened.then(() => options);
+    const lockModule = DistributedLockModule.forRootAsync({
+      imports: [StockModule],
+      inject: [Stock],
+      useFactory,
+    });
+    expect((await compile(lockModule, EarlyModule)).get('early')).toBe('ran');
+  });
+
   it('takes the store from DISTRIBUTED_LOCK_URL, and does not start without one', async () => {
     onTestFinished(() => void vi.unstubAllEnvs());
     vi.stubEnv('DISTRIBUTED_LOCK_URL', undefined);
