@@ -2,7 +2,7 @@ import { startRedisServer } from '../../test/servers/redis.js';
 import { deployment } from '../../test/servers/server-process.js';
 import { ours } from '../contenders/ours.js';
 import { redlock } from '../contenders/redis-peers.js';
-import type { Suite } from '../suite.js';
+import { isContended, type Suite } from '../suite.js';
 import { HEADLINE, wide } from '../workloads.js';
 
 export default {
@@ -17,7 +17,8 @@ export default {
       const { RedisQuorumStore } = await import('nestjs-distributed-lock/redis');
       return new RedisQuorumStore({ urls: urls.split(' ') });
     }),
-    { ...redlock, runs: () => true },
+    // It keeps a split vote's keys while it retries, so on a hot key it stalls until they expire.
+    { ...redlock, runs: (workload) => !isContended(workload) },
   ],
   rows: HEADLINE.map(wide),
 } satisfies Suite;
