@@ -22,10 +22,10 @@ if command == 'send' then fields, ids, actions = unpack(cjson.decode(ARGV[3])) e
 local stored = redis.call('HMGET', hash, unpack(fields))
 
 -- The state. An epoch lasts for as long as no ticket can have been lost.
-local STATE = '<ssddddd'
-local epoch, server, epochStart, lastToken, pausedUntil, horizon, fence = '', false, 0, 0, 0, 0, 0
+local STATE = '<ssdddddd'
+local epoch, server, term, epochStart, lastToken, pausedUntil, horizon, fence = '', false, 0, 0, 0, 0, 0, 0
 if stored[1] then
-  epoch, server, epochStart, lastToken, pausedUntil, horizon, fence = unpackFrom(STATE, stored[1])
+  epoch, server, term, epochStart, lastToken, pausedUntil, horizon, fence = unpackFrom(STATE, stored[1])
 end
 if command ~= 'greet' and (not server or epoch ~= knownEpoch) then return redis.error_reply('NEWEPOCH greet again') end
 
@@ -82,7 +82,7 @@ local function save(queues, channelPrefix)
   end
   if empty[1] then redis.call('HDEL', hash, unpack(empty)) end
   if length > 2 or not empty[1] then
-    filled[2] = pack(STATE, epoch, server, epochStart, lastToken, pausedUntil, horizon, fence)
+    filled[2] = pack(STATE, epoch, server, term, epochStart, lastToken, pausedUntil, horizon, fence)
     if type(redis.pcall('HSET', hash, unpack(filled))) == 'table' then
       -- A server that is out of memory lets a script finish once it has written, and deleting a
       -- field that no key can be counts as that. Otherwise no holder could renew.
@@ -155,22 +155,26 @@ if command == 'send' then
   return answers
 end
 
--- Starts a new epoch if this is another server or the hash is new, and returns the epoch. A caller
--- that knew another one may hold locks that are lost here, so grants pause until those run out.
+-- Starts a new epoch if the hash is new or may have missed writes, and returns the epoch. Locks of
+-- an earlier one may be held yet unknown here, so grants pause until those have run out.
 if command == 'greet' then
-  local ttl, longestTtl, tokenSeen = tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6])
-  local moved = server and server ~= ARGV[3]
-  if server ~= ARGV[3] then
-    epoch, server, epochStart = string.format('%.8s%.0f', ARGV[3], micros), ARGV[3], now
+  local caller = cjson.decode(ARGV[3])
+  -- It is on another server, or on one that was master before and is again.
+  local stale = server and (server ~= caller.server or term < caller.term
+    or (epoch ~= knownEpoch and epochStart < caller.epochStart))
+  if stale or not server then
+    server, term, epochStart = caller.server, caller.term, math.max(now, caller.epochStart + 1)
+    epoch = string.format('%.8s%.0f', server, micros)
   end
-  if moved or (knownEpoch ~= '' and knownEpoch ~= epoch) then
-    pausedUntil = math.max(pausedUntil, epochStart + math.max(ttl, longestTtl, horizon - now))
-    lastToken, fence = math.max(lastToken, tokenSeen), math.max(fence, tokenSeen)
+  if stale or (knownEpoch ~= '' and knownEpoch ~= epoch) then
+    local longestTtl = math.max(caller.ttl, caller.longestTtl, horizon - now)
+    pausedUntil = math.max(pausedUntil, math.min(now, epochStart) + longestTtl)
+    lastToken, fence = math.max(lastToken, caller.lastToken), math.max(fence, caller.lastToken)
   end
   -- Instances learn the longest lease in use from the horizon, while it is still there to read.
-  horizon = math.max(horizon, now + ttl)
+  horizon = math.max(horizon, now + caller.ttl)
   save({})
-  return { epoch, horizon - now, math.max(lastToken, fence) }
+  return { epoch, epochStart, horizon - now, math.max(lastToken, fence) }
 end
 
 if command == 'revoke' then

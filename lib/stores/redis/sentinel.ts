@@ -43,6 +43,10 @@ export class SentinelTopology implements Topology {
     );
   }
 
+  get term(): number | undefined {
+    return this.latest?.version;
+  }
+
   async locate(): Promise<Address> {
     const opinions = this.sentinels.map((sentinel) => sentinel.ask());
     // Take the first answer, but give the others a moment to know better.
@@ -146,7 +150,9 @@ class Sentinel {
       const field = (wanted: string): string => reply[reply.indexOf(wanted, 2) + 1]!;
       this.opinion = {
         master: translate({ host: field('ip'), port: Number(field('port')) }, natMap),
-        version: Number(field('config-epoch')),
+        // The sentinel that runs a failover shows the new number beside the old address.
+        version:
+          Number(field('config-epoch')) - Number(/failover_in_progress/.test(field('flags'))),
         replicas: Number(field('num-slaves')),
         informed,
         failingOver: /failover_in_progress|s_down/.test(field('flags')),

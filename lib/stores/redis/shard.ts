@@ -6,6 +6,7 @@ import type { Server } from './server.js';
 import type { ServerPool } from './server-pool.js';
 
 type Argument = string | number;
+type Greeting = [epoch: string, epochStart: number, longestTtl: number, lastToken: number];
 
 /** The way to a shard's hash. */
 interface Route {
@@ -25,7 +26,10 @@ export class Shard {
   epoch = '';
   /** The largest token seen, for a server that has lost its own count. */
   lastToken = 0;
+  private epochStart = 0;
   private longestTtl = 0;
+  /** The topology's term at the last greeting. */
+  private term = 0;
   private route: Route | undefined;
   private greeting: Promise<Route> | undefined;
 
@@ -52,6 +56,8 @@ export class Shard {
       const replicas = confirm ? server.replicas : 0;
       if (vouching) await vouching;
       try {
+        if (this.term !== (this.pool.topology.term ?? 0))
+          throw new Error('NEWEPOCH after a failover');
         const answer = this.evaluate(route, [command, this.epoch, ...args], false);
         return (await (replicas > 0
           ? this.replicated(answer, server, replicas)
@@ -75,20 +81,26 @@ export class Shard {
       : { server: await this.pool.reach(), asking: false };
     for (let tries = 1; ; tries++) {
       const { server } = route;
-      const args = [
-        'greet',
-        this.epoch,
-        server.id,
-        this.context.ttl,
-        this.longestTtl,
-        this.lastToken,
-      ];
+      const { term = 0 } = this.pool.topology;
+      const { epochStart, longestTtl, lastToken, context } = this;
+      const known = {
+        server: server.id,
+        ttl: context.ttl,
+        term,
+        epochStart,
+        longestTtl,
+        lastToken,
+      };
       try {
-        const answer = await this.evaluate(route, args, true);
-        const [epoch, longestTtl, lastToken] = answer as [string, number, number];
-        this.epoch = epoch;
-        this.longestTtl = longestTtl;
-        this.lastToken = Math.max(this.lastToken, lastToken);
+        const answer = await this.evaluate(
+          route,
+          ['greet', this.epoch, JSON.stringify(known)],
+          true,
+        );
+        const greeting = answer as Greeting;
+        [this.epoch, this.epochStart, this.longestTtl] = greeting;
+        this.lastToken = Math.max(this.lastToken, greeting[3]);
+        this.term = term;
         return (this.route = route);
       } catch (error) {
         const [, kind, host, port] = REDIRECTION.exec(messageOf(error)) ?? [];

@@ -7,6 +7,8 @@ import type { Server } from './server.js';
 export interface Topology {
   /** The ends of the names of the hashes that keys are spread over. Part of the stored format. */
   readonly shards: readonly string[];
+  /** Counts failovers, where the topology knows of them. */
+  readonly term?: number | undefined;
   /** Where to connect, for lack of a working link or a redirection. */
   locate(): Promise<Address>;
   /** Throws if a server that was just reached cannot keep the locks. */

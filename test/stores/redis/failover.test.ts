@@ -51,6 +51,28 @@ describe('Sentinel', () => {
     });
   });
 
+  it('has one holder when an old master is chosen again before it has stepped down', async () => {
+    const ttl = 3000;
+    const { url, nodes, a } = await deploy(startSentinel(1), ttl);
+    const [first, second, ...sentinels] = nodes;
+    const named = (node: ServerProcess) =>
+      waitFor('the sentinels name the master', async () => {
+        const views = sentinels.map((sentinel) => redisCommand(sentinel, 'INFO', 'sentinel'));
+        return (await Promise.all(views)).every((view) => String(view).includes(`:${node.port},`));
+      });
+    await redisCommand(first, 'ACL', 'SETUSER', 'default', '-replicaof', '-slaveof');
+    await failOver(sentinels[0]);
+    await named(second);
+    const lock = await a.acquire('k');
+
+    // Cut off from here on, the holder cannot find out that its ticket is gone.
+    a['keeper'].link.connection.send = () => new Promise(() => {});
+    await failOver(sentinels[0]);
+    await named(first);
+    const b = await open(url, ttl);
+    expect(await b.withLock('k', () => lock.held)).toBe(false);
+  });
+
   it('stops trusting an old master when the sentinels are out of reach', async () => {
     const { nodes, b } = await deploy(startSentinel(1));
     const [master, replica, ...sentinels] = nodes;

@@ -99,6 +99,18 @@ describe('one Redis', () => {
     expect(await (await open(url)).withLock('k', () => lock.held)).toBe(false);
   });
 
+  it('has one holder when the address leads to another server and back', async () => {
+    const [{ nodes }, other] = [await deploy(startRedis()), await deploy(startRedis())];
+    const [toA, toB] = [await proxyTo(nodes[0]), await proxyTo(nodes[0])];
+    const [a, b] = [await open(urlOf(toA)), await open(urlOf(toB))];
+    for (const proxy of [toA, toB]) Object.assign(proxy, { target: other.nodes[0].port }).cut();
+    await b.withLock('k', () => {});
+    await expectOneHolderAcross(a, b, async () => {
+      toA.silence();
+      Object.assign(toB, { target: nodes[0].port }).cut();
+    });
+  });
+
   it('pauses for the longest lease in use, and calls that an outage', async () => {
     const { nodes, url } = await deploy(startRedis(), 300);
     const proxy = await proxyTo(nodes[0]);
