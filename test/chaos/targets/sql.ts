@@ -9,7 +9,9 @@ export async function mariadb(): Promise<Target> {
 }
 
 export async function postgres(): Promise<Target> {
-  return database(await startPostgres(), postgresQuery, 'SIGINT');
+  // A shutdown waits this long for a client that went silent before it had logged in.
+  const deployment = await startPostgres(['authentication_timeout=2s']);
+  return database(deployment, postgresQuery, 'SIGINT');
 }
 
 /** `shutdown` is the signal for a clean stop that does not wait for clients. */

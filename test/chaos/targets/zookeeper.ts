@@ -1,6 +1,7 @@
 import { promisify } from 'node:util';
 import zookeeper from 'node-zookeeper-client';
 import { within } from '../../../lib/core/time.js';
+import type { ServerProcess } from '../../servers/server-process.js';
 import { modeOf, startZooKeeperEnsemble } from '../../servers/zookeeper.js';
 import { FaultyProxy } from '../../support/proxy.js';
 import { aFailover, aWhile, freezing, killing, onServer } from '../faults.js';
@@ -17,14 +18,14 @@ export async function ensemble(): Promise<Target> {
       return link.port;
     },
   });
-  const { nodes, url } = deployment;
+  const { nodes } = deployment;
 
   const inMode = (mode: string) => async (random: Random) => {
     const modes = await Promise.all(nodes.map(modeOf));
     return random.pick(nodes.filter((_, index) => modes[index] === mode));
   };
   /** Cuts a server off from its peers, while its clients still reach it. */
-  const isolating = (server: (typeof nodes)[number], random: Random) =>
+  const isolating = (server: ServerProcess, random: Random) =>
     timed(`:${server.port}`, async () => {
       const own = peerLinks.filter(({ ends }) => ends.includes(nodes.indexOf(server)));
       for (const { link } of own) link.silence();
@@ -43,15 +44,22 @@ export async function ensemble(): Promise<Target> {
       'follower-freeze': onServer(inMode('follower'), freezing(aWhile)),
       'follower-isolate': onServer(inMode('follower'), isolating),
     },
-    async leftovers() {
-      const client = zookeeper.createClient(url.replace('zookeeper://', ''));
-      const children = promisify<string, string[]>(client.getChildren.bind(client) as never);
-      client.connect();
-      return within(5000, children('/lock')).finally(() => client.close());
-    },
+    leftovers: async () => (await Promise.all(nodes.map(keysOn))).flat(),
     async stop() {
       await deployment.stop();
       await Promise.all(peerLinks.map(({ link }) => link.stop()));
     },
   };
+}
+
+/** Each key that one server has a parent for, with its tickets. */
+async function keysOn({ port }: ServerProcess): Promise<string[]> {
+  const client = zookeeper.createClient(`127.0.0.1:${port}`);
+  const children = promisify<string, string[]>(client.getChildren.bind(client) as never);
+  const describe = async (key: string) => {
+    return `:${port} ${key} [${(await children(`/lock/${key}`)).join(', ')}]`;
+  };
+  client.connect();
+  const keys = children('/lock').then((names) => Promise.all(names.map(describe)));
+  return within(5000, keys).finally(() => client.close());
 }
