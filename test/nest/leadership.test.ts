@@ -265,6 +265,7 @@ describe('@LeaderOnly', () => {
     await entered.opened;
     const closed = a.close();
     await once(a.locks.leaderLock('jobs')!.signal, 'abort');
+    await sleep(30);
     expect([await a.jobs.run(), await b.jobs.run()]).toEqual([undefined, undefined]);
     finish.open();
     expect(await job).toBe('done');
