@@ -1,10 +1,11 @@
+import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { createPool } from 'mysql2';
 import { describe, expect, it, onTestFinished } from 'vitest';
 import { LockStoreError } from '../../../lib/core/errors.js';
 import { MySqlStore } from '../../../lib/stores/sql/mysql.js';
 import { mariaDbQuery, startMariaDb } from '../../servers/mariadb.js';
-import { ServerProcess } from '../../servers/server-process.js';
+import { freePort, ServerProcess } from '../../servers/server-process.js';
 import { openInstance } from '../../support/instance.js';
 import { faultCases } from './fault-cases.js';
 import { setupCases } from './setup-cases.js';
@@ -82,6 +83,13 @@ it('takes a pool from the callback interface of mysql2 too', async () => {
   onTestFinished(() => pool.end());
   const locks = await openInstance(new MySqlStore({ pool }));
   expect(await locks.withLock('k', (lock) => lock.held)).toBe(true);
+});
+
+it('connects through a Unix socket', async () => {
+  const socket = join(server.nodes[0].spec.directory, 'data', 'server.sock');
+  const url = `mysql://root@localhost:${await freePort()}/locks?socket=${socket}`;
+  const locks = await openInstance(new MySqlStore({ url }));
+  await expect(locks.ping()).resolves.toBeUndefined();
 });
 
 it("takes a tick's keys in one statement, frees them in one, and polls them in one", async () => {
