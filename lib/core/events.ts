@@ -7,22 +7,48 @@ export interface LockCallEvent {
   readonly keys: readonly string[];
   /** The key template of `@Locked`, or the call's `label` option. */
   readonly label: string | undefined;
+  /** The call's `mode`, or `'semaphore'` if it has a `limit`. */
   readonly mode: 'exclusive' | 'shared' | 'semaphore';
 }
 
 /** Something that happened to a lock or to the store. Times are milliseconds. */
 export type LockEvent =
-  | (LockCallEvent & { readonly type: 'acquired'; readonly waitTime: number })
-  | (LockCallEvent & { readonly type: 'busy'; readonly waitTime: number })
-  /** Follows every `acquired`, also after `lost`. */
-  | (LockCallEvent & { readonly type: 'released'; readonly holdTime: number })
   | (LockCallEvent & {
-      readonly type: 'lost';
+      /** A call got all of its keys. */
+      readonly type: 'acquired';
+      /** How long the call waited. */
+      readonly waitTime: number;
+    })
+  | (LockCallEvent & {
+      /** Others held a key for the whole wait. */
+      readonly type: 'busy';
+      /** How long the call waited. */
+      readonly waitTime: number;
+    })
+  | (LockCallEvent & {
+      /** Follows every `acquired`, also after `lost`. */
+      readonly type: 'released';
+      /** The time since the grant. */
       readonly holdTime: number;
+    })
+  | (LockCallEvent & {
+      /** The lock was lost, and its signal has aborted. */
+      readonly type: 'lost';
+      /** The time since the grant. */
+      readonly holdTime: number;
+      /** Why it was lost. */
       readonly reason: LossReason;
     })
-  | { readonly type: 'store-down'; readonly error: LockStoreError }
-  | { readonly type: 'store-up' };
+  | {
+      /** Requests to the store have begun to fail. */
+      readonly type: 'store-down';
+      /** The first failure. */
+      readonly error: LockStoreError;
+    }
+  | {
+      /** The store answers again. */
+      readonly type: 'store-up';
+    };
 
 /** Receives events. While `observed` is false, `acquired` and `released` are not even built. */
 export interface EventSink {

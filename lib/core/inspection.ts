@@ -6,7 +6,9 @@ import { processOf } from './ticket-id.js';
 
 /** Who holds a key and who waits for it. A process's callers share a ticket where they can. */
 export interface LockInfo {
+  /** The key, without the namespace. */
   readonly key: string;
+  /** Empty when nobody holds the key. */
   readonly holders: TicketInfo[];
   /** In the order they will be served. */
   readonly waiters: TicketInfo[];
@@ -16,7 +18,9 @@ export interface LockInfo {
 export interface TicketInfo {
   /** Absent when another library, such as Curator, made the ticket. */
   readonly host?: string;
+  /** The process id on `host`, and absent along with it. */
   readonly pid?: number;
+  /** The kind of lock that it holds or waits for. */
   readonly mode: 'exclusive' | 'shared' | 'semaphore';
   /** A semaphore's size. */
   readonly limit?: number;

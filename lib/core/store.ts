@@ -61,6 +61,7 @@ export interface StoreConnection {
 export interface Ticket {
   /** Unique, and made of at most 110 ASCII letters, digits and `_-.`. */
   readonly id: string;
+  /** Any well-formed string of 1 to 1,024 UTF-8 bytes, to be compared exactly. */
   readonly key: string;
   /** 1 is exclusive, `Infinity` is shared, and anything between is a semaphore. */
   readonly limit: number;
@@ -74,6 +75,7 @@ export interface TicketRequest {
    * - `remove`: take it out, and notify the owners of the tickets that this grants.
    */
   readonly action: 'queue' | 'renew' | 'remove';
+  /** The ticket to act on. */
   readonly ticket: Ticket;
 }
 
@@ -82,33 +84,57 @@ export interface TicketRequest {
  * the ticket will outlive the moment of sending by a whole `ttl`.
  */
 export type TicketStatus =
-  /** `token` is an integer below 2^53, fixed for the ticket, above that of every earlier grant. */
-  | { readonly state: 'granted'; readonly token: number }
-  /** Behind other tickets. */
-  | { readonly state: 'waiting' }
-  /** Queued, but the store grants nothing for now, as it may have lost tickets. */
-  | { readonly state: 'paused' }
-  /** Released by force. It keeps its place until it is removed or its lease ends. */
-  | { readonly state: 'revoked' }
-  /** In answer to `remove`: it is out now. */
-  | { readonly state: 'removed' }
-  /** It was not there. A store that cannot tell, in answer to `remove`, says `removed`. */
-  | { readonly state: 'gone' }
-  /** This request failed while others in its batch may not have. */
-  | { readonly state: 'failed'; readonly error: unknown };
+  | {
+      /** It holds the key. */
+      readonly state: 'granted';
+      /** An integer below 2^53, fixed for the ticket, above that of every earlier grant. */
+      readonly token: number;
+    }
+  | {
+      /** Behind other tickets. */
+      readonly state: 'waiting';
+    }
+  | {
+      /** Queued, but the store grants nothing for now, as it may have lost tickets. */
+      readonly state: 'paused';
+    }
+  | {
+      /** Released by force. It keeps its place until it is removed or its lease ends. */
+      readonly state: 'revoked';
+    }
+  | {
+      /** In answer to `remove`: it is out now. */
+      readonly state: 'removed';
+    }
+  | {
+      /** It was not there. A store that cannot tell, in answer to `remove`, says `removed`. */
+      readonly state: 'gone';
+    }
+  | {
+      /** This request failed while others in its batch may not have. */
+      readonly state: 'failed';
+      /** What `send` would have rejected with. */
+      readonly error: unknown;
+    };
 
 /** A ticket as `inspect` and `list` report it. */
 export interface TicketRecord {
+  /** The `id` that it was queued with. */
   readonly id: string;
+  /** The `limit` that it was queued with. */
   readonly limit: number;
+  /** The token of its `granted` status. */
   readonly token: number;
   /** When it was granted or, failing that, queued: milliseconds since 1970 on the store's clock. */
   readonly since: number;
+  /** Both `granted` and `revoked` tickets count as holders. */
   readonly state: 'waiting' | 'granted' | 'revoked';
 }
 
 /** A key and its queue. */
 export interface KeyRecord {
+  /** The key, without the namespace. */
   readonly key: string;
+  /** Its live tickets, in order. */
   readonly tickets: TicketRecord[];
 }

@@ -14,15 +14,19 @@ export interface DistributedLockOptions extends LockerOptions {
 
 /** A provider that makes the options, for `useClass` and `useExisting`. */
 export interface DistributedLockOptionsFactory {
+  /** Called once, at start-up. */
   createDistributedLockOptions(): DistributedLockOptions | Promise<DistributedLockOptions>;
 }
 
 /** Options for `DistributedLockModule.forRootAsync`. Give one of the three `use…` properties. */
 export interface DistributedLockAsyncOptions extends Pick<ModuleMetadata, 'imports'> {
+  /** Returns the options, or a promise of them. */
   useFactory?: FactoryProvider<DistributedLockOptions>['useFactory'];
   /** The providers that `useFactory` takes. */
   inject?: FactoryProvider['inject'];
+  /** A factory class for this module to instantiate. */
   useClass?: Type<DistributedLockOptionsFactory>;
+  /** A factory that one of `imports` exports. */
   useExisting?: Type<DistributedLockOptionsFactory>;
 }
 

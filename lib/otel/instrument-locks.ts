@@ -13,7 +13,9 @@ import type { LockService } from '../nest/lock.service.js';
 
 /** Where spans and metrics go. Each defaults to the provider that is registered globally. */
 export interface LockTelemetryOptions {
+  /** Receives the spans. */
   tracerProvider?: TracerProvider | undefined;
+  /** Receives the metrics. */
   meterProvider?: MeterProvider | undefined;
 }
 

@@ -5,7 +5,9 @@ import { type RedisSettings, settingsFromClient, settingsFromUrl } from './setti
 
 /** An ioredis 5 or 6 `Redis` or `Cluster`. Only its settings are read. */
 export interface RedisClient {
+  /** The settings that the client was made with. */
   readonly options: object;
+  /** Whether it is a `Cluster`. */
   readonly isCluster: boolean;
 }
 
