@@ -3,8 +3,8 @@ import type { Library } from '../suite.js';
 const TTL = 10_000;
 /** Connections in each process. */
 const POOL = 10;
-/** Milliseconds between verrou's tries: its default. Shorter pauses lower its rate. */
-const RETRY = 250;
+/** Milliseconds between verrou's tries. At 10, its waiters' queries crowd out the holder's. */
+const RETRY = 50;
 
 /** verrou's knex store, on one of knex's drivers. */
 export function verrou(client: 'mysql2' | 'pg'): Library {

@@ -116,43 +116,15 @@ export class MySqlSession implements Session {
     return rows.map(toRow);
   }
 
-  /** One round trip: a statement for each kind of change, and then a look at what they left. */
   async write(changes: readonly Change[]): Promise<Outcome[]> {
-    const inserts = changes.filter(({ expected }) => expected === 0);
-    const updates = changes.filter(({ expected, queue }) => expected !== 0 && queue !== '');
-    const deletes = changes.filter(({ queue }) => queue === '');
-    const kept = [...inserts, ...updates].map(({ name }) => name);
-    const statements = [
-      deletes.length > 0 && this.delete(deletes),
-      updates.length > 0 && this.update(updates),
-      inserts.length > 0 && this.insert(inserts),
-      kept.length > 0 && this.select(kept),
-    ].filter((statement) => statement !== false);
-
-    let results: unknown[];
     try {
-      results = await this.run(...statements);
+      const sole = changes.length === 1 ? changes[0] : undefined;
+      return sole?.expected === 0 ? [await this.insertOne(sole)] : await this.writeAll(changes);
     } catch (error) {
       if (!hasCode(error, 'ER_LOCK_DEADLOCK', 'ER_CHECKREAD')) throw error;
       // The statements before the one that failed have committed.
       return changes.map(() => ({ maybeSaved: changes.length > 1, row: undefined }));
     }
-    const count = (): number => (results.shift() as mysql.ResultSetHeader).affectedRows;
-    const deleted = deletes.length > 0 ? count() : 0;
-    const updated = updates.length > 0 ? count() : 0;
-    const rows = kept.length > 0 ? (results.at(-1) as Columns[]).map(toRow) : [];
-    const found = new Map(rows.map((row) => [row.name, row]));
-
-    return changes.map(({ name, expected, queue }) => {
-      if (queue !== '') {
-        return {
-          maybeSaved: expected === 0 || updated > 0,
-          row: found.get(name) ?? absentRow(name),
-        };
-      }
-      const row = deleted === deletes.length ? absentRow(name) : undefined;
-      return { maybeSaved: deleted > 0, row };
-    });
   }
 
   close(): void {
@@ -189,6 +161,44 @@ export class MySqlSession implements Session {
     }
   }
 
+  /** The reply carries the stamp, or 0 if the row is another's, which spares a look at the row. */
+  private async insertOne(change: Change): Promise<Outcome> {
+    const [{ insertId }] = await this.run<[mysql.ResultSetHeader]>(this.insert([change]));
+    const { name, version, queue } = change;
+    const stamp = Number(insertId);
+    const row = stamp === 0 ? undefined : { name, version, stamp, queue, now: stamp };
+    return { maybeSaved: true, row };
+  }
+
+  /** One round trip: a statement for each kind of change, and then a look at what they left. */
+  private async writeAll(changes: readonly Change[]): Promise<Outcome[]> {
+    const inserts = changes.filter(({ expected }) => expected === 0);
+    const updates = changes.filter(({ expected, queue }) => expected !== 0 && queue !== '');
+    const deletes = changes.filter(({ queue }) => queue === '');
+    const kept = [...inserts, ...updates].map(({ name }) => name);
+    const statements = [
+      deletes.length > 0 && this.delete(deletes),
+      updates.length > 0 && this.update(updates),
+      inserts.length > 0 && this.insert(inserts),
+      kept.length > 0 && this.select(kept),
+    ].filter((statement) => statement !== false);
+
+    const results = await this.run(...statements);
+    const count = (): number => (results.shift() as mysql.ResultSetHeader).affectedRows;
+    const deleted = deletes.length > 0 ? count() : 0;
+    const updated = updates.length > 0 ? count() : 0;
+    const rows = kept.length > 0 ? (results.at(-1) as Columns[]).map(toRow) : [];
+    const found = new Map(rows.map((row) => [row.name, row]));
+
+    return changes.map(({ name, expected, queue }) => {
+      if (queue === '') {
+        const row = deleted === deletes.length ? absentRow(name) : undefined;
+        return { maybeSaved: deleted > 0, row };
+      }
+      return { maybeSaved: expected === 0 || updated > 0, row: found.get(name) ?? absentRow(name) };
+    });
+  }
+
   /**
    * Lists each row twice. The first inserts it and the second stamps it, so the clock is read when
    * the row is already ours. Any earlier, and a whole grant and release could still come between,
@@ -204,7 +214,7 @@ export class MySqlSession implements Session {
     });
     return [
       `INSERT INTO ${this.table} (name, version, stamp, queue) VALUES ?
-       ON DUPLICATE KEY UPDATE stamp = IF(stamp = 0, ${CLOCK}, stamp)`,
+       ON DUPLICATE KEY UPDATE stamp = stamp + LAST_INSERT_ID(IF(stamp = 0, ${CLOCK}, 0))`,
       rows,
     ];
   }

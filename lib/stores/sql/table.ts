@@ -70,8 +70,8 @@ export class Table {
   }
 
   /**
-   * Carries out edits of different rows, all in each statement. An edit is done when a row that
-   * the database returned needs no more of it, so no answer rests on a count of affected rows.
+   * Carries out edits of different rows, all in each statement. An edit is done when the row,
+   * as the database confirms it, needs no more of it.
    */
   async edit(edits: readonly Edit[]): Promise<void> {
     const deadline = now() + this.context.timeout;

@@ -64,7 +64,9 @@ const database: Database = {
 
 async function setGlobal(name: string, value: number) {
   await query(`SET GLOBAL ${name} = ${value}`);
-  onTestFinished(async () => void (await query(`SET GLOBAL ${name} = DEFAULT`)));
+  onTestFinished(async () => {
+    await query(`SET GLOBAL ${name} = DEFAULT`);
+  });
 }
 
 async function restartWith(setting: string) {

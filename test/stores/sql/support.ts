@@ -22,7 +22,7 @@ export interface Database {
   /** As the administrator, on a new connection. */
   readonly query: Query;
   /** An application's pool of two connections, with settings that would trip up the store. */
-  createPool(url: string): { pool: unknown; take(): Promise<Connection> };
+  createPool(url: string): { pool: unknown; take: () => Promise<Connection> };
   /** Creates a user who may not create tables. */
   createUser(name: string, password: string): Promise<unknown>;
   /** Makes the insert of a ticket with serial 777 sleep after it has worked out its values. */
