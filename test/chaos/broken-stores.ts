@@ -8,7 +8,7 @@ export const DEFECTS = {
   'no-exclusion': altering(({ state }) => {
     return state === 'waiting' || state === 'granted' ? granted(1) : undefined;
   }),
-  /** Is right until Redis loses its data, and then grants keys that are still held. */
+  /** Is right until Redis loses its data, and then grants every ticket that it should pause. */
   'no-pause': altering(({ state }) => {
     return state === 'paused' ? granted(Date.now() * 1000) : undefined;
   }),
