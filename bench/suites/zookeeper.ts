@@ -11,7 +11,7 @@ const curator: Program = {
   name: 'Curator',
   role: 'peer',
   runs: fitsProtocol,
-  warmUp: 5,
+  warmUp: 12,
   command: async () =>
     javaProgram(new URL('../contenders/CuratorWorker.java', import.meta.url), JVM),
 };

@@ -31,6 +31,7 @@ const XID = { watchEvent: -1, authentication: -4 };
 const AT = { xid: 4, zxid: 8, code: 16, body: 20 };
 /** After these answers the server does nothing more for this connection. */
 const LINK_ENDING = new Set<number>([
+  Code.unimplemented,
   Code.authFailed,
   Code.authSchemeRequired,
   Code.sessionExpired,
@@ -151,6 +152,14 @@ export class Link {
   async unwatch(path: string): Promise<void> {
     const { DeleteRequest } = this.options.driver.jute.protocol;
     await this.request(OpCode.removeWatches, new DeleteRequest(path, DATA_WATCHES));
+  }
+
+  /** The paths of the session's nodes. The reply is a list of children without its stat. */
+  async ephemerals(prefix: string): Promise<string[]> {
+    const { GetACLRequest, GetChildren2Response } = this.options.driver.jute.protocol;
+    const reply = await this.request(OpCode.getEphemerals, new GetACLRequest(prefix));
+    const padded = Buffer.concat([reply], reply.length + STAT_BYTES);
+    return decode(padded, prefix, new GetChildren2Response())?.children ?? [];
   }
 
   async acl(path: string): Promise<Acl[] | undefined> {

@@ -13,6 +13,7 @@ export const OpCode = {
   multi: 14,
   createWithStat: 15,
   removeWatches: 18,
+  getEphemerals: 103,
   error: -1,
   closeSession: -11,
 } as const;
@@ -90,6 +91,8 @@ export function refusal(code: number, path: string): Error {
       return new LockConfigError(
         `ZooKeeper denies access at ${quote(path)}: the user or password is wrong or missing. Give the URL those that own the node, as in zookeeper://user:password@host:2181.`,
       );
+    case Code.unimplemented:
+      return new LockConfigError('This ZooKeeper server is too old. Use version 3.6 or later.');
     case Code.authFailed:
     case Code.authSchemeRequired:
       return new LockConfigError(

@@ -1,3 +1,4 @@
+import { posix } from 'node:path';
 import type { TicketRequest, TicketStatus } from '../../core/store.js';
 import type { Batch } from './batch.js';
 import type { Link } from './link.js';
@@ -34,6 +35,12 @@ export class Recipe {
       }
     }
     return node.status;
+  }
+
+  /** Deletes a node that no ticket stands for. */
+  async discard(link: Link, path: string): Promise<void> {
+    await link.transact([remove(path)]);
+    await this.removeIfEmpty(link, posix.dirname(path));
   }
 
   /** The server removes only a container that has had a child, so the two are made together. */

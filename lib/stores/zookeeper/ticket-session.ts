@@ -1,5 +1,7 @@
+import { posix } from 'node:path';
 import type { StoreContext, TicketRequest, TicketStatus } from '../../core/store.js';
 import { Batch } from './batch.js';
+import { parseName } from './layout.js';
 import type { Link } from './link.js';
 import { prepareNamespace } from './namespace.js';
 import { Recipe } from './recipe.js';
@@ -69,6 +71,8 @@ export class TicketSession implements SessionObserver {
 
   connected(link: Link): void {
     this.room.connected(link);
+    // If the link fails, the next one sweeps.
+    this.sweep(link).catch(() => {});
   }
 
   expired(): void {
@@ -78,6 +82,18 @@ export class TicketSession implements SessionObserver {
       this.room.leave(node);
       if (existed) this.context.notify(node.id, node.status);
     }
+  }
+
+  /**
+   * An election can bring back nodes whose deletion the server had confirmed. They belong to this
+   * session, so they would block their keys for as long as it lives.
+   */
+  private async sweep(link: Link): Promise<void> {
+    const strays = (await link.ephemerals(this.options.layout.root)).filter((path) => {
+      const entry = parseName(posix.basename(path));
+      return entry && !this.nodes.has(entry.id);
+    });
+    await Promise.all(strays.map((path) => this.recipe.discard(link, path)));
   }
 
   private prepare(link: Link): Promise<void> {

@@ -30,7 +30,7 @@ const storeOptions = v.strictObject({
 });
 
 /**
- * Keeps locks in ZooKeeper 3.5 or later, as ephemeral sequential nodes under `/<namespace>/<key>`.
+ * Keeps locks in ZooKeeper 3.6 or later, as ephemeral sequential nodes under `/<namespace>/<key>`.
  * It needs the package `node-zookeeper-client`.
  *
  * @example

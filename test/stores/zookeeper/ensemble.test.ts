@@ -94,8 +94,9 @@ it('tells a holder whose follower has lost its quorum before the next one enters
 
 it('keeps the lease that it promises after a stall, though the follower reports no more', async () => {
   const { leader, follower, isolate } = await roles();
+  const proxy = await zk.proxy(follower);
   const [client, b] = [
-    await zk.raw({ ttl: TTL }, urlOf(follower)),
+    await zk.raw({ ttl: TTL }, urlOf(proxy)),
     await zk.instance({}, urlOf(leader)),
   ];
   const lease = client.connection.ttl!;
@@ -104,7 +105,10 @@ it('keeps the lease that it promises after a stall, though the follower reports 
   const next = b.withLock('k', () => performance.now());
   await untilWaiting(b, 'k', 1);
 
+  // The stall holds up the leader's questions too. They have to be answered before the renewal.
+  proxy.delay = 60;
   stall(TTL * 0.85);
+  setTimeout(() => proxy.heal(), 30);
   const sentAt = performance.now();
   const { state } = await client.send('renew');
   isolate();

@@ -1,7 +1,8 @@
 import { once } from 'node:events';
-import { setTimeout as sleep } from 'node:timers/promises';
+import { setImmediate as tick, setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it } from 'vitest';
-import { remove } from '../../../lib/stores/zookeeper/protocol.js';
+import type { Link } from '../../../lib/stores/zookeeper/link.js';
+import { create, remove } from '../../../lib/stores/zookeeper/protocol.js';
 import { untilWaiting } from '../../../lib/testing/contract-fixture.js';
 import { startZooKeeper } from '../../servers/zookeeper.js';
 import { openLink, stall, urlOf, useZooKeeper } from './fixture.js';
@@ -9,6 +10,24 @@ import { openLink, stall, urlOf, useZooKeeper } from './fixture.js';
 const zk = useZooKeeper(startZooKeeper);
 
 const namesTicket = (bytes: Buffer) => bytes.includes('-lock-');
+
+/** A proxy for one client, and a way to act in that client's session behind its back. */
+async function overhearSession() {
+  const proxy = await zk.proxy();
+  let handshake: Buffer;
+  proxy.filter = (bytes, direction) => {
+    if (direction === 'reply') handshake ??= bytes;
+    return true;
+  };
+  const takeOver = async (act: (link: Link) => Promise<unknown>) => {
+    proxy.silence();
+    const [sessionId, sessionPassword] = [handshake.subarray(12, 20), handshake.subarray(24, 40)];
+    await act(await openLink(zk.server, { session: { sessionId, sessionPassword } }));
+    proxy.heal();
+    proxy.cut();
+  };
+  return { proxy, takeOver };
+}
 
 describe('lost messages', () => {
   it.each(['free', 'busy'])('makes one node when the reply for a %s key is lost', async (kind) => {
@@ -57,11 +76,14 @@ describe('lost messages', () => {
   it('does not let a removal overtake a create that the core gave up on', async () => {
     const [proxy, outsider] = [await zk.proxy(), await zk.outsider()];
     const client = await zk.raw({}, urlOf(proxy));
+    // On a busy key the create that counts comes a round trip later.
+    await (await zk.raw()).send('queue');
     proxy.delay = 50;
     const creating = client.send('queue');
+    await tick();
     await expect.poll(async () => (await client.send('remove')).state).not.toBe('failed');
     await creating;
-    expect(await outsider.children(`${zk.root}/k`)).toEqual([]);
+    expect(await outsider.children(`${zk.root}/k`)).toHaveLength(1);
   });
 });
 
@@ -121,24 +143,12 @@ describe('sessions', () => {
   });
 
   it('reports its tickets gone once the session has ended, and never revives them', async () => {
-    const proxy = await zk.proxy();
-    let handshake: Buffer | undefined;
-    proxy.filter = (bytes, direction) => {
-      if (direction === 'reply') handshake ??= bytes;
-      return true;
-    };
+    const { proxy, takeOver } = await overhearSession();
     const notices: string[] = [];
     const client = await zk.raw({ notify: (_, { state }) => notices.push(state) }, urlOf(proxy));
     const first = await client.send('queue');
 
-    proxy.silence();
-    const session = {
-      sessionId: handshake!.subarray(12, 20),
-      sessionPassword: handshake!.subarray(24, 40),
-    };
-    await (await openLink(zk.server, { session })).endSession();
-    proxy.heal();
-    proxy.cut();
+    await takeOver((link) => link.endSession());
 
     await expect.poll(() => notices).toEqual(['gone']);
     expect((await client.send('renew')).state).toBe('gone');
@@ -146,6 +156,19 @@ describe('sessions', () => {
     const second = await client.send('queue');
     expect(second.state).toBe('granted');
     expect(second).not.toEqual(first);
+  });
+
+  it('deletes a node that the server has brought back, and keeps its real tickets', async () => {
+    const [{ proxy, takeOver }, outsider] = [await overhearSession(), await zk.outsider()];
+    const client = await zk.raw({}, urlOf(proxy));
+    const granted = await client.send('queue');
+    await takeOver(async (link) => {
+      const parent = create(`${zk.root}/old`, 'persistent');
+      await link.transact([parent, create(`${parent.path}/ended~1-lock-`, 'ephemeralSequential')]);
+      expect(await outsider.children(parent.path)).toHaveLength(1);
+    });
+    await expect.poll(() => outsider.children(zk.root)).toEqual(['k']);
+    expect(await client.send('renew')).toEqual(granted);
   });
 
   it('never adopts a node of its name that another session owns', async () => {

@@ -149,6 +149,7 @@ it('can be ended in the tick in which it was made', async () => {
 });
 
 it.each([
+  ['is too old', (xid: number) => reply(xid, Code.unimplemented), /3\.6 or later/],
   ['refuses the credentials', (xid: number) => reply(xid, Code.authFailed), /authenticate/],
   [
     'has zxids too large for tokens',
@@ -164,7 +165,9 @@ it.each([
 
 it('lets the process exit when it is closed at once, unanswered, or on a silent link', async () => {
   const silent = await standIn(() => {});
-  const fading = await standIn((to, xid, type) => type === OpCode.multi && agree(to, xid, type));
+  const fading = await standIn(
+    (to, xid, type) => type !== OpCode.closeSession && agree(to, xid, type),
+  );
   const source = new URL('../../../lib/stores/zookeeper/index.ts', import.meta.url);
   const script = `
     const { ZooKeeperStore } = await import(${JSON.stringify(source)});
