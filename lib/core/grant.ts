@@ -20,6 +20,8 @@ export function fencingToken(storeToken: number, caller: number): bigint {
 /** One caller's hold on one key. */
 export class Grant {
   loss: LossReason | undefined;
+  /** Its index among its lender's holders. */
+  place = 0;
   holder: { lose(key: string, reason: LossReason): void } | undefined;
 
   constructor(
@@ -31,6 +33,12 @@ export class Grant {
 
   get token(): bigint {
     return fencingToken(this.storeToken, this.caller);
+  }
+
+  /** Reads the clock, and returns why it is lost if it is. */
+  verify(): LossReason | undefined {
+    this.lender.verify();
+    return this.loss;
   }
 
   lose(reason: LossReason): void {

@@ -3,6 +3,7 @@ import { describeCall, type EventSink, type LockCallEvent } from './events.js';
 import { giveBack, type Grant } from './grant.js';
 import { NestedLane } from './nested-lane.js';
 import type { Terms } from './options.js';
+import { outsideLocks } from './scope.js';
 import { clearTimeout, now, setTimeout } from './time.js';
 
 /** A lock that was granted. */
@@ -45,12 +46,9 @@ export class Handle implements LockHandle {
     /** The application's events, which also tell one application's locks from another's. */
     readonly events: EventSink,
   ) {
-    for (const grant of grants) {
-      grant.holder = this;
-      if (grant.loss) this.lose(grant.key, grant.loss);
-    }
+    for (const grant of grants) grant.holder = this;
     if (terms.maxHold !== Infinity)
-      this.holdTimer = setTimeout(() => this.overstay(), terms.maxHold);
+      this.holdTimer = setTimeout(() => this.overstay(), terms.maxHold).unref();
   }
 
   get held(): boolean {
@@ -94,8 +92,9 @@ export class Handle implements LockHandle {
 
   /** `release`, without a promise where there is nothing to wait for. */
   end(): Promise<unknown> | undefined {
+    if (!this.ended) this.verify();
+    // Checked after that, as a listener that hears of a loss may itself release the lock.
     if (this.ended) return undefined;
-    this.verify();
     this.ended = true;
     // Skip finished calls, or work that starts itself again from inside a lock would keep them all.
     while (this.outer?.ended) this.outer = this.outer.outer;
@@ -123,14 +122,17 @@ export class Handle implements LockHandle {
   verify(): void {
     if (this.givenBack) return;
     if (this.holdTimer && now() - this.grantedAt >= this.terms.maxHold) return this.overstay();
-    for (const grant of this.grants) grant.lender.verify();
+    for (const grant of this.grants) {
+      const loss = grant.verify();
+      if (loss) this.lose(grant.key, loss);
+    }
   }
 
   lose(key: string, reason: LossReason): void {
     if (this.loss) return;
     this.loss = new LockLostError(key, reason);
     for (const lane of this.nested?.values() ?? []) lane.lose(reason);
-    this.controller?.abort(this.loss);
+    outsideLocks(() => this.controller?.abort(this.loss));
     this.events.next({ type: 'lost', reason, ...this.describe() });
   }
 

@@ -25,7 +25,7 @@ export class Lease implements Ticket, Sender {
   /** Why the store cannot say whether it is granted. */
   failure: LockStoreError | undefined;
   /** The callers that rely on it. */
-  holders: Grant[] = [];
+  readonly holders: Grant[] = [];
   validUntil = Infinity;
   /** Once dropped: resolves when its removal is answered, or with the first failure. */
   removal: Promise<LockStoreError | undefined> | undefined;
@@ -56,6 +56,10 @@ export class Lease implements Ticket, Sender {
 
   get pending(): boolean {
     return this.state === 'new' || this.state === 'waiting';
+  }
+
+  get unanswered(): boolean {
+    return this.state === 'new' && !this.failure;
   }
 
   /** When `tend` has to look at it next, at the latest. */
@@ -96,13 +100,15 @@ export class Lease implements Ticket, Sender {
     // The ticket stays until its holders let go or its lease ends, so that they wind down alone.
     if (this.holders.length > 0) this.state = 'lost';
     else this.drop();
+    // All of them first, as one holder's listener may look at another's lock.
+    for (const holder of this.holders) holder.loss ??= reason;
     for (const holder of this.holders.slice()) holder.lose(reason);
     this.observer.leaseChanged();
   }
 
   letGo(holder: Grant): void {
     const last = this.holders.pop()!;
-    if (last !== holder) this.holders[this.holders.indexOf(holder)] = last;
+    if (last !== holder) this.holders[(last.place = holder.place)] = last;
     this.lastHolder = holder;
     if (this.state === 'lost' && this.holders.length === 0) this.drop();
   }

@@ -1,67 +1,98 @@
 import { unwatch, watch } from './abort.js';
 import { LockStoreError } from './errors.js';
 import type { Grant } from './grant.js';
-import { clearTimeout, setTimeout } from './time.js';
+import { clearTimeout, now, setTimeout } from './time.js';
 
 /** What a caller asks of one key. */
 export interface Claim {
   readonly limit: number;
   readonly wait: number;
-  /** How long past `wait` the store may take to say whether the key is busy. */
-  readonly grace: number;
+  /** How long the store can take to answer or fail. */
+  readonly timeout: number;
   readonly signal: AbortSignal | undefined;
   /** Whether the caller runs inside another lock, and so has to finish before shutdown. */
   readonly nested: boolean;
 }
 
+/** Hears how a claim ends, once. It must not call back into the lanes. */
+export interface Claimant {
+  admit(grant: Grant): void;
+  refuse(reason: unknown): void;
+  /** Before either: it may take longer than one round trip. */
+  delay?(): void;
+}
+
+/** How long past its wait a caller gives the store to say whether the key is busy. */
+const GRACE = 1000;
+
 /** A caller in a line. */
 export class Waiter {
   previous: Waiter | undefined;
   next: Waiter | undefined;
+  delayed = false;
+  private readonly joinedAt = now();
   private timer: NodeJS.Timeout | undefined;
+  private gone = false;
 
   constructor(
     readonly claim: Claim,
     private readonly line: Line,
-    private readonly resolve: (grant: Grant) => void,
-    private readonly reject: (reason: unknown) => void,
+    private readonly claimant: Claimant,
   ) {
     if (claim.signal) watch(claim.signal, this);
-    if (claim.wait === 0) this.markOverdue();
-    else if (claim.wait !== Infinity) this.timer = setTimeout(Waiter.expire, claim.wait, this);
+    // Most callers are served by the first answer, and a wait that outlasts it needs no timer yet.
+    if (claim.wait === 0) (line.overdue ??= new Set()).add(this);
+    else if (claim.wait < claim.timeout) this.startTimer();
   }
 
   admit(grant: Grant): void {
-    this.leave();
-    this.resolve(grant);
+    if (this.leave()) this.claimant.admit(grant);
   }
 
   refuse(reason: unknown): void {
-    this.leave();
-    this.reject(reason);
+    if (this.leave()) this.claimant.refuse(reason);
   }
 
   cancel(reason: unknown): void {
+    if (this.gone) return;
     this.refuse(reason);
     this.line.owner.advance();
   }
 
+  delay(): void {
+    this.delayed = true;
+    if (this.claim.wait === 0) return;
+    if (!this.timer) this.startTimer();
+    this.claimant.delay?.();
+  }
+
+  private startTimer(): void {
+    const { wait } = this.claim;
+    if (wait === Infinity) return;
+    // Whole milliseconds, as Node keeps a list of timers for each distinct delay.
+    this.timer = setTimeout(
+      Waiter.expire,
+      Math.max(1, Math.ceil(this.joinedAt + wait - now())),
+      this,
+    );
+  }
+
   private static expire(this: void, waiter: Waiter): void {
-    waiter.markOverdue();
+    (waiter.line.overdue ??= new Set()).add(waiter);
+    waiter.timer = setTimeout(() => {
+      waiter.cancel(
+        new LockStoreError('The lock store is unavailable: it did not answer in time.'),
+      );
+    }, GRACE);
     waiter.line.owner.advance();
   }
 
-  private markOverdue(): void {
-    (this.line.overdue ??= new Set()).add(this);
-    this.timer = setTimeout(() => {
-      this.cancel(new LockStoreError('The lock store is unavailable: it did not answer in time.'));
-    }, this.claim.grace);
-  }
-
-  private leave(): void {
-    clearTimeout(this.timer);
+  private leave(): boolean {
+    if (this.gone) return false;
+    if (this.timer) clearTimeout(this.timer);
     if (this.claim.signal) unwatch(this.claim.signal, this);
     this.line.remove(this);
+    return (this.gone = true);
   }
 }
 
@@ -75,15 +106,14 @@ export class Line {
   /** The owner's `advance` is called whenever a caller joins, gives up or becomes overdue. */
   constructor(readonly owner: { advance(): void }) {}
 
-  join(claim: Claim): Promise<Grant> {
-    return new Promise((resolve, reject) => {
-      const waiter = new Waiter(claim, this, resolve, reject);
-      waiter.previous = this.last;
-      if (this.last) this.last.next = waiter;
-      else this.first = waiter;
-      this.last = waiter;
-      this.owner.advance();
-    });
+  join(claim: Claim, claimant: Claimant): Waiter {
+    const waiter = new Waiter(claim, this, claimant);
+    waiter.previous = this.last;
+    if (this.last) this.last.next = waiter;
+    else this.first = waiter;
+    this.last = waiter;
+    this.owner.advance();
+    return waiter;
   }
 
   remove(waiter: Waiter): void {
@@ -94,6 +124,12 @@ export class Line {
     else if (this.last === waiter) this.last = previous;
     waiter.previous = waiter.next = undefined;
     if (this.overdue?.delete(waiter) && this.overdue.size === 0) this.overdue = undefined;
+  }
+
+  /** Tells the callers who have not heard it yet that they really have to wait. */
+  delay(): void {
+    for (let waiter = this.last; waiter && !waiter.delayed; waiter = waiter.previous)
+      waiter.delay();
   }
 
   /** How many callers in a row, from the front, want the same as the first, counting up to `most`. */

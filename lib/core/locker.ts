@@ -1,4 +1,3 @@
-import { AsyncLocalStorage } from 'node:async_hooks';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { LockBusyError, LockConfigError, LockLostError, LockStoreError } from './errors.js';
 import { describeCall, type EventSink } from './events.js';
@@ -9,7 +8,7 @@ import { type LockKeys, parseKey, parseKeys } from './keys.js';
 import { Lane } from './lane.js';
 import type { Lease } from './lease.js';
 import { LeaseKeeper } from './lease-keeper.js';
-import type { Claim } from './line.js';
+import type { Claim, Claimant, Waiter } from './line.js';
 import {
   lockerOptions,
   type LockerOptions,
@@ -18,19 +17,14 @@ import {
   type Terms,
   termsOf,
 } from './options.js';
-import { claimAll } from './several-keys.js';
+import { outsideLocks, scope } from './scope.js';
+import { claimAll, type Join } from './several-keys.js';
 import type { LockStore, StoreContext } from './store.js';
 import { StoreLink } from './store-link.js';
 import { newOwner } from './ticket-id.js';
 import { now } from './time.js';
 
 const MAX_WAITING = 100_000;
-/** How long past its wait a call gives the store to say whether the key is busy. */
-const GRACE = 1000;
-const NO_EVENTS: EventSink = { observed: false, next() {} };
-
-/** The innermost `withLock` of the running code. */
-const scope = new AsyncLocalStorage<Handle>();
 
 /** All the locks of one application instance on one store. It knows nothing of Nest. */
 export class Locker {
@@ -51,8 +45,14 @@ export class Locker {
   static async open(
     store: LockStore,
     options: LockerOptions = {},
-    events: EventSink = { ...NO_EVENTS },
+    listener?: EventSink,
   ): Promise<Locker> {
+    const events: EventSink = {
+      get observed() {
+        return listener?.observed ?? false;
+      },
+      next: (event) => outsideLocks(() => listener?.next(event)),
+    };
     const { namespace, ttl, shutdownTimeout, ...defaults } = parseOptions(lockerOptions, options);
     let keeper: LeaseKeeper | undefined;
     const context: StoreContext = {
@@ -159,57 +159,46 @@ export class Locker {
     if (this.waiting >= MAX_WAITING) {
       throw new LockStoreError(`This process is at its limit of ${MAX_WAITING} waiting callers.`);
     }
-    const start = this.events.observed ? now() : undefined;
     const outer = this.current();
-    const claiming: Promise<Grant | Grant[]> =
-      keys.length === 1
-        ? this.claim(keys[0]!, terms.wait, terms, outer, reenter)
-        : claimAll(keys, terms.wait, (key, wait) => this.claim(key, wait, terms, outer, reenter));
+    const { limit, signal } = terms;
+    const { timeout } = this.keeper.link.context;
+    // While shutting down, only calls inside a lock may wait.
+    const refusing = (): boolean => this.phase !== 'open' && !outer;
+    const join: Join = (key, wait, claimant) => {
+      const claim = { limit, signal, timeout, wait: refusing() ? 0 : wait, nested: !!outer };
+      return this.join(key, claim, claimant, reenter ? outer : undefined);
+    };
 
     this.waiting++;
-    return claiming.then(
-      (granted) => {
+    const taking = new Promise<Handle>((resolve, reject) => {
+      const enter = (grants: Grant[]): void => {
         this.waiting--;
-        const grants = Array.isArray(granted) ? granted : [granted];
-        if (start !== undefined) this.reportWait('acquired', keys, terms, start);
-        return new Handle(keys, grants, terms, this.events);
-      },
-      (error: unknown) => {
+        resolve(new Handle(keys, grants, terms, this.events));
+      };
+      const refuse = (reason: unknown): void => {
         this.waiting--;
-        if (!(error instanceof LockBusyError)) throw error;
-        if (this.phase !== 'open' && !outer) throw shuttingDown();
-        if (start !== undefined) this.reportWait('busy', keys, terms, start);
-        throw error;
-      },
-    );
+        reject(reason instanceof LockBusyError && refusing() ? shuttingDown() : reason);
+      };
+      if (keys.length > 1) claimAll(keys, terms.wait, join).then(enter, refuse);
+      else join(keys[0]!, terms.wait, { admit: (grant) => enter([grant]), refuse });
+    });
+    return this.events.observed ? this.reportWait(taking, keys, terms) : taking;
   }
 
-  private claim(
-    key: string,
-    wait: number,
-    { limit, signal }: Terms,
-    outer: Handle | undefined,
-    reenter: boolean,
-  ): Promise<Grant> {
-    if (signal?.aborted) return Promise.reject(signal.reason);
-    if (this.phase !== 'open') {
-      if (this.phase === 'closed' || (this.phase === 'closing' && !outer)) {
-        return Promise.reject(shuttingDown());
-      }
-      if (!outer) wait = 0;
+  /** Joins the line of the innermost lock from `outer` on that holds the key, or else the key's own. */
+  private join(key: string, claim: Claim, claimant: Claimant, outer?: Handle): Waiter | undefined {
+    const closed = this.phase === 'closed' || (this.phase === 'closing' && !claim.nested);
+    if (closed || claim.signal?.aborted) {
+      claimant.refuse(claim.signal?.aborted ? claim.signal.reason : shuttingDown());
+      return undefined;
     }
-    const grace = wait === 0 ? this.keeper.link.context.timeout + GRACE : GRACE;
-    const claim: Claim = { limit, wait, grace, signal, nested: outer !== undefined };
-
-    if (reenter) {
-      for (let lock = this.innermost(outer); lock; lock = this.innermost(lock.outer)) {
-        const nested = lock.nestedLane(key);
-        if (nested) return nested.join(claim);
-      }
+    for (let lock = this.innermost(outer); lock; lock = this.innermost(lock.outer)) {
+      const nested = lock.nestedLane(key);
+      if (nested) return nested.join(claim, claimant);
     }
     let lane = this.lanes.get(key);
     if (!lane) this.lanes.set(key, (lane = new Lane(key, this.keeper, this.lanes)));
-    return lane.line.join(claim);
+    return lane.line.join(claim, claimant);
   }
 
   private innermost(from: Handle | undefined): Handle | undefined {
@@ -218,8 +207,19 @@ export class Locker {
     return lock;
   }
 
-  private reportWait(type: 'acquired' | 'busy', keys: string[], terms: Terms, start: number): void {
-    this.events.next({ type, ...describeCall(keys, terms), waitTime: now() - start });
+  /** Reports from the caller's own async context, so that a trace span finds its parent. */
+  private async reportWait(taking: Promise<Handle>, keys: string[], terms: Terms): Promise<Handle> {
+    const start = now();
+    const report = (type: 'acquired' | 'busy'): void =>
+      this.events.next({ type, ...describeCall(keys, terms), waitTime: now() - start });
+    try {
+      const lock = await taking;
+      report('acquired');
+      return lock;
+    } catch (error) {
+      if (error instanceof LockBusyError) report('busy');
+      throw error;
+    }
   }
 
   private refuseWaiters(which?: (claim: Claim) => boolean): void {

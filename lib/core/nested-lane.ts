@@ -1,7 +1,7 @@
 import { LockBusyError, LockError, LockLostError, type LossReason, quote } from './errors.js';
 import { Grant, type Lender } from './grant.js';
 import type { Handle } from './handle.js';
-import { type Claim, Line } from './line.js';
+import { type Claim, type Claimant, Line, type Waiter } from './line.js';
 
 /**
  * Lends a held key to the calls nested directly in its holder. They need no ticket, but among
@@ -21,23 +21,22 @@ export class NestedLane implements Lender {
     return this.grant.lender.validUntil;
   }
 
-  async join(claim: Claim): Promise<Grant> {
-    const { outer, grant } = this;
-    if (outer.terms.limit === Infinity && claim.limit !== Infinity) {
-      throw new LockError(
-        `A shared lock on ${quote(grant.key)} cannot become exclusive, as two readers would wait for each other. Take the exclusive lock first.`,
-      );
+  join(claim: Claim, claimant: Claimant): Waiter | undefined {
+    const { outer } = this;
+    const refusal = this.refusalOf(claim);
+    if (refusal) {
+      claimant.refuse(refusal);
+      return undefined;
     }
-    outer.verify();
-    if (outer.loss) throw new LockLostError(outer.loss.key, outer.loss.reason);
-
     outer.retain();
-    try {
-      return await this.line.join(claim);
-    } catch (error) {
-      await outer.letGo();
-      throw error;
-    }
+    return this.line.join(claim, {
+      admit: (grant) => claimant.admit(grant),
+      delay: () => claimant.delay?.(),
+      refuse(reason) {
+        void outer.letGo();
+        claimant.refuse(reason);
+      },
+    });
   }
 
   advance(): void {
@@ -50,11 +49,13 @@ export class NestedLane implements Lender {
       this.inside.add(grant);
       waiter.admit(grant);
     }
+    this.line.delay();
     for (const waiter of this.line.overdue ?? []) waiter.cancel(new LockBusyError(key));
   }
 
   verify(): void {
     this.outer.verify();
+    if (this.outer.loss) this.lose(this.outer.loss.reason);
   }
 
   takeBack(grant: Grant): Promise<unknown> | undefined {
@@ -64,7 +65,18 @@ export class NestedLane implements Lender {
   }
 
   lose(reason: LossReason): void {
-    this.line.refuse(new LockLostError(this.grant.key, reason));
+    if (this.line.first) this.line.refuse(new LockLostError(this.grant.key, reason));
     for (const grant of this.inside) grant.lose(reason);
+  }
+
+  private refusalOf(claim: Claim): LockError | undefined {
+    const { outer, grant } = this;
+    if (outer.terms.limit === Infinity && claim.limit !== Infinity) {
+      return new LockError(
+        `A shared lock on ${quote(grant.key)} cannot become exclusive, as two readers would wait for each other. Take the exclusive lock first.`,
+      );
+    }
+    outer.verify();
+    return outer.loss && new LockLostError(outer.loss.key, outer.loss.reason);
   }
 }

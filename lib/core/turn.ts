@@ -22,23 +22,29 @@ export class Turn implements Lender {
     return this.lease.validUntil;
   }
 
+  get shared(): boolean {
+    return this.lease.limit === Infinity;
+  }
+
+  /** Whether the ticket is granted and no holder stands in the way of another. */
+  get hasRoom(): boolean {
+    return this.lease.state === 'granted' && (this.shared || this.lease.holders.length === 0);
+  }
+
   openUntil(time: number): void {
     this.endsAt = time;
   }
 
   /** Whether a caller that wants `limit` can have the ticket at this moment. */
   admits(limit: number, time: number): boolean {
-    const { lease } = this;
-    if (lease.state !== 'granted' || lease.limit !== limit || time >= lease.validUntil)
-      return false;
-    if (limit === Infinity) return time < this.endsAt;
-    return lease.holders.length === 0 && time < this.endsAt && this.served < CALLERS_PER_TICKET;
+    const open = time < this.endsAt && time < this.lease.validUntil;
+    return open && this.hasRoom && this.lease.limit === limit && this.served < CALLERS_PER_TICKET;
   }
 
   lend(): Grant {
-    const { key, limit, token, holders } = this.lease;
-    const grant = new Grant(key, this, token, limit === Infinity ? 0 : this.served++);
-    holders.push(grant);
+    const { key, token, holders } = this.lease;
+    const grant = new Grant(key, this, token, this.shared ? 0 : this.served++);
+    grant.place = holders.push(grant) - 1;
     return grant;
   }
 

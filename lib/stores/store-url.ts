@@ -21,24 +21,23 @@ export interface StoreHost {
 
 // `URL` alone will not do: it allows one host, and ends a password at its first "/", "?" or "#".
 const PARTS =
-  /^(?<scheme>[a-z][a-z0-9+]*):\/\/(?:(?<user>[^:/?#]*)(?::(?<password>.*))?@)?(?<hosts>[^/?#@]*)(?<rest>[/?][^#]*)?$/is;
+  /^(?<scheme>[a-z][a-z0-9+]*):\/\/(?:(?<user>[^:/?#]*)(?::(?<password>.*))?@)?(?<hosts>[^/?#@]*)(?<rest>[/?].*)?$/is;
+// An "@" in such a parameter is not the one before the host.
+const BEFORE_LOGIN_PARAMETER = /^(.*?)(\?(?:[^@?]*&)?\w*(?:password|user|username)=.*)?$/is;
 
 /** Reads a store's URL. No error repeats any of it, as a malformed one could put a password anywhere. */
 export function parseStoreUrl(url: string, schemes: readonly string[]): StoreUrl {
-  const {
-    scheme = '',
-    user,
-    password,
-    hosts = '',
-    rest = '',
-  } = PARTS.exec(url.trim())?.groups ?? {};
+  const [, head = '', tail = ''] = BEFORE_LOGIN_PARAMETER.exec(url.trim()) ?? [];
+  const { scheme = '', user, password, hosts = '', rest = '' } = PARTS.exec(head)?.groups ?? {};
   if (!schemes.includes(scheme.toLowerCase())) {
     throw new LockConfigError(
       `The lock store's URL must look like ${schemes[0]}://user:password@host:port.`,
     );
   }
   const [first = '', ...others] = hosts.split(',');
-  const { pathname, searchParams } = new URL(`store://host${rest}`);
+  const { pathname, searchParams } = new URL(
+    `store://host${(rest + tail).replace(/[+#]/g, encodeURIComponent)}`,
+  );
   return {
     scheme: scheme.toLowerCase(),
     username: user ? unescape(user) : undefined,

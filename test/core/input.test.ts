@@ -68,6 +68,11 @@ describe('a store URL', () => {
     });
   });
 
+  it.each(['Top@Secret/9x', 'ab+cd', 'a#b'])('takes the password %s in a parameter', (password) => {
+    const { hosts, path, query } = parse(`redis://:a@b@h/main?db=1&sentinelPassword=${password}`);
+    expect([hosts[0].host, path, query.get('sentinelPassword')]).toEqual(['h', 'main', password]);
+  });
+
   it('takes any password, escaped or as typed', () => {
     const property = fc.property(fc.string({ minLength: 1 }), (password) => {
       expect(parse(`redis://u:${encodeURIComponent(password)}@h`).password).toBe(password);

@@ -153,6 +153,30 @@ describe('a loss', () => {
     expect(await call).toEqual([true, 2]);
   });
 
+  it("has reached every reader when one's listener runs, which may release it", async () => {
+    const { a } = await twoInstances({ ttl: 100 });
+    const read = () => a.acquire('k', a.terms({ mode: 'shared' }));
+    const [first, second] = await Promise.all([read(), read()]);
+    let secondHeld;
+    first.signal.addEventListener('abort', () => {
+      secondHeld = second.held;
+      void first.release();
+    });
+    blockEventLoop(120);
+    await first.release();
+    expect(secondHeld).toBe(false);
+    expect(a.seen.filter(({ type }) => type === 'released')).toHaveLength(1);
+  });
+
+  it('stops a body from starting when it comes just after the grant', async () => {
+    const { a } = await twoInstances({ ttl: 100 });
+    const calls = [
+      a.withLock('x', () => blockEventLoop(120)),
+      a.withLock('y', () => expect.unreachable()),
+    ];
+    await Promise.all(calls.map((call) => expect(call).rejects.toThrow(LockLostError)));
+  });
+
   it('never aborts the signal of a lock that was released', async () => {
     const { a } = await twoInstances({ ttl: 100 });
     const lock = await a.acquire('k', a.terms({ maxHold: 90 }));

@@ -112,6 +112,17 @@ describe('a nested call', () => {
     await busy(a.withLock('k', () => {}));
   });
 
+  it("is not what another lock's abort listener makes, whoever brought the news", async () => {
+    const { a } = await twoInstances({ wait: 0 });
+    const other = await a.acquire('other');
+    let listenersCall!: Promise<unknown>;
+    other.signal.addEventListener('abort', () => void (listenersCall = a.withLock('k', () => {})));
+    await a.withLock('k', async () => {
+      await a.forceRelease('other');
+      await expect(listenersCall).rejects.toThrow(LockBusyError);
+    });
+  });
+
   it('hears of a loss, and none starts afterwards', async () => {
     const { a, b } = await twoInstances();
     const outer = a.withLock('k', async () => {

@@ -94,6 +94,20 @@ describe('waiting', () => {
     expect((await b.list()).map(({ key }) => key)).toEqual(['y']);
   });
 
+  it('serves a call on several keys before a later one on its first key', async () => {
+    const { a, b } = await twoInstances();
+    const lock = await b.acquire('x');
+    const served: string[] = [];
+    const calls = [['y', 'x'], ['x']].map((keys) =>
+      a.withLock(keys, () => served.push(keys.join())),
+    );
+    await untilWaiting(b, 'x', 1);
+    await expect.poll(() => b.list('y')).toEqual([]);
+    await lock.release();
+    await Promise.all(calls);
+    expect(served).toEqual(['y,x', 'x']);
+  });
+
   it('refuses the caller past 100,000, naming the limit', async () => {
     const { a } = await twoInstances();
     const lock = await a.acquire('k');

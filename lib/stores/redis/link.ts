@@ -53,6 +53,11 @@ export function classify(error: unknown): unknown {
   return new LockConfigError(`Redis refused the lock store (${message}). ${cure}`);
 }
 
+/** Among the faults of several servers, one that has to be put right by hand. */
+export function configFault(faults: readonly unknown[]): LockConfigError | undefined {
+  return faults.find((fault) => fault instanceof LockConfigError);
+}
+
 /**
  * One TCP connection, used once. It never reconnects, queues or sends again, so whatever was
  * learnt about the server through it holds for every command that it carries.

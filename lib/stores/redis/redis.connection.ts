@@ -1,4 +1,3 @@
-import { LockConfigError } from '../../core/errors.js';
 import type {
   KeyRecord,
   StoreConnection,
@@ -8,7 +7,7 @@ import type {
   TicketStatus,
 } from '../../core/store.js';
 import { clearTimeout, setTimeout } from '../../core/time.js';
-import type { Dialer, Link } from './link.js';
+import { configFault, type Dialer, type Link } from './link.js';
 import type { ServerPool } from './server-pool.js';
 import { Shard } from './shard.js';
 import { decodeAnswer, decodeTicket, encodeRequests, type WireTicket } from './wire.js';
@@ -37,7 +36,8 @@ export class RedisConnection implements StoreConnection {
     const prefix = `${keyPrefix}${context.namespace}:`;
     this.channelPrefix = prefix;
     this.shards = pool.topology.shards.map((name) => new Shard(prefix + name, pool, context));
-    this.heartbeat = setTimeout(() => this.beat(), Math.min(1000, context.ttl / 10)).unref();
+    // This also keeps the process alive while no socket does, as in an outage.
+    this.heartbeat = setTimeout(() => this.beat(), Math.min(1000, context.ttl / 10));
   }
 
   /** Tells the server's process from every other, while it is connected. */
@@ -98,8 +98,7 @@ export class RedisConnection implements StoreConnection {
     const faults = results.flatMap((result): unknown =>
       result.status === 'rejected' ? result.reason : [],
     );
-    if (faults.length > 0)
-      throw faults.find((fault) => fault instanceof LockConfigError) ?? faults[0];
+    if (faults.length > 0) throw configFault(faults) ?? faults[0];
     await this.subscribe();
   }
 
@@ -121,6 +120,7 @@ export class RedisConnection implements StoreConnection {
 
   private read(requests: readonly TicketRequest[], answers: number[]): TicketStatus[] {
     const shard = this.shardOf(requests[0]!.ticket.key);
+    // States are negative, so the largest answer is a token.
     shard.lastToken = Math.max(shard.lastToken, ...answers);
     return requests.map((_, index) => decodeAnswer(answers[index]!));
   }
@@ -170,7 +170,9 @@ export class RedisConnection implements StoreConnection {
     const link = await this.pool.dial(server.link.address);
     link.client.on('message', (_channel: string, notice: string) => this.hear(notice));
     await link.ask((client) => client.subscribe(this.channelPrefix + this.context.owner));
-    server.link.client.once('end', () => link.close());
+    const follow = (): void => link.close();
+    server.link.client.once('end', follow);
+    link.client.once('end', () => server.link.client.off('end', follow));
     this.subscriber = link;
     this.context.recheck();
   }

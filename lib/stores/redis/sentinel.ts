@@ -2,7 +2,7 @@ import type { RedisOptions } from 'ioredis';
 import { LockConfigError, messageOf, quote } from '../../core/errors.js';
 import type { StoreContext } from '../../core/store.js';
 import { now, within } from '../../core/time.js';
-import { type Address, type Dialer, type Link, nameOf } from './link.js';
+import { type Address, configFault, type Dialer, type Link, nameOf } from './link.js';
 import type { Server } from './server.js';
 import { ONE_SHARD, type Topology, translate } from './topology.js';
 
@@ -30,6 +30,7 @@ export class SentinelTopology implements Topology {
   readonly shards = ONE_SHARD;
   private readonly sentinels: Sentinel[];
   private latest: Opinion | undefined;
+  /** As the sentinels last counted them or, if more, as the master has had since. */
   private mostReplicas = 0;
 
   constructor(
@@ -52,8 +53,7 @@ export class SentinelTopology implements Topology {
     // Take the first answer, but give the others a moment to know better.
     const everyone = within(this.context.timeout / 4, Promise.allSettled(opinions)).catch(() => {});
     await Promise.any(opinions).catch(({ errors }: AggregateError) => {
-      const fault: unknown = errors.find((error) => error instanceof LockConfigError);
-      throw fault ?? new Error(`no sentinel answers (${messageOf(errors[0])})`);
+      throw configFault(errors) ?? new Error(`no sentinel answers (${messageOf(errors[0])})`);
     });
     await everyone;
     return this.latest!.master;

@@ -1,5 +1,6 @@
-import { LockConfigError, messageOf } from '../../../core/errors.js';
+import { messageOf } from '../../../core/errors.js';
 import { clearTimeout, setTimeout } from '../../../core/time.js';
+import { configFault } from '../link.js';
 
 export interface CanvassOptions<Answer> {
   /** The fewest answers that will do. */
@@ -25,7 +26,7 @@ export function canvass<Answer>(
       done = true;
       clearTimeout(timer);
       if (answers.length >= majority) return resolve(answers.slice());
-      const fault = faults.find((fault) => fault instanceof LockConfigError);
+      const fault = configFault(faults);
       reject(
         fault ?? new Error(`no majority of the Redis servers answers (${messageOf(faults[0])})`),
       );

@@ -9,6 +9,7 @@ import type {
   TicketStatus,
 } from '../../../core/store.js';
 import { now, setTimeout } from '../../../core/time.js';
+import { configFault } from '../link.js';
 import type { RedisConnection } from '../redis.connection.js';
 import { canvass } from './canvass.js';
 import { mergeQueues } from './merge.js';
@@ -138,9 +139,9 @@ export class QuorumConnection implements StoreConnection {
       majority: this.majority,
       patience: this.context.timeout / 2,
     });
-    const fault = faults.find((fault) => fault instanceof LockConfigError);
+    const fault = configFault(faults);
     if (fault) throw fault;
-    this.reachable();
+    this.assertDistinct();
   }
 
   async close(): Promise<void> {
@@ -184,7 +185,8 @@ export class QuorumConnection implements StoreConnection {
     votes: Vote[],
     index: number,
   ): TicketStatus {
-    const blocked = count(votes, index, 'waiting') > 0;
+    const able = this.reachable().length - count(votes, index, 'paused');
+    const blocked = able >= this.majority && count(votes, index, 'waiting') > 0;
     if (!candidate.token)
       this.breakTie(id, candidate, blocked && count(votes, index, 'granted') > 0);
     return { state: blocked ? 'waiting' : 'paused' };
@@ -215,11 +217,15 @@ export class QuorumConnection implements StoreConnection {
 
   /** While a majority is connected, the others are left to reconnect in the background. */
   private reachable(): readonly RedisConnection[] {
+    this.assertDistinct();
     const connected = this.members.filter(({ serverId }) => serverId !== undefined);
-    if (new Set(connected.map(({ serverId }) => serverId)).size < connected.length) {
-      throw new LockConfigError('Two members of the Redis quorum are one server. List each once.');
-    }
     return connected.length >= this.majority ? connected : this.members;
+  }
+
+  private assertDistinct(): void {
+    const ids = this.members.map(({ serverId }) => serverId).filter((id) => id !== undefined);
+    if (new Set(ids).size === ids.length) return;
+    throw new LockConfigError('Two members of the Redis quorum are one server. List each once.');
   }
 
   /** How many of the servers that answered have to agree for a majority of all to be possible. */
