@@ -6,6 +6,9 @@ import type { Terms } from './options.js';
 import { outsideLocks } from './scope.js';
 import { clearTimeout, now, setTimeout } from './time.js';
 
+// Jest 29's sandbox lacks the symbol, which `await using` needs. This is Node's own value.
+(Symbol as { asyncDispose: symbol }).asyncDispose ??= Symbol.for('nodejs.asyncDispose');
+
 /** A lock that was granted. */
 export interface LockHandle extends AsyncDisposable {
   /** The locked keys, in the order they were named. */

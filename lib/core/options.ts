@@ -96,7 +96,11 @@ export function parseOptions<Schema extends v.StrictObjectSchema<v.ObjectEntries
   const [issue] = result.issues;
   const name = v.getDotPath(issue);
   const known = Object.keys(schema.entries);
-  if (name === null) throw new LockConfigError('The lock options must be an object.');
+  if (name === null) {
+    throw new LockConfigError(
+      `The lock options must be one object, such as { ${known[0]}: … }, and come last.`,
+    );
+  }
   if (!known.includes(name)) {
     throw new LockConfigError(`Unknown lock option "${name}". Use ${known.join(', ')}.`);
   }

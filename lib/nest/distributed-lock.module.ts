@@ -3,6 +3,7 @@ import {
   type DynamicModule,
   Module,
   type OnApplicationShutdown,
+  Optional,
   type Provider,
 } from '@nestjs/common';
 import { DiscoveryModule, DiscoveryService, ModulesContainer } from '@nestjs/core';
@@ -22,7 +23,12 @@ import { translateRpcErrors } from './rpc-errors.js';
 /** Provides `LockService`, and makes `@Locked` and `@LeaderOnly` work. Import it once; it is global. */
 @Module({})
 export class DistributedLockModule implements BeforeApplicationShutdown, OnApplicationShutdown {
-  constructor(private readonly runtime: LockRuntime) {}
+  constructor(@Optional() private readonly runtime: LockRuntime) {
+    if (runtime) return;
+    throw new LockConfigError(
+      'Import DistributedLockModule.forRoot({ store }) once, in the root module. It is global, so other modules import nothing.',
+    );
+  }
 
   /**
    * @example

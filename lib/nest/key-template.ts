@@ -1,7 +1,7 @@
 import { types } from 'node:util';
 import { LockConfigError, LockKeyError, quote } from '../core/errors.js';
 import { type LockKeys, parseKeys } from '../core/keys.js';
-import { locateArgument, type Step } from './parameters.js';
+import { hasParameter, locateArgument, type Step } from './parameters.js';
 import type { MethodSite } from './wrap-method.js';
 
 const PLACEHOLDER = /#<([^<>]*)>/;
@@ -24,7 +24,7 @@ export function compileTemplates(
 function compile(template: string, site: MethodSite): (args: unknown[]) => string {
   // Text and placeholders alternate, starting and ending with text.
   const pieces = template.split(PLACEHOLDER);
-  if (pieces.some((piece, at) => (at % 2 ? !PATH.test(piece.trim()) : NEAR_MISS.test(piece)))) {
+  if (pieces.some((piece, at) => (at % 2 ? !PATH.test(piece.trim()) : isNearMiss(piece, site)))) {
     throw new LockConfigError(
       `The key ${quote(template)} is malformed. Write a placeholder as #<args.id>, #<args.dto.id> or #<args.0>.`,
     );
@@ -50,6 +50,12 @@ function compile(template: string, site: MethodSite): (args: unknown[]) => strin
     }
     return key;
   };
+}
+
+/** Other libraries write a placeholder as `{id}`. Other text in braces is only text. */
+function isNearMiss(text: string, site: MethodSite): boolean {
+  const inBraces = [...text.matchAll(/\{(\w+)[\w.]*\}/g)];
+  return NEAR_MISS.test(text) || inBraces.some(([, name]) => hasParameter(name!, site));
 }
 
 function read(args: unknown[], steps: readonly Step[]): unknown {

@@ -12,6 +12,8 @@ import { LockLostError, quote } from '../core/errors.js';
 import type { EventSink, LockEvent } from '../core/events.js';
 
 const logger = new Logger('DistributedLock');
+const OUTAGE_ADVICE =
+  "Check that it is running, and the URL's scheme, host and port. Retrying meanwhile.";
 
 /** Logs what an operator has to know, and passes every event on to `events$`. */
 export class LockEvents implements EventSink {
@@ -25,7 +27,7 @@ export class LockEvents implements EventSink {
   }
 
   next(event: LockEvent): void {
-    if (event.type === 'store-down') logger.error(event.error.message);
+    if (event.type === 'store-down') logger.error(`${event.error.message}\n${OUTAGE_ADVICE}`);
     if (event.type === 'store-up') logger.log('The lock store is available again.');
     if (event.type === 'lost') logger.warn(new LockLostError(event.keys[0]!, event.reason).message);
     guard(() => this.subject.next(event));

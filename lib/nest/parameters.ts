@@ -45,6 +45,11 @@ export function locateArgument(name: string, site: MethodSite): Step[] {
   );
 }
 
+export function hasParameter(name: string, site: MethodSite): boolean {
+  const bindings = (parametersOf(site) ?? []).flatMap((parameter) => bindingsOf(parameter, []));
+  return [...bindings, ...routeNames(site)].some(([bound]) => bound === name);
+}
+
 function bindingsOf(pattern: Pattern, steps: Step[]): Binding[] {
   switch (pattern.type) {
     case 'Identifier':

@@ -43,7 +43,7 @@ describe('options', () => {
     [{ limit: 1.5 }, /"limit" must be a whole number from 1 to 1000, not 1.5/],
     [{ mode: 'read' }, /'exclusive' or 'shared'/],
     [{ mode: 'shared', limit: 2 }, /contradict/],
-    [5000, /must be an object/],
+    [5000, /must be one object, such as \{ wait: /],
   ])('of a call name the mistake in %j', async (options, message) => {
     const locks = await openInstance(new MemoryStore());
     expect(() => locks.terms(options)).toThrow(message);

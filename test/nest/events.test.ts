@@ -108,7 +108,7 @@ describe('an outage', () => {
     expect(seen).toEqual(['store-down', 'store-up']);
     expect(log).toEqual([
       expect.stringMatching(
-        /^The lock store is unavailable: refused( undefined)? DistributedLock$/,
+        /^The lock store is unavailable: refused\nCheck that it is running.*meanwhile\.( undefined)? DistributedLock$/,
       ),
       expect.stringContaining('available again'),
     ]);

@@ -183,6 +183,7 @@ describe('when the class loads', () => {
     '#<>',
     'a:<args.sku>',
     'a:#{sku}',
+    'a:{sku}',
     'a:${sku}',
     'a:{args.sku}',
     'a:#args.sku',

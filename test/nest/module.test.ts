@@ -95,6 +95,10 @@ describe('DistributedLockModule', () => {
     expect(error.message).not.toContain('secret');
   });
 
+  it('says to call forRoot when it is imported bare', async () => {
+    await expect(compile(DistributedLockModule as never)).rejects.toThrow(/Import .*forRoot/);
+  });
+
   it('refuses to be imported twice', async () => {
     const imports = [
       DistributedLockModule.forRoot(options),

@@ -66,7 +66,8 @@ class Namespace {
   }
 
   read(key: string): KeyRecord {
-    return { key, tickets: this.change(key, ({ tickets }) => structuredClone(tickets)) };
+    // Not `structuredClone`, whose arrays belong to another realm under Jest and equal nothing.
+    return { key, tickets: this.change(key, ({ tickets }) => tickets.map((one) => ({ ...one }))) };
   }
 
   list(prefix: string): KeyRecord[] {
