@@ -37,7 +37,7 @@ describe.each([
     [{ url, tabel: 'x' }, /Unknown lock option "tabel"/],
     [{ url: 'redis://app:s3cret@127.0.0.1' }, /must look like/],
     [{ url: url.replace('/db', ',127.0.0.1/db') }, /one host/],
-    [url, /must be an object/],
+    [url, /must be one object/],
   ])('says what is wrong with options %#, and shows no password', (options, message) => {
     expect(() => new Store(options as never)).toThrow(message);
     expect(() => new Store(options as never)).not.toThrow(/s3cret/);
