@@ -43,8 +43,7 @@ export class Lane {
     }
   }
 
-  leaseChanged(): void {
-    const { failure } = this.outbox;
+  leaseChanged({ failure }: Lease): void {
     if (failure?.cause instanceof LockConfigError) this.line.refuse(failure);
     this.advance();
   }

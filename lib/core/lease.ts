@@ -47,7 +47,7 @@ export class Lease implements Ticket, Sender {
     readonly limit: number,
     private readonly keeper: LeaseKeeper,
     private readonly outbox: Outbox,
-    private readonly observer: { leaseChanged(): void },
+    private readonly observer: { leaseChanged(lease: Lease): void },
   ) {
     this.serial = keeper.add(this);
     this.id = `${keeper.link.context.owner}_${this.serial}`;
@@ -103,7 +103,7 @@ export class Lease implements Ticket, Sender {
     // All of them first, as one holder's listener may look at another's lock.
     for (const holder of this.holders) holder.loss ??= reason;
     for (const holder of this.holders.slice()) holder.lose(reason);
-    this.observer.leaseChanged();
+    this.observer.leaseChanged(this);
   }
 
   letGo(holder: Grant): void {
@@ -165,7 +165,7 @@ export class Lease implements Ticket, Sender {
       this.lastHolder = undefined;
       this.onRemoval?.(error);
     } else if (this.pending) {
-      this.observer.leaseChanged();
+      this.observer.leaseChanged(this);
     }
   }
 
@@ -184,7 +184,7 @@ export class Lease implements Ticket, Sender {
       if (status.state === 'granted') this.token = status.token;
       else this.contended = true;
       this.state = status.state === 'granted' ? 'granted' : 'waiting';
-      this.observer.leaseChanged();
+      this.observer.leaseChanged(this);
     } else if (status.state === 'granted' && status.token !== this.token) {
       this.lose('gone');
     }

@@ -1,4 +1,4 @@
-import { type LockStoreError, toStoreError } from './errors.js';
+import { LockStoreError, toStoreError } from './errors.js';
 import type { StoreConnection, TicketRequest, TicketStatus } from './store.js';
 import { backoff, clearTimeout, now, setImmediate, setTimeout } from './time.js';
 
@@ -132,10 +132,13 @@ export class Outbox {
     const time = now();
     batch.senders.forEach((sender, index) => {
       const status = statuses[index]!;
-      if (failure && status.state === 'failed') sender.failed(failure);
-      else sender.answered(status, batch.sentAt, time);
+      if (status.state !== 'failed') sender.answered(status, batch.sentAt, time);
+      else sender.failed(status.error === failed?.error ? failure! : toStoreError(status.error));
     });
-    if (failure) for (const sender of heldUp) sender.failed(failure);
+    if (heldUp.length === 0) return;
+    // Without its cause, as a fault in one key's set-up is no reason to give up on the others.
+    const delay = new LockStoreError(failure!.message);
+    for (const sender of heldUp) sender.failed(delay);
   }
 
   private readonly flushAfterMicrotasks = (): void => process.nextTick(this.flush);

@@ -29,7 +29,8 @@ export interface StoreContext {
 
 /**
  * One application's link to a store. A method that cannot reach the server rejects, and the core
- * retries. It rejects with `LockConfigError` when retrying is of no use.
+ * retries. It rejects with `LockConfigError` when retrying is of no use. A connection to a server
+ * keeps the process alive until it is closed, through outages too.
  */
 export interface StoreConnection {
   /** The real lease, where the server may grant another than was asked for. */

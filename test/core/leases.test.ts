@@ -1,7 +1,12 @@
 import { once } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it } from 'vitest';
-import { LockBusyError, LockLostError, LockStoreError } from '../../lib/core/errors.js';
+import {
+  LockBusyError,
+  LockConfigError,
+  LockLostError,
+  LockStoreError,
+} from '../../lib/core/errors.js';
 import { untilEmpty, untilWaiting } from '../../lib/testing/contract-fixture.js';
 import { blockEventLoop, forever, gate, twoInstances } from './fixture.js';
 
@@ -213,6 +218,19 @@ describe('an outage', () => {
     await b.acquire('k');
     link.intercept = (send) => send().finally(() => link.silence());
     await expect(a.acquire('k', a.terms({ wait: 100 }))).rejects.toThrow(LockStoreError);
+  });
+
+  it('of one key, which no retry will cure, fails that key at once and no other', async () => {
+    const { a, link } = await twoInstances();
+    const denied = { state: 'failed', error: new LockConfigError('denied') } as const;
+    link.intercept = async (send, requests) =>
+      (await send()).map((status, at) => {
+        const { action, ticket } = requests[at];
+        return action === 'queue' && ticket.key === 'k0' ? denied : status;
+      });
+    const [bad, ...good] = Array.from({ length: 1000 }, (_, n) => a.withLock(`k${n}`, () => n));
+    await expect(bad).rejects.toThrow('denied');
+    expect(await Promise.all(good)).toHaveLength(999);
   });
 
   it('leaves no ticket for a request that was applied but never answered', async () => {

@@ -156,7 +156,8 @@ export class SqlConnection implements StoreConnection {
         .catch(() => {})
         .then(() => this.sweepLater());
     };
-    this.sweepTimer = setTimeout(sweep, pause * (0.5 + Math.random())).unref();
+    // This also keeps the process alive while no socket does, as in an outage.
+    this.sweepTimer = setTimeout(sweep, pause * (0.5 + Math.random()));
   }
 
   /** Clears out what crashed instances left, in every namespace, as theirs may never be used again. */
