@@ -1,0 +1,130 @@
+import { existsSync } from 'node:fs';
+import { join } from 'node:path';
+import { afterAll, beforeAll, describe, expect, it, vi } from 'vitest';
+import { compile, expectOneSale, INSTALLED } from './checks.js';
+import { Folder } from './folder.js';
+import { ENTRIES, manifest, ROOT } from './manifest.js';
+import { STACKS } from './stacks.js';
+import { Workspace } from './workspace.js';
+
+// An empty npm cache makes the installs take minutes.
+vi.setConfig({ hookTimeout: 600_000, testTimeout: 180_000 });
+
+type Name = keyof typeof STACKS;
+const NAMES = Object.keys(STACKS) as Name[];
+
+let workspace: Workspace;
+let tarball: string;
+const apps = {} as Record<Name, Folder>;
+const typeErrors = {} as Record<Name, string[]>;
+
+beforeAll(async () => {
+  workspace = await Workspace.create();
+  tarball = await workspace.pack();
+  const installs = NAMES.map(async (name) => {
+    apps[name] = await workspace.createApp(name, tarball, STACKS[name]);
+    typeErrors[name] = await compile(apps[name]);
+  });
+  // Nothing may still be writing when a failure has the workspace removed.
+  await Promise.allSettled(installs);
+  await Promise.all(installs);
+});
+
+afterAll(() => workspace.remove());
+
+describe.concurrent.each(NAMES)('the tarball in %s, with no driver', (name) => {
+  it('has types that compile for every entry', () => {
+    expect(typeErrors[name]).toEqual([]);
+  });
+
+  it('locks in memory, and lets the process exit', async () => {
+    await expectOneSale(apps[name], 'dist/main.js');
+  });
+
+  it('loads every entry', async () => {
+    const script = `import('./dist/entries.js').then((all) => console.log(Object.keys(all).join()))`;
+    const loaded = await apps[name].run(process.execPath, '-e', script);
+    expect(loaded.match(/entry\d/g)).toHaveLength(ENTRIES.length);
+  });
+
+  it('has a command that runs', async () => {
+    const app = apps[name];
+    expect(await app.run(app.bin(manifest.name), '--help')).toContain('inspect');
+  });
+});
+
+describe.concurrent.each(['nest10', 'nest11'] as const)(
+  'the tarball in %s, as CommonJS',
+  (name) => {
+    it('passes tests that use /testing, and the store contract, under Jest', async () => {
+      const app = apps[name];
+      // By default Jest would leave its cache behind.
+      const config = { preset: 'ts-jest', cacheDirectory: join(app.path, '.jest') };
+      const report = await app.run(app.bin('jest'), '--json', '--config', JSON.stringify(config));
+      const { assertionResults } = JSON.parse(report).testResults[0];
+      expect(assertionResults).toContainEqual(
+        expect.objectContaining({ ancestorTitles: ['the store contract'], status: 'passed' }),
+      );
+    });
+
+    it('locks where `require` cannot load ES modules', async () => {
+      await expectOneSale(apps[name], '--no-experimental-require-module', 'dist/main.js');
+    });
+  },
+);
+
+describe.concurrent('the tarball', () => {
+  it('has types for subpaths under the `node` resolution on Nest 11 too', async () => {
+    const flags = ['--noEmit', '--module', 'commonjs', '--moduleResolution', 'node'];
+    expect(await compile(apps.nest11, ...flags)).toEqual([]);
+  });
+
+  it('locks in an application built with swc', async () => {
+    const app = apps.nest12;
+    await app.writeJson('.swcrc', {
+      jsc: {
+        target: 'es2022',
+        parser: { syntax: 'typescript', decorators: true },
+        transform: { legacyDecorator: true, decoratorMetadata: true },
+      },
+    });
+    await app.run(app.bin('swc'), 'main.ts', '--out-file', 'swc.js');
+    await expectOneSale(app, 'swc.js');
+  });
+
+  it.each([
+    ['redis://127.0.0.1', 'ioredis'],
+    ['zookeeper://127.0.0.1', 'node-zookeeper-client'],
+    ['mysql://127.0.0.1/shop', 'mysql2'],
+    ['postgres://127.0.0.1/shop', 'pg'],
+  ])('stops start-up on %s with the command that installs %s', async (url, driver) => {
+    expect(existsSync(join(apps.nest12.path, 'node_modules', driver))).toBe(false);
+    const { status, output } = await apps.nest12.attempt(process.execPath, 'dist/main.js', url);
+    expect(output).toContain(`Run: npm install ${driver}`);
+    expect(status).toBe(1);
+  });
+
+  it('holds the two builds of lib and a few notices, and nothing else', async () => {
+    const checkout = new Folder(ROOT);
+    const sources = (await checkout.below('lib').files()).filter((file) => file.endsWith('.ts'));
+    const built = ['esm', 'cjs'].flatMap((format) =>
+      sources.flatMap((file) =>
+        ['js', 'd.ts'].map((end) => `dist/${format}/${file.slice(0, -2)}${end}`),
+      ),
+    );
+    const allowed = [...built, 'dist/cjs/package.json', 'package.json', 'CHANGELOG.md'];
+    const installed = await apps.nest12.below(INSTALLED).files();
+    // npm puts a dependency there when the application has another version of it.
+    const files = installed.filter((file) => !file.startsWith('node_modules'));
+    expect(files.filter((file) => !allowed.includes(file))).toEqual(['LICENSE', 'README.md']);
+  });
+
+  it.each([
+    ['publint', ['--strict']],
+    ['attw', ['--no-definitely-typed']],
+  ])('gives %s nothing to report', async (tool, flags) => {
+    const result = await workspace.attempt(new Folder(ROOT).bin(tool), tarball, ...flags);
+    expect(result.output).toMatch(/All good|No problems found/);
+    expect(result.status).toBe(0);
+  });
+});
