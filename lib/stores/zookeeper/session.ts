@@ -100,7 +100,7 @@ export class Session {
   private pause(failures: number): Promise<void> {
     const scale = this.options.minDelay / BACKOFF_UNIT;
     const delay = backoff(failures, this.options.maxDelay / scale) * scale;
-    return sleep(delay, undefined, { signal: this.closing.signal, ref: false });
+    return sleep(delay, undefined, { signal: this.closing.signal });
   }
 
   /** Lets the work under way finish. */
