@@ -35,9 +35,16 @@ export interface ChaosOptions {
 
 /** Runs the fault test. The history stays in `directory` if it has violations. */
 export async function runChaos(options: ChaosOptions) {
-  const directory = scratchDirectory('chaos');
   const target = await TARGETS[options.store]();
-  await perform(target, directory, options).finally(() => target.stop());
+  const directory = scratchDirectory('chaos');
+  try {
+    await perform(target, directory, options);
+  } catch (error) {
+    rmSync(directory, { recursive: true });
+    throw error;
+  } finally {
+    await target.stop();
+  }
 
   const history = readHistory(directory);
   const violations = check(history);
