@@ -67,8 +67,9 @@ export class RedisConnection implements StoreConnection {
     requests: readonly TicketRequest[],
     tokens: readonly number[],
   ): Promise<{ statuses: TicketStatus[]; fence: number }> {
-    const answers = await this.exchange(requests, JSON.stringify(tokens));
-    return { fence: answers.at(-1)!, statuses: this.read(requests, answers) };
+    const votes = requests.every(isRemoval) ? [] : [JSON.stringify(tokens)];
+    const answers = await this.exchange(requests, ...votes);
+    return { fence: answers[requests.length] ?? 0, statuses: this.read(requests, answers) };
   }
 
   revoke(key: string): Promise<number> {
@@ -114,7 +115,7 @@ export class RedisConnection implements StoreConnection {
   private exchange(requests: readonly TicketRequest[], ...votes: string[]): Promise<number[]> {
     const args = [encodeRequests(requests), this.context.ttl, this.channelPrefix, ...votes];
     // A removal that a failover undoes only delays the next holder.
-    const confirm = requests.some(({ action }) => action !== 'remove');
+    const confirm = !requests.every(isRemoval);
     return this.shardOf(requests[0]!.ticket.key).run('send', args, confirm);
   }
 
@@ -188,4 +189,8 @@ export class RedisConnection implements StoreConnection {
       this.context.recheck(ticketId);
     }
   }
+}
+
+function isRemoval({ action }: TicketRequest): boolean {
+  return action === 'remove';
 }

@@ -5,36 +5,97 @@ import { createHash } from 'node:crypto';
  * spares it. Each field is a lock key, and its value is that key's tickets, packed end to end. No
  * lock key is empty, so the empty field holds the hash's own state.
  *
- * ARGV is the command, the epoch that the caller knows, and the command's own arguments.
+ * ARGV is the command, the epoch that the caller knows, and the command's own arguments. Redis
+ * builds every function anew for each call, so the common case comes before most of them.
  */
 export const SCRIPT = /* lua */ `
 local hash, command, knownEpoch = KEYS[1], ARGV[1], ARGV[2]
-local pack, unpackFrom = struct.pack, struct.unpack
 
--- A ticket: its limit, token, expiry, start and state, and then its id up to a zero byte.
+-- A ticket is its limit, token, expiry, start and state, and then its id up to a zero byte.
 local HEAD, TICKET, HEAD_SIZE = '<Hdddb', '<Hdddbs', 27
-local SHARED, RENEW, REMOVE = 0, -1, -2
 local WAITING, GRANTED, REVOKED, PAUSED, REMOVED, GONE = -1, -2, -3, -4, -5, -6
+-- A request's action is the limit of a ticket to queue, or one of the last two.
+local SHARED, EXCLUSIVE, RENEW, REMOVE = 0, 1, -1, -2
 
--- The fields to read: the state, then the keys that the command is about.
-local fields, ids, actions = { '', command ~= 'greet' and command ~= 'scan' and ARGV[3] or nil }
-if command == 'send' then fields, ids, actions = unpack(cjson.decode(ARGV[3])) end
+-- One read gets the state and the queues that the command is about.
+local fields, ids, actions
+if command == 'send' then
+  fields, ids, actions = unpack(cjson.decode(ARGV[3]))
+elseif command == 'revoke' or command == 'inspect' then
+  fields = { '', ARGV[3] }
+else
+  fields = { '' }
+end
 local stored = redis.call('HMGET', hash, unpack(fields))
 
--- The state. An epoch lasts for as long as no ticket can have been lost.
+-- An epoch lasts for as long as no ticket can have been lost.
 local STATE = '<ssdddddd'
-local epoch, server, term, epochStart, lastToken, pausedUntil, horizon, fence = '', false, 0, 0, 0, 0, 0, 0
+local epoch, server, term, epochStart, lastToken, pausedUntil, horizon, fence
 if stored[1] then
-  epoch, server, term, epochStart, lastToken, pausedUntil, horizon, fence = unpackFrom(STATE, stored[1])
+  epoch, server, term, epochStart, lastToken, pausedUntil, horizon, fence = struct.unpack(STATE, stored[1])
 end
-if command ~= 'greet' and (not server or epoch ~= knownEpoch) then return redis.error_reply('NEWEPOCH greet again') end
+if command ~= 'greet' and epoch ~= knownEpoch then return redis.error_reply('NEWEPOCH greet again') end
+
+-- Stores packed queues by key, and deletes those that are empty. The state goes along, if given.
+local function write(queues, state)
+  local empty, filled, length = {}, { '', state }, 2
+  for key, packed in pairs(queues) do
+    if packed == '' then
+      empty[#empty + 1] = key
+    else
+      filled[length + 1], filled[length + 2], length = key, packed, length + 2
+    end
+  end
+  if empty[1] then redis.call('HDEL', KEYS[1], unpack(empty)) end
+  if state and type(redis.pcall('HSET', KEYS[1], unpack(filled))) == 'table' then
+    -- A server that is out of memory lets a script finish once it has written, and deleting a
+    -- field that no key can be counts as that. Otherwise no holder could renew.
+    redis.call('HDEL', KEYS[1], '\\255')
+    redis.call('HSET', KEYS[1], unpack(filled))
+  end
+end
+
+-- Most tickets are alone on their key from start to end, and need no queue to be built. This
+-- removes such tickets, and finds the keys that are free. An answer is a token or a state.
+-- A quorum's member gets ARGV[6] and also answers with its fence, so it takes the long way.
+local packedQueues, answers, free, others = {}, {}, {}, {}
+for index = 1, ids and #ids or 0 do
+  local key, id, action, packed = fields[index + 1], ids[index], actions[index], stored[index + 1]
+  local first = not packedQueues[key] and not ARGV[6]
+  if first and action == EXCLUSIVE and not packed then
+    packedQueues[key], answers[index], free[#free + 1] = '', PAUSED, index
+  elseif first and action == REMOVE and packed and #packed == HEAD_SIZE + #id + 1
+    and string.find(packed, id, HEAD_SIZE + 1, true) then
+    packedQueues[key], answers[index] = '', REMOVED
+  else
+    packedQueues[key], answers[index], others[#others + 1] = packedQueues[key] or packed or '', GONE, index
+  end
+end
+if answers[1] and not free[1] and not others[1] then
+  write(packedQueues)
+  return answers
+end
 
 local time = redis.call('TIME')
 local micros = time[1] * 1e6 + time[2]
 local now = math.floor(micros / 1000)
 
--- Tickets whose owners have to be told of their new state.
-local changed = {}
+if free[1] then
+  -- Tokens only have to grow within a key, so all of these share one.
+  lastToken = math.max(lastToken + 1, micros)
+  local paused = now < pausedUntil
+  local head = struct.pack(HEAD, EXCLUSIVE, lastToken, now + ARGV[4], now, paused and WAITING or GRANTED)
+  for _, index in ipairs(free) do
+    packedQueues[fields[index + 1]], answers[index] = head .. ids[index] .. '\\0', paused and PAUSED or lastToken
+  end
+  if not others[1] then
+    write(packedQueues, struct.pack(STATE, epoch, server, term, epochStart, lastToken, pausedUntil, horizon, fence))
+    return answers
+  end
+end
+
+-- The queues that were built, by key, and the tickets whose owners have to be told of a change.
+local queues, changed = {}, {}
 
 local function applyGrantRule(queue)
   if now < pausedUntil then return end
@@ -47,10 +108,10 @@ local function applyGrantRule(queue)
 end
 
 -- The tickets of a packed queue that have not expired.
-local function load(packed)
+local function build(packed)
   local queue, offset = {}, 1
   while packed and offset <= #packed do
-    local limit, token, expires, since, state, id, after = unpackFrom(TICKET, packed, offset)
+    local limit, token, expires, since, state, id, after = struct.unpack(TICKET, packed, offset)
     if expires > now then
       queue[#queue + 1] = { limit = limit, token = token, expires = expires, since = since, state = state, id = id }
     end
@@ -60,36 +121,15 @@ local function load(packed)
   return queue
 end
 
--- A queue as it is stored, or false if it is empty.
-local function dump(queue)
-  local parts = {}
-  for position, ticket in ipairs(queue) do
-    parts[position] = pack(TICKET, ticket.limit, ticket.token, ticket.expires, ticket.since, ticket.state, ticket.id)
-  end
-  return parts[1] ~= nil and table.concat(parts)
-end
-
--- Writes queues, given by key and packed or not, and tells each changed ticket's owner alone.
-local function save(queues, channelPrefix)
-  local empty, filled, length = {}, { '', '' }, 2
+-- Writes everything, and tells each changed ticket's owner alone.
+local function save(channelPrefix)
   for key, queue in pairs(queues) do
-    if type(queue) == 'table' then queue = dump(queue) end
-    if queue then
-      filled[length + 1], filled[length + 2], length = key, queue, length + 2
-    else
-      empty[#empty + 1] = key
+    for position, ticket in ipairs(queue) do
+      queue[position] = struct.pack(TICKET, ticket.limit, ticket.token, ticket.expires, ticket.since, ticket.state, ticket.id)
     end
+    packedQueues[key] = table.concat(queue)
   end
-  if empty[1] then redis.call('HDEL', hash, unpack(empty)) end
-  if length > 2 or not empty[1] then
-    filled[2] = pack(STATE, epoch, server, term, epochStart, lastToken, pausedUntil, horizon, fence)
-    if type(redis.pcall('HSET', hash, unpack(filled))) == 'table' then
-      -- A server that is out of memory lets a script finish once it has written, and deleting a
-      -- field that no key can be counts as that. Otherwise no holder could renew.
-      redis.call('HDEL', hash, '\\255')
-      redis.call('HSET', hash, unpack(filled))
-    end
-  end
+  write(packedQueues, struct.pack(STATE, epoch, server, term, epochStart, lastToken, pausedUntil, horizon, fence))
   for ticket in pairs(changed) do
     local answer = ticket.state == GRANTED and ticket.token or ticket.state
     local notice = string.format('%s %.0f %s', ticket.id, answer, epoch)
@@ -98,24 +138,19 @@ local function save(queues, channelPrefix)
   end
 end
 
--- An action is RENEW, REMOVE, or the limit of a ticket to queue. An answer is a token or a state.
--- A quorum also sends a token for each request, which a granted ticket takes in place of its own.
--- The answers end with the largest of those that this server had seen before.
+-- A quorum sends a token for each request, which a granted ticket takes in place of its own. The
+-- fence is the largest of those, and the answers end with what it was before.
 if command == 'send' then
   local expires, votes = now + ARGV[4], ARGV[6] and cjson.decode(ARGV[6])
-  local waiting = now < pausedUntil and PAUSED or WAITING
-  local queues, answers, fenceBefore = {}, {}, fence
-  -- Tokens only have to grow within a key, so the first tickets of all keys share one.
-  local firstToken, firstHead = math.max(lastToken + 1, micros)
-  lastToken = firstToken
+  if votes then answers[#ids + 1] = fence end
 
   local function carryOut(queue, id, action, vote)
     local position = #queue
     while position > 0 and queue[position].id ~= id do position = position - 1 end
     local ticket = queue[position]
     if not ticket then
-      if action < 0 then return GONE end
-      lastToken = lastToken + 1
+      if action == RENEW or action == REMOVE then return GONE end
+      lastToken = math.max(lastToken + 1, micros)
       ticket = { limit = action, token = lastToken, expires = expires, since = now, state = WAITING, id = id }
       queue[#queue + 1] = ticket
       applyGrantRule(queue)
@@ -128,30 +163,17 @@ if command == 'send' then
     end
     if ticket.state == REVOKED then return REVOKED end
     ticket.expires = expires
-    if ticket.state == WAITING then return waiting end
+    if ticket.state == WAITING then return now < pausedUntil and PAUSED or WAITING end
     if vote then ticket.token, fence = vote, math.max(fence, vote) end
     return ticket.token
   end
 
-  for index = 1, #ids do
-    local key, id, action = fields[index + 1], ids[index], actions[index]
-    local queue, packed = queues[key], stored[index + 1]
-    -- Most tickets are alone on their key from start to end, and need no queue to be built.
-    if queue == nil and not packed and action == 1 and waiting ~= PAUSED and not votes then
-      firstHead = firstHead or pack(HEAD, 1, firstToken, expires, now, GRANTED)
-      queues[key], answers[index] = firstHead .. id .. '\\0', firstToken
-    elseif queue == nil and action == REMOVE and packed and #packed == HEAD_SIZE + #id + 1
-      and string.find(packed, id, HEAD_SIZE + 1, true) then
-      queues[key], answers[index] = false, REMOVED
-    else
-      if queue == nil then queue = packed end
-      if type(queue) ~= 'table' then queue = load(queue) end
-      queues[key], answers[index] = queue, carryOut(queue, id, action, votes and votes[index])
-    end
+  for _, index in ipairs(others) do
+    local key = fields[index + 1]
+    queues[key] = queues[key] or build(packedQueues[key])
+    answers[index] = carryOut(queues[key], ids[index], actions[index], votes and votes[index])
   end
-
-  save(queues, ARGV[5])
-  answers[#ids + 1] = fenceBefore
+  save(ARGV[5])
   return answers
 end
 
@@ -160,9 +182,10 @@ end
 if command == 'greet' then
   local caller = cjson.decode(ARGV[3])
   -- It is on another server, or on one that was master before and is again.
-  local stale = server and (server ~= caller.server or term < caller.term
+  local stale = epoch and (server ~= caller.server or term < caller.term
     or (epoch ~= knownEpoch and epochStart < caller.epochStart))
-  if stale or not server then
+  if not epoch then lastToken, pausedUntil, horizon, fence = 0, 0, 0, 0 end
+  if stale or not epoch then
     server, term, epochStart = caller.server, caller.term, math.max(now, caller.epochStart + 1)
     epoch = string.format('%.8s%.0f', server, micros)
   end
@@ -173,16 +196,17 @@ if command == 'greet' then
   end
   -- Instances learn the longest lease in use from the horizon, while it is still there to read.
   horizon = math.max(horizon, now + caller.ttl)
-  save({})
+  save()
   return { epoch, epochStart, horizon - now, math.max(lastToken, fence) }
 end
 
 if command == 'revoke' then
-  local queue, count = load(stored[2]), 0
+  local queue, count = build(stored[2]), 0
   for _, ticket in ipairs(queue) do
     if ticket.state ~= WAITING then ticket.state, changed[ticket], count = REVOKED, true, count + 1 end
   end
-  save({ [ARGV[3]] = queue }, ARGV[4])
+  queues[ARGV[3]] = queue
+  save(ARGV[4])
   return count
 end
 
@@ -193,7 +217,7 @@ local function describe(queue)
   return queue
 end
 
-if command == 'inspect' then return describe(load(stored[2])) end
+if command == 'inspect' then return describe(build(stored[2])) end
 
 -- One page of the hash. Deletes the keys whose tickets have all expired, and returns the cursor,
 -- their number and, given a prefix, the other keys that have it, with their tickets.
@@ -202,7 +226,7 @@ if command == 'scan' then
   local entries, found, dead = page[2], {}, 0
   for index = 1, #entries, 2 do
     local key = entries[index]
-    local queue = key ~= '' and load(entries[index + 1])
+    local queue = key ~= '' and build(entries[index + 1])
     if queue and not queue[1] then
       dead = dead + redis.call('HDEL', hash, key)
     elseif queue and prefix and string.sub(key, 1, #prefix) == prefix then
