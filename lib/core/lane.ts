@@ -1,3 +1,4 @@
+import type { ChurnMap } from './churn-map.js';
 import { LockBusyError, LockConfigError } from './errors.js';
 import { Lease } from './lease.js';
 import type { LeaseKeeper } from './lease-keeper.js';
@@ -22,7 +23,7 @@ export class Lane {
   constructor(
     private readonly key: string,
     private readonly keeper: LeaseKeeper,
-    private readonly lanes: Map<string, Lane>,
+    private readonly lanes: ChurnMap<string, Lane>,
   ) {
     this.outbox = keeper.link.outboxFor(key);
   }

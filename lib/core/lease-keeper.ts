@@ -1,3 +1,4 @@
+import { ChurnMap } from './churn-map.js';
 import type { Lease } from './lease.js';
 import type { StoreLink } from './store-link.js';
 import { clearTimeout, now, setTimeout } from './time.js';
@@ -7,7 +8,7 @@ const ROUNDS_PER_TTL = 10;
 /** Knows every ticket of this process, and tends them all from one timer so that renewals batch. */
 export class LeaseKeeper {
   /** By serial number, which is cheaper to look up than an id. */
-  readonly leases = new Map<number, Lease>();
+  readonly leases = new ChurnMap<number, Lease>();
   private serial = 0;
   private timer: NodeJS.Timeout | undefined;
   private due = Infinity;

@@ -1,4 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import { ChurnMap } from './churn-map.js';
 import { LockBusyError, LockConfigError, LockLostError, LockStoreError } from './errors.js';
 import { describeCall, type EventSink } from './events.js';
 import type { Grant } from './grant.js';
@@ -28,7 +29,7 @@ const MAX_WAITING = 100_000;
 
 /** All the locks of one application instance on one store. It knows nothing of Nest. */
 export class Locker {
-  private readonly lanes = new Map<string, Lane>();
+  private readonly lanes = new ChurnMap<string, Lane>();
   private waiting = 0;
   private phase: 'open' | 'draining' | 'closing' | 'closed' = 'open';
   private closing: Promise<void> | undefined;
@@ -233,7 +234,7 @@ export class Locker {
   private async shutDown(): Promise<void> {
     this.phase = 'closing';
     this.drain();
-    const leases = (): Lease[] => [...this.keeper.leases.values()];
+    const leases = (): Lease[] => this.keeper.leases.values();
     const deadline = now() + this.shutdownTimeout;
     while (now() < deadline && leases().some(({ state }) => state !== 'dropped')) await sleep(5);
 

@@ -39,7 +39,7 @@ export class Outbox {
   private readonly batchSize: number;
   private readonly concurrency: number;
   /** Oldest first. */
-  private readonly underWay = new Set<Batch>();
+  private underWay: Batch[] = [];
   private watchdog: NodeJS.Timeout | undefined;
   private scheduled = false;
   private failures = 0;
@@ -47,7 +47,7 @@ export class Outbox {
   private closed = false;
 
   constructor(private readonly options: OutboxOptions) {
-    this.batchSize = options.connection.batchSize ?? 64;
+    this.batchSize = options.connection.batchSize ?? 128;
     this.concurrency = options.connection.concurrency ?? 4;
   }
 
@@ -68,7 +68,7 @@ export class Outbox {
     this.scheduled = false;
     if (this.pause || this.closed) return;
     const concurrency = this.failure ? 1 : this.concurrency;
-    while (this.underWay.size < concurrency && this.urgent.length + this.ordinary.length > 0) {
+    while (this.underWay.length < concurrency && this.urgent.length + this.ordinary.length > 0) {
       const due = this.urgent.splice(0, this.batchSize);
       due.push(...this.ordinary.splice(0, this.batchSize - due.length));
       void this.send(due);
@@ -87,7 +87,7 @@ export class Outbox {
     if (requests.length === 0) return;
 
     const batch = { senders, sentAt: now() };
-    this.underWay.add(batch);
+    this.underWay.push(batch);
     this.watchdog ??= setTimeout(this.watch, this.options.timeout).unref();
     let statuses: TicketStatus[];
     try {
@@ -98,7 +98,7 @@ export class Outbox {
     }
     // Answers that arrive together are dealt with one by one, each followed by the requests that it
     // leads to. That way the store works on one batch while this process works on the next.
-    if (this.underWay.size > 1) setImmediate(() => this.deliver(batch, statuses));
+    if (this.underWay.length > 1) setImmediate(() => this.deliver(batch, statuses));
     else this.deliver(batch, statuses);
   }
 
@@ -119,7 +119,8 @@ export class Outbox {
   };
 
   private deliver(batch: Batch, statuses: TicketStatus[]): void {
-    if (!this.underWay.delete(batch) || this.closed) return;
+    if (!this.underWay.includes(batch) || this.closed) return;
+    this.underWay = this.underWay.filter((other) => other !== batch);
     // The callers that this wakes run as microtasks, and a tick that is queued from one follows them.
     this.scheduled = true;
     void RESOLVED.then(this.flushAfterMicrotasks);

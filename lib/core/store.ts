@@ -35,7 +35,7 @@ export interface StoreContext {
 export interface StoreConnection {
   /** The real lease, where the server may grant another than was asked for. */
   readonly ttl?: number | undefined;
-  /** The most requests in one `send`. Default 64. */
+  /** The most requests in one `send`. Default 128. */
   readonly batchSize?: number;
   /** The most `send` calls under way at once for one partition. Default 4. */
   readonly concurrency?: number;

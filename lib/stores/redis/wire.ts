@@ -16,7 +16,9 @@ export function encodeRequests(requests: readonly TicketRequest[]): string {
     ids.push(ticket.id);
     actions.push(action === 'queue' ? limit : ACTIONS[action]);
   }
-  return JSON.stringify([fields, ids, actions]);
+  // Ids have no character that needs escaping, and looking for one is the dearest part of this.
+  const idList = ids.length > 0 ? `"${ids.join('","')}"` : '';
+  return `[${JSON.stringify(fields)},[${idList}],[${actions.join()}]]`;
 }
 
 /** An answer is a granted ticket's token, or else a state, counted down from -1. */
