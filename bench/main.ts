@@ -27,7 +27,7 @@ const options = program
   .option('--rounds <count>', 'runs to take the median of', (text) => Math.ceil(positive(text)), 3)
   .option(
     '--seconds <seconds>',
-    `length of a run (default: ${SECONDS.headline}, or ${SECONDS.wide} in wide rows)`,
+    `length of a run (default: ${SECONDS.wide} to 2, by row)`,
     positive,
   )
   .option('--profile', `write CPU profiles of this library's workers to ${PROFILES}`)
@@ -47,12 +47,14 @@ if (options.profile) mkdirSync(PROFILES, { recursive: true });
 print(`${hardware()} Each figure is the median of at least ${options.rounds} rounds.\n`);
 for (const suite of suites) {
   print(`## ${suite.title}\n`);
-  const results = runSuite(suite, ({ name, wide }) => {
+  const results = runSuite(suite, (row) => {
+    const { name, wide } = row;
+    const ownSeconds = 'seconds' in row ? row.seconds : undefined;
     const place = `[${++rowNumber}/${rowCount}] ${suite.name} ${name}`;
     if (!process.stderr.isTTY) console.error(place);
     return {
       rounds: options.rounds,
-      seconds: options.seconds ?? (wide ? SECONDS.wide : SECONDS.headline),
+      seconds: options.seconds ?? ownSeconds ?? (wide ? SECONDS.wide : SECONDS.headline),
       profile: options.profile ? `${PROFILES}/${suite.name}-${name}` : undefined,
       progress: (step) => showStatus(`${place}: ${step}`),
     };

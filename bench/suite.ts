@@ -23,6 +23,8 @@ export interface Workload extends Row {
   readonly processes: number;
   /** In each process. Each starts its next call when its last one ends. */
   readonly callers: number;
+  /** The length of a run, where the usual one is too short. */
+  readonly seconds?: number | undefined;
   /** A new key for every call, one key for all, or 1,000 keys of which a few get most calls. */
   readonly keys: 'fresh' | 'hot' | 'skewed';
   /**

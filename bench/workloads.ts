@@ -16,6 +16,8 @@ export const FRESH_KEYS: Workload = {
   processes: 1,
   callers: 256,
   keys: 'fresh',
+  // It needs two cores at once, and on a virtual machine short runs often get less.
+  seconds: 2,
 };
 
 export const HOT_KEY: Workload = {
@@ -31,12 +33,18 @@ export const HEADLINE: readonly Workload[] = [HOT_KEY, FRESH_KEYS, ONE_CALLER];
 
 /** The same row, a millisecond further from the server. */
 export function withLatency(row: Workload): Workload {
-  return { ...row, name: `${row.name}+1ms`, title: `${row.title}, 1 ms added`, latency: 1 };
+  return {
+    ...row,
+    name: `${row.name}+1ms`,
+    title: `${row.title}, 1 ms added`,
+    latency: 1,
+    seconds: undefined,
+  };
 }
 
 /** The same row, run only with `--wide`. */
 export function wide(row: Workload): Workload {
-  return { ...row, wide: true };
+  return { ...row, wide: true, seconds: row.seconds && 1 };
 }
 
 function vary(base: Workload, name: string, title: string, change: Partial<Workload>): Workload {
