@@ -10,7 +10,13 @@ import { clearTimeout, setTimeout } from '../../core/time.js';
 import { configFault, type Dialer, type Link } from './link.js';
 import type { ServerPool } from './server-pool.js';
 import { Shard } from './shard.js';
-import { decodeAnswer, decodeTicket, encodeRequests, type WireTicket } from './wire.js';
+import {
+  type Answers,
+  decodeAnswer,
+  decodeTicket,
+  encodeRequests,
+  type WireTicket,
+} from './wire.js';
 
 type Page = [cursor: string, dead: number, found: [key: string, tickets: WireTicket[]][]];
 
@@ -21,6 +27,8 @@ const WORTH_SWEEPING = 25;
 export class RedisConnection implements StoreConnection {
   private readonly shards: Shard[];
   private readonly channelPrefix: string;
+  /** The end of every batch, encoded once. */
+  private readonly terms: string;
   private readonly sweepCursors = new Map<Shard, string>();
   private subscriber: Link | undefined;
   private subscribing: Promise<void> | undefined;
@@ -35,6 +43,7 @@ export class RedisConnection implements StoreConnection {
   ) {
     const prefix = `${keyPrefix}${context.namespace}:`;
     this.channelPrefix = prefix;
+    this.terms = `${context.ttl},${JSON.stringify(prefix)}`;
     this.shards = pool.topology.shards.map((name) => new Shard(prefix + name, pool, context));
     // This also keeps the process alive while no socket does, as in an outage.
     this.heartbeat = setTimeout(() => this.beat(), Math.min(1000, context.ttl / 10));
@@ -56,7 +65,7 @@ export class RedisConnection implements StoreConnection {
   }
 
   send(requests: readonly TicketRequest[]): Promise<TicketStatus[]> {
-    return this.exchange(requests).then((answers) => this.read(requests, answers));
+    return this.exchange(requests, this.terms).then((answers) => this.read(requests, answers));
   }
 
   /**
@@ -67,9 +76,12 @@ export class RedisConnection implements StoreConnection {
     requests: readonly TicketRequest[],
     tokens: readonly number[],
   ): Promise<{ statuses: TicketStatus[]; fence: number }> {
-    const votes = requests.every(isRemoval) ? [] : [JSON.stringify(tokens)];
-    const answers = await this.exchange(requests, ...votes);
-    return { fence: answers[requests.length] ?? 0, statuses: this.read(requests, answers) };
+    const votes = requests.every(isRemoval) ? '' : `,${JSON.stringify(tokens)}`;
+    const answers = await this.exchange(requests, this.terms + votes);
+    return {
+      fence: (Array.isArray(answers) && answers[requests.length]) || 0,
+      statuses: this.read(requests, answers),
+    };
   }
 
   revoke(key: string): Promise<number> {
@@ -92,7 +104,7 @@ export class RedisConnection implements StoreConnection {
   }
 
   async ping(): Promise<void> {
-    const empty = [encodeRequests([]), this.context.ttl, this.channelPrefix];
+    const empty = [encodeRequests([], this.terms)];
     const results = await Promise.allSettled(
       this.shards.map((shard) => shard.run('send', empty, true)),
     );
@@ -112,18 +124,21 @@ export class RedisConnection implements StoreConnection {
     return this.shards[this.partitionOf(key)]!;
   }
 
-  private exchange(requests: readonly TicketRequest[], ...votes: string[]): Promise<number[]> {
-    const args = [encodeRequests(requests), this.context.ttl, this.channelPrefix, ...votes];
+  private exchange(requests: readonly TicketRequest[], rest: string): Promise<Answers> {
+    const args = [encodeRequests(requests, rest)];
     // A removal that a failover undoes only delays the next holder.
     const confirm = !requests.every(isRemoval);
     return this.shardOf(requests[0]!.ticket.key).run('send', args, confirm);
   }
 
-  private read(requests: readonly TicketRequest[], answers: number[]): TicketStatus[] {
+  private read(requests: readonly TicketRequest[], answers: Answers): TicketStatus[] {
     const shard = this.shardOf(requests[0]!.ticket.key);
-    // States are negative, so the largest answer is a token.
-    shard.lastToken = Math.max(shard.lastToken, ...answers);
-    return requests.map((_, index) => decodeAnswer(answers[index]!));
+    return requests.map((_, index) => {
+      const answer = typeof answers === 'number' ? answers : answers[index]!;
+      // States are negative, so only a token gets past this.
+      if (answer > shard.lastToken) shard.lastToken = answer;
+      return decodeAnswer(answer);
+    });
   }
 
   /** Finds dead links and lost data even while nothing is locked, and clears what crashes left. */

@@ -18,11 +18,11 @@ local WAITING, GRANTED, REVOKED, PAUSED, REMOVED, GONE = -1, -2, -3, -4, -5, -6
 local SHARED, EXCLUSIVE, RENEW, REMOVE = 0, 1, -1, -2
 
 -- One read gets the state and the queues that the command is about.
-local fields, ids, actions
+local fields, ids, actions, ttl, channelPrefix, votes
 if command == 'send' then
-  fields, ids, actions = unpack(cjson.decode(ARGV[3]))
+  fields, ids, actions, ttl, channelPrefix, votes = unpack(cjson.decode(ARGV[3]))
 elseif command == 'revoke' or command == 'inspect' then
-  fields = { '', ARGV[3] }
+  fields, channelPrefix = { '', ARGV[3] }, ARGV[4]
 else
   fields = { '' }
 end
@@ -56,41 +56,40 @@ local function write(queues, state)
 end
 
 -- Most tickets are alone on their key from start to end, and need no queue to be built. This
--- removes such tickets, and finds the keys that are free. An answer is a token or a state.
--- A quorum's member gets ARGV[6] and also answers with its fence, so it takes the long way.
-local packedQueues, answers, free, others = {}, {}, {}, {}
+-- removes such tickets, and finds the keys that are free. An answer is a token or a state, and
+-- where all requests have the same, it is returned once.
+local packedQueues, free, others = {}, {}, {}
 for index = 1, ids and #ids or 0 do
   local key, id, action, packed = fields[index + 1], ids[index], actions[index], stored[index + 1]
-  local first = not packedQueues[key] and not ARGV[6]
-  if first and action == EXCLUSIVE and not packed then
-    packedQueues[key], answers[index], free[#free + 1] = '', PAUSED, index
-  elseif first and action == REMOVE and packed and #packed == HEAD_SIZE + #id + 1
+  local simple = not packedQueues[key] and not votes
+  if simple and action == EXCLUSIVE and not packed then
+    packedQueues[key], free[#free + 1] = '', index
+  elseif simple and action == REMOVE and packed and #packed == HEAD_SIZE + #id + 1
     and string.find(packed, id, HEAD_SIZE + 1, true) then
-    packedQueues[key], answers[index] = '', REMOVED
+    packedQueues[key] = ''
   else
-    packedQueues[key], answers[index], others[#others + 1] = packedQueues[key] or packed or '', GONE, index
+    packedQueues[key], others[#others + 1] = packedQueues[key] or packed or '', index
   end
 end
-if answers[1] and not free[1] and not others[1] then
+if ids and ids[1] and not free[1] and not others[1] then
   write(packedQueues)
-  return answers
+  return REMOVED
 end
 
 local time = redis.call('TIME')
 local micros = time[1] * 1e6 + time[2]
 local now = math.floor(micros / 1000)
 
+local freeAnswer
 if free[1] then
   -- Tokens only have to grow within a key, so all of these share one.
   lastToken = math.max(lastToken + 1, micros)
-  local paused = now < pausedUntil
-  local head = struct.pack(HEAD, EXCLUSIVE, lastToken, now + ARGV[4], now, paused and WAITING or GRANTED)
-  for _, index in ipairs(free) do
-    packedQueues[fields[index + 1]], answers[index] = head .. ids[index] .. '\\0', paused and PAUSED or lastToken
-  end
-  if not others[1] then
+  freeAnswer = now < pausedUntil and PAUSED or lastToken
+  local head = struct.pack(HEAD, EXCLUSIVE, lastToken, now + ttl, now, now < pausedUntil and WAITING or GRANTED)
+  for _, index in ipairs(free) do packedQueues[fields[index + 1]] = head .. ids[index] .. '\\0' end
+  if #free == #ids then
     write(packedQueues, struct.pack(STATE, epoch, server, term, epochStart, lastToken, pausedUntil, horizon, fence))
-    return answers
+    return freeAnswer
   end
 end
 
@@ -122,7 +121,7 @@ local function build(packed)
 end
 
 -- Writes everything, and tells each changed ticket's owner alone.
-local function save(channelPrefix)
+local function save()
   for key, queue in pairs(queues) do
     for position, ticket in ipairs(queue) do
       queue[position] = struct.pack(TICKET, ticket.limit, ticket.token, ticket.expires, ticket.since, ticket.state, ticket.id)
@@ -141,7 +140,9 @@ end
 -- A quorum sends a token for each request, which a granted ticket takes in place of its own. The
 -- fence is the largest of those, and the answers end with what it was before.
 if command == 'send' then
-  local expires, votes = now + ARGV[4], ARGV[6] and cjson.decode(ARGV[6])
+  local expires, answers = now + ttl, {}
+  for index = 1, #ids do answers[index] = REMOVED end
+  for _, index in ipairs(free) do answers[index] = freeAnswer end
   if votes then answers[#ids + 1] = fence end
 
   local function carryOut(queue, id, action, vote)
@@ -173,7 +174,7 @@ if command == 'send' then
     queues[key] = queues[key] or build(packedQueues[key])
     answers[index] = carryOut(queues[key], ids[index], actions[index], votes and votes[index])
   end
-  save(ARGV[5])
+  save()
   return answers
 end
 
@@ -206,7 +207,7 @@ if command == 'revoke' then
     if ticket.state ~= WAITING then ticket.state, changed[ticket], count = REVOKED, true, count + 1 end
   end
   queues[ARGV[3]] = queue
-  save(ARGV[4])
+  save()
   return count
 end
 

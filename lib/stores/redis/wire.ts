@@ -7,8 +7,14 @@ const STATES = ['waiting', 'granted', 'revoked', 'paused', 'removed', 'gone'] as
 
 export type WireTicket = [id: string, limit: number, token: number, since: number, state: number];
 
-/** One JSON argument costs both ends less than three arguments a request. */
-export function encodeRequests(requests: readonly TicketRequest[]): string {
+/** The script's answer to a batch: one for each request, or one for all. */
+export type Answers = number | number[];
+
+/**
+ * One JSON argument costs both ends less than three arguments a request. `rest` is the JSON of the
+ * values that follow the requests.
+ */
+export function encodeRequests(requests: readonly TicketRequest[], rest: string): string {
   const [fields, ids, actions] = [[''], [] as string[], [] as number[]];
   for (const { action, ticket } of requests) {
     const limit = ticket.limit === Infinity ? SHARED : ticket.limit;
@@ -18,7 +24,7 @@ export function encodeRequests(requests: readonly TicketRequest[]): string {
   }
   // Ids have no character that needs escaping, and looking for one is the dearest part of this.
   const idList = ids.length > 0 ? `"${ids.join('","')}"` : '';
-  return `[${JSON.stringify(fields)},[${idList}],[${actions.join()}]]`;
+  return `[${JSON.stringify(fields)},[${idList}],[${actions.join()}],${rest}]`;
 }
 
 /** An answer is a granted ticket's token, or else a state, counted down from -1. */
