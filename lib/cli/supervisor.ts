@@ -1,13 +1,13 @@
-import { type ChildProcess, spawn } from 'node:child_process';
-import { once } from 'node:events';
+import { type ChildProcess, fork } from 'node:child_process';
 import { realpathSync } from 'node:fs';
 import { dirname, join } from 'node:path';
-import { type LockLostError, messageOf, quote } from '../core/errors.js';
+import { type LockLostError, quote } from '../core/errors.js';
 import type { Handle } from '../core/handle.js';
 import { now } from '../core/time.js';
 import { EXIT, signalStatus } from './exit-status.js';
 import { say } from './output.js';
 import { machineTime, ProcessGroup } from './process-group.js';
+import type { Report } from './watchdog.js';
 
 /**
  * How long the command may outlive its lock, in `ttl`s. The lease lasts a tenth of a `ttl` longer
@@ -18,7 +18,8 @@ const GRACE = 0.05;
 /** Runs a command under a lock, and has it dead before the key can pass to another holder. */
 export class Supervisor {
   private group: ProcessGroup | undefined;
-  private watchdog: ChildProcess | undefined;
+  /** Signals that came while the command was still starting. */
+  private readonly early: NodeJS.Signals[] = [];
   /** The lock's `validUntil` as the watchdog knows it. */
   private validUntil = -Infinity;
   private killTimer: NodeJS.Timeout | undefined;
@@ -29,65 +30,62 @@ export class Supervisor {
   ) {}
 
   pass(signal: NodeJS.Signals): void {
-    this.group?.signal(signal);
+    if (this.group) this.group.signal(signal);
+    else this.early.push(signal);
   }
 
   /** Resolves to the command's status once all of its group has ended. */
-  async run([file = '', ...args]: readonly string[]): Promise<number> {
-    const { keys, fencingToken, signal } = this.lock;
+  async run(command: readonly string[]): Promise<number> {
+    const { signal } = this.lock;
     signal.throwIfAborted();
-    this.watchdog = startWatchdog();
-    const updates = setInterval(() => this.informWatchdog(), (this.ttl * GRACE) / 2);
+    const watchdog = startWatchdog(command, this.lock);
+    const stop = (): void => this.stop(signal.reason as LockLostError);
+    const updates = setInterval(() => this.inform(watchdog), (this.ttl * GRACE) / 2);
+    signal.addEventListener('abort', stop);
+    this.inform(watchdog);
     try {
-      const child = spawn(file, args, {
-        // Node can only make a process group by way of a new session.
-        detached: true,
-        stdio: 'inherit',
-        env: {
-          ...process.env,
-          DISTRIBUTED_LOCK_KEY: keys[0],
-          DISTRIBUTED_LOCK_TOKEN: String(fencingToken),
-        },
-      });
-      if (child.pid === undefined) throw (await once(child, 'error'))[0];
-      return await this.watch(child, new ProcessGroup(child.pid), signal);
-    } catch (error) {
-      return explainFailedStart(file, error as NodeJS.ErrnoException);
+      const status = await this.statusFrom(watchdog, command[0] ?? '');
+      if (this.group?.running && !signal.aborted) {
+        say(
+          'The command has exited. Keeping the lock until the processes that it started have too.',
+        );
+      }
+      await this.group?.ended();
+      return status;
     } finally {
       // The id of a group that has ended may go to a stranger.
       this.group = undefined;
+      signal.removeEventListener('abort', stop);
       clearInterval(updates);
       clearTimeout(this.killTimer);
-      this.watchdog.kill('SIGKILL');
+      watchdog.kill('SIGKILL');
     }
   }
 
-  private async watch(
-    child: ChildProcess,
-    group: ProcessGroup,
-    signal: AbortSignal,
-  ): Promise<number> {
-    this.group = group;
-    signal.addEventListener('abort', () => this.stop(signal.reason as LockLostError));
-    this.informWatchdog();
-
-    const [code, ending] = (await once(child, 'exit')) as [number | null, NodeJS.Signals];
-    if (group.running && !signal.aborted) {
-      say('The command has exited. Keeping the lock until the processes that it started have too.');
-    }
-    await group.ended();
-    return code ?? signalStatus(ending);
+  private statusFrom(watchdog: ChildProcess, file: string): Promise<number> {
+    return new Promise((resolve) => {
+      const orphaned = (): void => {
+        if (!watchdog.killed) say("The watchdog has failed, so the command's status is unknown.");
+        resolve(EXIT.cannotExecute);
+      };
+      watchdog.on('error', orphaned).on('disconnect', orphaned);
+      watchdog.on('message', (report: Report) => {
+        if ('error' in report) return resolve(explainFailedStart(file, report.error));
+        if ('code' in report) return resolve(report.code ?? signalStatus(report.signal!));
+        this.group = new ProcessGroup(report.pid);
+        for (const signal of this.early.splice(0)) this.pass(signal);
+      });
+    });
   }
 
-  private informWatchdog(): void {
-    const { group, lock } = this;
-    if (!group || lock.signal.aborted || lock.validUntil === this.validUntil) return;
+  private inform(watchdog: ChildProcess): void {
+    const { lock } = this;
+    if (lock.signal.aborted || lock.validUntil === this.validUntil) return;
     this.validUntil = lock.validUntil;
-    this.watchdog?.stdin?.write(`${group.id} ${machineTime() + this.timeToKill()}\n`);
+    watchdog.send(machineTime() + this.timeToKill(), () => {});
   }
 
   private stop({ reason }: LockLostError): void {
-    if (!this.group) return;
     // A ticket that is gone holds nobody back, so there is no time to wind down.
     const grace = reason === 'gone' ? 0 : this.timeToKill();
     if (grace <= 0) return this.pass('SIGKILL');
@@ -101,23 +99,25 @@ export class Supervisor {
   }
 }
 
-function startWatchdog(): ChildProcess {
+function startWatchdog(command: readonly string[], { keys, fencingToken }: Handle): ChildProcess {
   // Both builds come from this source, so it can use neither import.meta nor __dirname.
   const script = join(dirname(realpathSync(process.argv[1]!)), 'watchdog.js');
-  const watchdog = spawn(process.execPath, [script], {
+  return fork(script, command, {
     // Whatever kills or freezes this process's group has to miss the watchdog.
     detached: true,
-    stdio: ['pipe', 'ignore', 'inherit'],
+    stdio: 'inherit',
+    execArgv: [],
+    env: {
+      ...process.env,
+      DISTRIBUTED_LOCK_KEY: keys[0],
+      DISTRIBUTED_LOCK_TOKEN: String(fencingToken),
+    },
   });
-  // Losing the watchdog is no reason to leave the command unsupervised by crashing.
-  const warn = (error: Error): void => say(`The watchdog failed: ${error.message}`);
-  watchdog.on('error', warn).stdin.on('error', warn);
-  return watchdog;
 }
 
-function explainFailedStart(file: string, error: NodeJS.ErrnoException): number {
+function explainFailedStart(file: string, error: { code?: unknown; message: string }): number {
   if (error.code !== 'ENOENT') {
-    say(`Cannot run ${quote(file)}: ${messageOf(error)}. Check that it is an executable file.`);
+    say(`Cannot run ${quote(file)}: ${error.message}. Check that it is an executable file.`);
     return EXIT.cannotExecute;
   }
   say(`Command not found: ${quote(file)}. For shell syntax, use: -- sh -c '...'`);
