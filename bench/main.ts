@@ -65,8 +65,12 @@ for (const suite of suites) {
   }
 }
 
-if (races.some(({ scores }) => scores.some(({ violations }) => violations > 0))) {
-  program.error('A lock let in more callers than it should. See the rows marked WRONG.');
+if (
+  races.some(({ scores }) =>
+    scores.some(({ role, violations }) => role === 'ours' && violations > 0),
+  )
+) {
+  program.error('This library let in more callers than it should. See the rows marked WRONG.');
 }
 if (options.chart ?? !(options.suite || options.row || options.contender || options.profile)) {
   writeFileSync(CHART, drawChart(races));
