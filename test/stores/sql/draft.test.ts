@@ -57,3 +57,17 @@ it('does not write again for a batch that the row shows was saved', () => {
   };
   expect([editedBy(7), editedBy(8)]).toEqual([false, true]);
 });
+
+// Instances of different releases share a table, so this row has to stay readable.
+it('reads a row as it is stored', () => {
+  const stamp = 1_800_000_000_000_000;
+  const queue =
+    '{"floor":0,"issued":2,"tickets":[["o_1",1,"granted",1,0,10000,1],["o_2",null,"waiting",2,0,10000,1]]}';
+  const since = stamp / 1000;
+  expect(
+    new Draft({ name: 'lock/k', version: 1, stamp, now: stamp + 1000, queue }).records(),
+  ).toEqual([
+    { id: 'o_1', limit: 1, state: 'granted', token: stamp + 1, since },
+    { id: 'o_2', limit: Infinity, state: 'waiting', token: stamp + 2, since },
+  ]);
+});
