@@ -20,8 +20,8 @@ export function fencingToken(storeToken: number, caller: number): bigint {
 /** One caller's hold on one key. */
 export class Grant {
   loss: LossReason | undefined;
-  /** Its index among its lender's holders. */
-  place = 0;
+  previous: Grant | undefined;
+  next: Grant | undefined;
   holder: { lose(key: string, reason: LossReason): void } | undefined;
 
   constructor(

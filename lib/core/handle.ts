@@ -1,9 +1,10 @@
 import { LockKeyError, LockLostError, type LossReason, quote } from './errors.js';
 import { describeCall, type EventSink, type LockCallEvent } from './events.js';
 import { giveBack, type Grant } from './grant.js';
+import type { Hold } from './hold.js';
 import { NestedLane } from './nested-lane.js';
 import type { Terms } from './options.js';
-import { outsideLocks } from './scope.js';
+import { outsideLocks, scope } from './scope.js';
 import { clearTimeout, now, setTimeout } from './time.js';
 
 // Jest 29's sandbox lacks the symbol, which `await using` needs. This is Node's own value.
@@ -26,7 +27,7 @@ export interface LockHandle extends AsyncDisposable {
 }
 
 /** One call's lock on all of its keys. */
-export class Handle implements LockHandle {
+export class Handle implements LockHandle, Hold {
   loss: LockLostError | undefined;
   /** Whether its own caller is done. Nested calls may still keep the keys. */
   ended = false;
@@ -46,8 +47,8 @@ export class Handle implements LockHandle {
     readonly keys: readonly string[],
     private readonly grants: readonly Grant[],
     readonly terms: Terms,
-    /** The application's events, which also tell one application's locks from another's. */
-    readonly events: EventSink,
+    /** The application whose lock it is. */
+    readonly owner: { readonly events: EventSink },
   ) {
     for (const grant of grants) grant.holder = this;
     if (terms.maxHold !== Infinity)
@@ -93,6 +94,15 @@ export class Handle implements LockHandle {
     return this.release();
   }
 
+  /** Runs `body` so that calls nested in it find the lock. */
+  run<T>(body: (lock: LockHandle) => T): T {
+    // Other callers' code has run since the grant, and may have stalled the process.
+    this.verify();
+    if (this.loss) throw this.loss;
+    this.outer = scope.getStore();
+    return scope.run(this, body, this);
+  }
+
   /** `release`, without a promise where there is nothing to wait for. */
   end(): Promise<unknown> | undefined {
     if (!this.ended) this.verify();
@@ -101,7 +111,8 @@ export class Handle implements LockHandle {
     this.ended = true;
     // Skip finished calls, or work that starts itself again from inside a lock would keep them all.
     while (this.outer?.ended) this.outer = this.outer.outer;
-    if (this.events.observed) this.events.next({ type: 'released', ...this.describe() });
+    if (this.owner.events.observed)
+      this.owner.events.next({ type: 'released', ...this.describe() });
     return this.letGo();
   }
 
@@ -136,7 +147,7 @@ export class Handle implements LockHandle {
     this.loss = new LockLostError(key, reason);
     for (const lane of this.nested?.values() ?? []) lane.lose(reason);
     outsideLocks(() => this.controller?.abort(this.loss));
-    this.events.next({ type: 'lost', reason, ...this.describe() });
+    this.owner.events.next({ type: 'lost', reason, ...this.describe() });
   }
 
   /** A nested call shares the outer one's token, so nothing could fence it off but a new grant. */

@@ -1,3 +1,4 @@
+import { Chain } from './chain.js';
 import type { ChurnMap } from './churn-map.js';
 import { LockBusyError, LockConfigError } from './errors.js';
 import { Lease } from './lease.js';
@@ -16,7 +17,7 @@ const LONGEST_TURN = 10;
 /** Matches this process's callers for one key with as few tickets as will serve them. */
 export class Lane {
   readonly line = new Line(this);
-  private readonly turns: Turn[] = [];
+  private readonly turns = new Chain<Turn>();
   private readonly outbox: Outbox;
   private regular: Regular | undefined;
 
@@ -29,17 +30,19 @@ export class Lane {
   }
 
   get inUse(): boolean {
-    return !!this.line.first || this.turns.some(({ lease }) => lease.holders.length > 0);
+    return !!this.line.first || this.turns.toArray().some(({ lease }) => lease.held);
   }
 
   /** Lets in whoever can enter, and brings the tickets in line with those who still wait. */
   advance(): void {
     const { line, turns } = this;
-    for (const turn of turns) if (line.first && turn.hasRoom) this.serve(turn);
+    for (let turn = turns.first; turn && line.first; turn = turn.next) {
+      if (turn.hasRoom) this.serve(turn);
+    }
     this.adjustTickets();
     if (line.first && !this.askingForOne()) line.delay();
     if (line.overdue) this.refuseOverdue();
-    if (turns.length === 0 && !this.regular?.expected && this.lanes.get(this.key) === this) {
+    if (!turns.first && !this.regular?.expected && this.lanes.get(this.key) === this) {
       this.lanes.delete(this.key);
     }
   }
@@ -51,12 +54,7 @@ export class Lane {
 
   released(turn: Turn): Promise<unknown> | undefined {
     const { lease } = turn;
-    if (
-      lease.contended &&
-      lease.state === 'granted' &&
-      !this.line.first &&
-      lease.holders.length === 0
-    ) {
+    if (lease.contended && lease.state === 'granted' && !this.line.first && !lease.held) {
       (this.regular ??= new Regular(this)).released(turn);
     } else {
       this.advance();
@@ -78,7 +76,7 @@ export class Lane {
    */
   private start(granted: Turn, time: number): Turn {
     const turn = granted.shared
-      ? this.turns.find((other) => other.shared && other.hasRoom)!
+      ? this.turns.toArray().find((other) => other.shared && other.hasRoom)!
       : granted;
     const length = this.outbox.roundTrip * ROUND_TRIPS_PER_TURN;
     turn.openUntil(time + Math.min(LONGEST_TURN, Math.max(SHORTEST_TURN, length)));
@@ -90,17 +88,16 @@ export class Lane {
     const { turns } = this;
     const limit = this.line.first?.claim.limit ?? 0;
     let wanted = this.ticketsWanted(limit);
-    let kept = 0;
-    for (const turn of turns) {
+    for (let turn = turns.first, next; turn; turn = next) {
+      next = turn.next;
       const { lease } = turn;
-      if (lease.state === 'dropped' || lease.state === 'lost') continue;
-      const asked = wanted > 0 && lease.pending && lease.limit === limit;
-      const reserved = turn === this.regular?.kept && !this.line.first;
-      if (asked) wanted--;
-      if (asked || reserved || lease.holders.length > 0) turns[kept++] = turn;
-      else lease.drop();
+      if (wanted > 0 && lease.pending && lease.limit === limit) wanted--;
+      else if (lease.state === 'dropped' || lease.state === 'lost') turns.remove(turn);
+      else if (!lease.held && (this.line.first || turn !== this.regular?.kept)) {
+        turns.remove(turn);
+        lease.drop();
+      }
     }
-    while (turns.length > kept) turns.pop();
     for (; wanted > 0; wanted--) {
       turns.push(new Turn(new Lease(this.key, limit, this.keeper, this.outbox, this), this));
     }
@@ -110,21 +107,23 @@ export class Lane {
   private ticketsWanted(limit: number): number {
     if (limit === Infinity) return 1;
     let room = limit;
-    for (const { lease } of this.turns) {
-      if (lease.state === 'granted' && lease.limit === limit && lease.holders.length > 0) room--;
+    for (let turn = this.turns.first; turn && room > 0; turn = turn.next) {
+      const { lease } = turn;
+      if (lease.state === 'granted' && lease.limit === limit && lease.held) room--;
     }
     return this.line.countAlike(room);
   }
 
   /** Whether all that goes on here is one caller's first question to the store. */
   private askingForOne(): boolean {
-    return !this.line.first?.next && this.turns.length === 1 && this.turns[0]!.lease.unanswered;
+    const turn = this.turns.first;
+    return !this.line.first?.next && !!turn && !turn.next && turn.lease.unanswered;
   }
 
   /** Tells callers whose wait has run out why, as soon as the store has answered for the key. */
   private refuseOverdue(): void {
-    if (this.turns.some(({ lease }) => lease.unanswered)) return;
-    const leases = this.turns.map(({ lease }) => lease);
+    const leases = this.turns.toArray().map(({ lease }) => lease);
+    if (leases.some(({ unanswered }) => unanswered)) return;
     const outage =
       this.outbox.failure ?? leases.find((lease) => lease.pending && lease.failure)?.failure;
     const overdue = [...(this.line.overdue ?? [])];

@@ -2,16 +2,7 @@ import type { AsyncResource } from 'node:async_hooks';
 import { setMaxListeners } from 'node:events';
 import { LockLostError } from './errors.js';
 import type { LockHandle } from './handle.js';
-
-/** One piece of work's claim on a lock, which a `Handle` is too. */
-export interface Hold {
-  readonly held: boolean;
-  /** Aborts on loss only. */
-  readonly signal: AbortSignal;
-  readonly loss: LockLostError | undefined;
-  /** Ends the claim. Call it once. */
-  end(): Promise<unknown> | undefined;
-}
+import type { Hold } from './hold.js';
 
 /** One spell as leader. Its lock is kept until all work that was started in it has ended. */
 export class LeaderTerm implements LockHandle {
@@ -110,5 +101,10 @@ class Work implements Hold {
 
   get loss(): LockLostError | undefined {
     return this.signal.reason as LockLostError | undefined;
+  }
+
+  /** A leadership is shared by all its jobs, so it is no scope for nested calls to enter. */
+  run<T>(work: () => T): T {
+    return work();
   }
 }

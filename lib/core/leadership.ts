@@ -3,7 +3,7 @@ import { type Campaign, Election, type Report, type Work } from './election.js';
 import { LockConfigError, LockStoreError } from './errors.js';
 import type { LockHandle } from './handle.js';
 import { parseKey } from './keys.js';
-import type { Hold } from './leader-term.js';
+import type { Hold } from './hold.js';
 import type { Locker } from './locker.js';
 import { within } from './time.js';
 

@@ -1,3 +1,4 @@
+import { Chain } from './chain.js';
 import { LockStoreError, type LossReason } from './errors.js';
 import type { Grant } from './grant.js';
 import type { LeaseKeeper } from './lease-keeper.js';
@@ -25,7 +26,7 @@ export class Lease implements Ticket, Sender {
   /** Why the store cannot say whether it is granted. */
   failure: LockStoreError | undefined;
   /** The callers that rely on it. */
-  readonly holders: Grant[] = [];
+  readonly holders = new Chain<Grant>();
   validUntil = Infinity;
   /** Once dropped: resolves when its removal is answered, or with the first failure. */
   removal: Promise<LockStoreError | undefined> | undefined;
@@ -56,6 +57,10 @@ export class Lease implements Ticket, Sender {
 
   get pending(): boolean {
     return this.state === 'new' || this.state === 'waiting';
+  }
+
+  get held(): boolean {
+    return this.holders.first !== undefined;
   }
 
   get unanswered(): boolean {
@@ -98,19 +103,19 @@ export class Lease implements Ticket, Sender {
   lose(reason: LossReason): void {
     if (this.state === 'dropped' || this.state === 'lost') return;
     // The ticket stays until its holders let go or its lease ends, so that they wind down alone.
-    if (this.holders.length > 0) this.state = 'lost';
+    if (this.held) this.state = 'lost';
     else this.drop();
     // All of them first, as one holder's listener may look at another's lock.
-    for (const holder of this.holders) holder.loss ??= reason;
-    for (const holder of this.holders.slice()) holder.lose(reason);
+    const holders = this.holders.toArray();
+    for (const holder of holders) holder.loss ??= reason;
+    for (const holder of holders) holder.lose(reason);
     this.observer.leaseChanged(this);
   }
 
   letGo(holder: Grant): void {
-    const last = this.holders.pop()!;
-    if (last !== holder) this.holders[(last.place = holder.place)] = last;
+    this.holders.remove(holder);
     this.lastHolder = holder;
-    if (this.state === 'lost' && this.holders.length === 0) this.drop();
+    if (this.state === 'lost' && !this.held) this.drop();
   }
 
   /** Removes the ticket from the store, in the background and for as long as that takes. */
@@ -130,7 +135,7 @@ export class Lease implements Ticket, Sender {
     this.sent = this.state === 'dropped' ? 'remove' : this.state === 'new' ? 'queue' : 'renew';
     if (this.sent === 'queue') this.queueings++;
     this.pollAgain = false;
-    return { action: this.sent, ticket: this };
+    return new Request(this.sent, this);
   }
 
   answered(status: TicketStatus, sentAt: number, time: number): void {
@@ -202,6 +207,14 @@ export class Lease implements Ticket, Sender {
     this.posted = true;
     this.outbox.post(this, this.state !== 'new');
   }
+}
+
+/** A class, for the reason that `Attempt` gives. */
+class Request implements TicketRequest {
+  constructor(
+    readonly action: TicketRequest['action'],
+    readonly ticket: Ticket,
+  ) {}
 }
 
 function isQueued({ state }: TicketStatus): boolean {

@@ -1,12 +1,12 @@
 import { unwatch, watch } from './abort.js';
+import { Chain } from './chain.js';
 import { LockStoreError } from './errors.js';
 import type { Grant } from './grant.js';
 import { clearTimeout, now, setTimeout } from './time.js';
 
-/** What a caller asks of one key. */
+/** What a caller asks of each of its keys. */
 export interface Claim {
   readonly limit: number;
-  readonly wait: number;
   /** How long the store can take to answer or fail. */
   readonly timeout: number;
   readonly signal: AbortSignal | undefined;
@@ -36,13 +36,14 @@ export class Waiter {
 
   constructor(
     readonly claim: Claim,
+    private readonly wait: number,
     private readonly line: Line,
     private readonly claimant: Claimant,
   ) {
     if (claim.signal) watch(claim.signal, this);
     // Most callers are served by the first answer, and a wait that outlasts it needs no timer yet.
-    if (claim.wait === 0) (line.overdue ??= new Set()).add(this);
-    else if (claim.wait < claim.timeout) this.startTimer();
+    if (wait === 0) (line.overdue ??= new Set()).add(this);
+    else if (wait < claim.timeout) this.startTimer();
   }
 
   admit(grant: Grant): void {
@@ -61,13 +62,13 @@ export class Waiter {
 
   delay(): void {
     this.delayed = true;
-    if (this.claim.wait === 0) return;
+    if (this.wait === 0) return;
     if (!this.timer) this.startTimer();
     this.claimant.delay?.();
   }
 
   private startTimer(): void {
-    const { wait } = this.claim;
+    const { wait } = this;
     if (wait === Infinity) return;
     // Whole milliseconds, as Node keeps a list of timers for each distinct delay.
     this.timer = setTimeout(
@@ -96,33 +97,25 @@ export class Waiter {
   }
 }
 
-/** Callers waiting for one key, in the order they came. Any of them can leave in constant time. */
-export class Line {
-  first: Waiter | undefined;
+/** Callers waiting for one key, in the order they came. */
+export class Line extends Chain<Waiter> {
   /** Those whose wait has run out. The owner says why, once it knows. */
   overdue: Set<Waiter> | undefined;
-  private last: Waiter | undefined;
 
   /** The owner's `advance` is called whenever a caller joins, gives up or becomes overdue. */
-  constructor(readonly owner: { advance(): void }) {}
+  constructor(readonly owner: { advance(): void }) {
+    super();
+  }
 
-  join(claim: Claim, claimant: Claimant): Waiter {
-    const waiter = new Waiter(claim, this, claimant);
-    waiter.previous = this.last;
-    if (this.last) this.last.next = waiter;
-    else this.first = waiter;
-    this.last = waiter;
+  join(claim: Claim, wait: number, claimant: Claimant): Waiter {
+    const waiter = new Waiter(claim, wait, this, claimant);
+    this.push(waiter);
     this.owner.advance();
     return waiter;
   }
 
-  remove(waiter: Waiter): void {
-    const { previous, next } = waiter;
-    if (previous) previous.next = next;
-    else if (this.first === waiter) this.first = next;
-    if (next) next.previous = previous;
-    else if (this.last === waiter) this.last = previous;
-    waiter.previous = waiter.next = undefined;
+  override remove(waiter: Waiter): void {
+    super.remove(waiter);
     if (this.overdue?.delete(waiter) && this.overdue.size === 0) this.overdue = undefined;
   }
 
@@ -144,9 +137,6 @@ export class Line {
 
   /** Refuses every caller, or those that `which` picks. */
   refuse(reason: unknown, which: (claim: Claim) => boolean = () => true): void {
-    for (let waiter = this.first, next; waiter; waiter = next) {
-      next = waiter.next;
-      if (which(waiter.claim)) waiter.refuse(reason);
-    }
+    for (const waiter of this.toArray()) if (which(waiter.claim)) waiter.refuse(reason);
   }
 }

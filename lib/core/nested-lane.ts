@@ -21,7 +21,7 @@ export class NestedLane implements Lender {
     return this.grant.lender.validUntil;
   }
 
-  join(claim: Claim, claimant: Claimant): Waiter | undefined {
+  join(claim: Claim, wait: number, claimant: Claimant): Waiter | undefined {
     const { outer } = this;
     const refusal = this.refusalOf(claim);
     if (refusal) {
@@ -29,7 +29,7 @@ export class NestedLane implements Lender {
       return undefined;
     }
     outer.retain();
-    return this.line.join(claim, {
+    return this.line.join(claim, wait, {
       admit: (grant) => claimant.admit(grant),
       delay: () => claimant.delay?.(),
       refuse(reason) {

@@ -3,26 +3,28 @@ import { giveBack, type Grant } from './grant.js';
 import type { Claimant, Waiter } from './line.js';
 import { now } from './time.js';
 
-/** Puts a caller in a key's line. There is no waiter if it was refused at once. */
-export type Join = (key: string, wait: number, claimant: Claimant) => Waiter | undefined;
+export interface Caller {
+  /** Gets in a key's line. There is no waiter if it was refused at once. */
+  join(key: string, wait: number, claimant: Claimant): Waiter | undefined;
+}
 
 /** Gets every key or none, and returns the grants in the order of `keys`. */
 export async function claimAll(
   keys: readonly string[],
   wait: number,
-  join: Join,
+  caller: Caller,
 ): Promise<Grant[]> {
   const deadline = now() + wait;
   const sorted = keys.toSorted();
-  const held: Grant[] = [];
+  let held: Grant[] = [];
   try {
     for (let width = keys.length; held.length < keys.length; wait = Math.max(0, deadline - now())) {
       const grants = await new Pass(
         sorted.slice(held.length, held.length + width),
         wait,
-        join,
+        caller,
       ).run();
-      held.push(...grants);
+      held = held.concat(grants);
       // Where many keys are busy, asking for all the rest each time would take quadratic work.
       width = grants.length * 2;
 
@@ -54,11 +56,11 @@ class Pass {
   constructor(
     keys: readonly string[],
     private readonly wait: number,
-    join: Join,
+    caller: Caller,
   ) {
     this.slots = keys.map((key, index) => {
       const slot = new Slot(this, index);
-      slot.waiter = join(key, wait, slot);
+      slot.waiter = caller.join(key, wait, slot);
       return slot;
     });
   }

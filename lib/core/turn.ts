@@ -6,6 +6,8 @@ import type { Lease } from './lease.js';
  * themselves, with no round trip, until a few milliseconds are up.
  */
 export class Turn implements Lender {
+  previous: Turn | undefined;
+  next: Turn | undefined;
   private served = 0;
   private endsAt = -Infinity;
 
@@ -28,7 +30,7 @@ export class Turn implements Lender {
 
   /** Whether the ticket is granted and no holder stands in the way of another. */
   get hasRoom(): boolean {
-    return this.lease.state === 'granted' && (this.shared || this.lease.holders.length === 0);
+    return this.lease.state === 'granted' && (this.shared || !this.lease.held);
   }
 
   openUntil(time: number): void {
@@ -44,7 +46,7 @@ export class Turn implements Lender {
   lend(): Grant {
     const { key, token, holders } = this.lease;
     const grant = new Grant(key, this, token, this.shared ? 0 : this.served++);
-    grant.place = holders.push(grant) - 1;
+    holders.push(grant);
     return grant;
   }
 

@@ -1,9 +1,8 @@
 import type { CallHandler, ExecutionContext, NestInterceptor } from '@nestjs/common';
 import { isObservable, type Observable } from 'rxjs';
-import { LockBusyError, LockLostError } from '../core/errors.js';
-import { Handle } from '../core/handle.js';
+import { LockBusyError } from '../core/errors.js';
+import { type Hold, resultOf } from '../core/hold.js';
 import type { LockKeys } from '../core/keys.js';
-import type { Hold } from '../core/leader-term.js';
 import type { Leadership } from '../core/leadership.js';
 import type { Locker } from '../core/locker.js';
 import type { LockOptions, Terms } from '../core/options.js';
@@ -20,14 +19,10 @@ export interface LockRule {
 /** What a method needs in order to run: a lock, or for `@LeaderOnly` a leadership. */
 export type Rule = LockRule | { readonly leaderKey: string };
 
-/** One call of a decorated method. */
-export interface Call {
+/** A decorated method, as it was before it was wrapped. */
+export interface Guarded {
   readonly rule: Rule;
   readonly method: (this: unknown, ...args: unknown[]) => unknown;
-  readonly instance: unknown;
-  readonly args: unknown[];
-  /** Aborts when the caller no longer wants the result. */
-  readonly signal: AbortSignal | undefined;
 }
 
 /**
@@ -48,14 +43,22 @@ export class LockInterceptor implements NestInterceptor {
     return next.handle();
   }
 
-  /** Makes the call under its rule. Like `withLock`, except that an Observable keeps the lock. */
-  async run(call: Call): Promise<unknown> {
-    const { rule, method, instance, args } = call;
+  /**
+   * Calls a method under its rule. Like `withLock`, except that an Observable keeps the lock.
+   * `signal` aborts when the caller no longer wants the result.
+   */
+  async run(
+    guarded: Guarded,
+    instance: unknown,
+    args: unknown[],
+    signal?: AbortSignal,
+  ): Promise<unknown> {
+    const { rule, method } = guarded;
     let hold: Hold | undefined;
     try {
       hold = await ('leaderKey' in rule
         ? this.leadership.startJob(rule.leaderKey)
-        : this.locker.enter(rule.keysOf.apply(instance, args), this.termsOf(rule, call.signal)));
+        : this.locker.enter(rule.keysOf.apply(instance, args), this.termsOf(rule, signal)));
     } catch (error) {
       if (!(error instanceof LockBusyError && 'skipIfBusy' in rule && rule.skipIfBusy)) throw error;
     }
@@ -63,25 +66,24 @@ export class LockInterceptor implements NestInterceptor {
 
     let result: unknown;
     try {
-      result = await this.inside(hold, () => method.apply(instance, args));
+      result = await hold.run(() => method.apply(instance, args));
     } catch (error) {
       await hold.end();
       throw error;
     }
     if (isObservable(result)) {
-      const relay = new Relay((signal) => this.run({ ...call, signal }));
+      const relay = new Relay((again) => this.run(guarded, instance, args, again));
       void this.holdThrough(result, hold, relay);
       return relay.stream;
     }
     const ending = hold.end();
     if (ending) await ending;
-    if (hold.loss) throw new LockLostError(hold.loss.key, hold.loss.reason, result);
-    return result;
+    return resultOf(hold, result);
   }
 
   private async holdThrough(source: Observable<unknown>, hold: Hold, relay: Relay): Promise<void> {
     try {
-      const completed = await this.inside(hold, () => relay.follow(source, hold));
+      const completed = await hold.run(() => relay.follow(source, hold));
       if (completed) await hold.end();
       // A promise inside a stream that was cut short runs on unseen, so it gets the whole lease.
       else setTimeout(() => void hold.end(), this.locker.ttl).unref();
@@ -90,11 +92,6 @@ export class LockInterceptor implements NestInterceptor {
       await hold.end();
       relay.end({ kind: 'E', error });
     }
-  }
-
-  /** A leadership is shared by all its jobs, so it is no scope for nested calls to enter. */
-  private inside<T>(hold: Hold, work: () => T): T {
-    return hold instanceof Handle ? this.locker.inside(hold, work) : work();
   }
 
   private termsOf(rule: LockRule, signal: AbortSignal | undefined): Terms {

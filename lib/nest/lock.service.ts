@@ -32,12 +32,7 @@ export class LockService {
     options?: LockOptions,
   ): Promise<T> {
     const { locker } = this.runtime;
-    // Not `async`, which would cost every call three more turns of the microtask queue.
-    try {
-      return locker.withLock(keys, fn, locker.terms(options));
-    } catch (error) {
-      return Promise.reject(error);
-    }
+    return promised(() => locker.withLock(keys, fn, locker.terms(options)));
   }
 
   /**
@@ -46,9 +41,9 @@ export class LockService {
    * @example
    * await using lock = await locks.acquire(['account:1', 'account:2'], { wait: 2_000 });
    */
-  async acquire(keys: LockKeys, options?: LockOptions): Promise<LockHandle> {
+  acquire(keys: LockKeys, options?: LockOptions): Promise<LockHandle> {
     const { locker } = this.runtime;
-    return await locker.acquire(keys, locker.terms(options));
+    return promised(() => locker.acquire(keys, locker.terms(options)));
   }
 
   /** `acquire`, but `null` when a key is busy. It asks once, unless it is given a `wait`. */
@@ -106,5 +101,14 @@ export class LockService {
   /** Resolves if the store could grant a lock now, and otherwise rejects with `LockStoreError`. */
   ping(): Promise<void> {
     return this.runtime.locker.ping();
+  }
+}
+
+/** Turns a throw into a rejection, without the extra promises that `async` would cost each call. */
+function promised<T>(start: () => Promise<T>): Promise<T> {
+  try {
+    return start();
+  } catch (error) {
+    return Promise.reject(error);
   }
 }

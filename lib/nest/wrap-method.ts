@@ -3,7 +3,7 @@ import { Inject } from '@nestjs/common';
 import { isObservable, type Observable } from 'rxjs';
 import { LockConfigError, messageOf } from '../core/errors.js';
 import { ApplicationLocks, findApplication } from './applications.js';
-import type { Call, Rule } from './lock.interceptor.js';
+import type { Guarded, Rule } from './lock.interceptor.js';
 import { alsoStream, streamOf } from './streams.js';
 
 /** Decorates a method that returns a promise or an Observable, as taking a lock takes time. */
@@ -37,28 +37,30 @@ export function wrapMethod(
     const owner = typeof target === 'function' ? target : target.constructor;
     const name = property === undefined ? owner.name : `${owner.name}.${String(property)}`;
     const title = `${decorator} on ${name}`;
-    const method = descriptor?.value as Call['method'];
+    const method = descriptor?.value as Guarded['method'];
     if (!descriptor || typeof method !== 'function' || types.isGeneratorFunction(method)) {
       throw new LockConfigError(
         `${title}: it only works on a method that returns a promise or an Observable.`,
       );
     }
-    let rule: Rule;
+    let guarded: Guarded;
     try {
-      rule = ruleFor({ target, property, name });
+      guarded = { method, rule: ruleFor({ target, property, name }) };
     } catch (error) {
       throw new LockConfigError(`${title}: ${messageOf(error)}`);
     }
     if (owner !== target) Inject(ApplicationLocks)(target, LOCKS);
 
     const start = (instance: unknown, args: unknown[], signal?: AbortSignal): Promise<unknown> => {
-      const call = { rule, method, instance, args, signal };
       const locks = (instance as Record<symbol, unknown> | undefined)?.[LOCKS];
       if (locks instanceof ApplicationLocks) {
-        return locks.interceptor?.run(call) ?? locks.whenOpen(title).then((late) => late.run(call));
+        return (
+          locks.interceptor?.run(guarded, instance, args, signal) ??
+          locks.whenOpen(title).then((late) => late.run(guarded, instance, args, signal))
+        );
       }
       try {
-        return findApplication(instance as object, title).run(call);
+        return findApplication(instance as object, title).run(guarded, instance, args, signal);
       } catch (error) {
         return Promise.reject(error);
       }
@@ -74,7 +76,7 @@ export function wrapMethod(
 function returnKind(
   target: object,
   property: string | symbol,
-  method: Call['method'],
+  method: Guarded['method'],
 ): 'promise' | 'stream' | 'either' {
   const declared = Reflect.getMetadata('design:returntype', target, property) as
     { prototype?: unknown } | undefined;
@@ -83,7 +85,7 @@ function returnKind(
 }
 
 /** Decorators that ran earlier left their metadata on the method. A lost guard would be silent. */
-function disguise(method: Call['method'], wrapper: Call['method']): Call['method'] {
+function disguise(method: Guarded['method'], wrapper: Guarded['method']): Guarded['method'] {
   for (const key of Reflect.getOwnMetadataKeys(method)) {
     Reflect.defineMetadata(key, Reflect.getOwnMetadata(key, method), wrapper);
   }

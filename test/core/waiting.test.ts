@@ -49,7 +49,7 @@ describe('waiting', () => {
     });
     await Promise.all(loops);
     await untilEmpty(a);
-    expect([a['lanes'].size, a['keeper'].leases.size]).toEqual([0, 0]);
+    expect([a['lanes']['byKey'].values(), a['keeper'].leases.values()]).toEqual([[], []]);
   });
 
   it('keeps one ticket for readers that overlap', async () => {

@@ -116,6 +116,9 @@ export class Dialer {
     this.links.add(link);
     client.once('end', () => this.links.delete(link));
     await link.ask(() => client.connect());
+    // ioredis listens with `prependListener`, which Node's streams do not count as a listener. They
+    // then buffer each answer until the next tick.
+    client.stream.on('data', () => {});
     return link;
   }
 

@@ -1,0 +1,93 @@
+import { LockBusyError, LockStoreError } from './errors.js';
+import type { Grant } from './grant.js';
+import { Handle } from './handle.js';
+import { type Lanes, shuttingDown } from './lanes.js';
+import type { Claim, Claimant, Waiter } from './line.js';
+import type { Terms } from './options.js';
+import { innermost, scope } from './scope.js';
+import { claimAll } from './several-keys.js';
+
+const MAX_WAITING = 100_000;
+
+/**
+ * One call, from when it asks for its keys until it has them or is refused.
+ *
+ * What lives as long as a call is made by a class, never by an object or array literal. Once V8 has
+ * seen a burst of callers outlive a collection, it puts all that such a literal makes in the old
+ * generation, where it keeps every finished call alive. That costs a third of the rate, for good.
+ */
+export class Attempt implements Claim, Claimant {
+  readonly limit: number;
+  readonly signal: AbortSignal | undefined;
+  /** The lock that the call runs in. */
+  private readonly outer: Handle | undefined;
+  private resolve!: (lock: Handle) => void;
+  private reject!: (reason: unknown) => void;
+
+  constructor(
+    private readonly lanes: Lanes,
+    private readonly keys: readonly string[],
+    private readonly terms: Terms,
+    /** Whether it enters the keys that an outer call holds. */
+    private readonly reenters: boolean,
+  ) {
+    this.limit = terms.limit;
+    this.signal = terms.signal;
+    this.outer = innermost(scope.getStore(), lanes);
+  }
+
+  get nested(): boolean {
+    return this.outer !== undefined;
+  }
+
+  get timeout(): number {
+    return this.lanes.keeper.link.context.timeout;
+  }
+
+  // Not `async`: under AsyncLocalStorage each promise costs about a tenth of a whole lock.
+  start(): Promise<Handle> {
+    const { lanes, keys, terms } = this;
+    if (lanes.waiting >= MAX_WAITING) {
+      throw new LockStoreError(`This process is at its limit of ${MAX_WAITING} waiting callers.`);
+    }
+    lanes.waiting++;
+    const lock = new Promise<Handle>((resolve, reject) => {
+      this.resolve = resolve;
+      this.reject = reject;
+    });
+    if (keys.length === 1) this.join(keys[0]!, terms.wait, this);
+    else claimAll(keys, terms.wait, this).then(this.enter.bind(this), this.refuse.bind(this));
+    return lock;
+  }
+
+  /** Joins the line of the innermost outer lock that holds the key, or else the key's own. */
+  join(key: string, wait: number, claimant: Claimant): Waiter | undefined {
+    const { lanes, signal } = this;
+    if (signal?.aborted || !lanes.letsAsk(this)) {
+      claimant.refuse(signal?.aborted ? signal.reason : shuttingDown());
+      return undefined;
+    }
+    if (!lanes.letsWait(this)) wait = 0;
+    let lock = this.reenters ? innermost(this.outer, lanes) : undefined;
+    for (; lock; lock = innermost(lock.outer, lanes)) {
+      const nested = lock.nestedLane(key);
+      if (nested) return nested.join(this, wait, claimant);
+    }
+    return lanes.for(key).line.join(this, wait, claimant);
+  }
+
+  admit(grant: Grant): void {
+    this.enter(Array.of(grant));
+  }
+
+  refuse(reason: unknown): void {
+    this.lanes.waiting--;
+    const cutShort = reason instanceof LockBusyError && !this.lanes.letsWait(this);
+    this.reject(cutShort ? shuttingDown() : reason);
+  }
+
+  private enter(grants: readonly Grant[]): void {
+    this.lanes.waiting--;
+    this.resolve(new Handle(this.keys, grants, this.terms, this.lanes));
+  }
+}
