@@ -16,6 +16,7 @@ import { TicketSession } from './ticket-session.js';
 
 /** One application's locks in ZooKeeper: one session, and more while that one is full. */
 export class ZooKeeperConnection implements StoreConnection {
+  /** Not left to the default: with the longest keys, more would pass a request's limit of 1 MiB. */
   readonly batchSize = 128;
 
   private readonly main: TicketSession;

@@ -1,17 +1,18 @@
 import type { KeyRecord, TicketRecord } from '../../core/store.js';
 import { decodeKey, type Layout } from './layout.js';
 import type { Link } from './link.js';
-import { Code, readLong, refusal, write } from './protocol.js';
+import { found, write } from './protocol.js';
 import { Queue } from './queue.js';
 
 /** Small enough that renewals never wait long behind a page. */
-const KEYS_PER_PAGE = 500;
+const KEYS_PER_PAGE = 1000;
 /** What Curator's `Revoker` writes, so that a revocable Curator lock is told too. */
 const REVOKE_MESSAGE = '__REVOKE__';
 
 export async function inspect(link: Link, parent: string): Promise<TicketRecord[]> {
   await link.sync();
-  return readTickets(link, parent);
+  const [tickets] = await readTickets(link, [parent]);
+  return tickets!;
 }
 
 export async function* list(
@@ -19,7 +20,7 @@ export async function* list(
   layout: Layout,
   prefix: string,
 ): AsyncIterable<KeyRecord[]> {
-  let link = await ready();
+  const link = await ready();
   await link.sync();
   const keys = (await link.children(layout.root))
     .flatMap((name) => decodeKey(name) ?? [])
@@ -27,11 +28,12 @@ export async function* list(
   yield [];
 
   for (let start = 0; start < keys.length; start += KEYS_PER_PAGE) {
-    link = await ready();
-    const page = keys.slice(start, start + KEYS_PER_PAGE).map(async (key) => {
-      return { key, tickets: await readTickets(link, layout.parentOf(key)) };
-    });
-    yield (await Promise.all(page)).filter(({ tickets }) => tickets.length > 0);
+    const page = keys.slice(start, start + KEYS_PER_PAGE);
+    const parents = page.map((key) => layout.parentOf(key));
+    const queues = await readTickets(await ready(), parents);
+    yield page
+      .map((key, index) => ({ key, tickets: queues[index]! }))
+      .filter(({ tickets }) => tickets.length > 0);
   }
 }
 
@@ -42,20 +44,28 @@ export async function revoke(link: Link, parent: string): Promise<number> {
   const marked = await Promise.all(
     entries.slice(0, granted).map(async ({ name }) => {
       const { code } = await link.transact([write(`${parent}/${name}`, REVOKE_MESSAGE)]);
-      if (code !== Code.ok && code !== Code.noNode) throw refusal(code, parent);
-      return code === Code.ok;
+      return found(code, parent);
     }),
   );
   return marked.filter(Boolean).length;
 }
 
-async function readTickets(link: Link, parent: string): Promise<TicketRecord[]> {
-  const { entries, granted } = await Queue.read(link, parent);
-  const stats = await Promise.all(entries.map(({ name }) => link.stat(`${parent}/${name}`)));
-  return entries.flatMap(({ id, limit }, position): TicketRecord[] => {
-    const stat = stats[position];
-    if (!stat) return [];
-    const state = position >= granted ? 'waiting' : stat.version > 0 ? 'revoked' : 'granted';
-    return [{ id, limit, state, token: readLong(stat.czxid), since: readLong(stat.ctime) }];
-  });
+/** The tickets under each parent, in two round trips. */
+async function readTickets(link: Link, parents: readonly string[]): Promise<TicketRecord[][]> {
+  const children = await link.childrenOfEach(parents);
+  const queues = await Promise.all(
+    parents.map((parent, index) => Queue.of(link, parent, children[index]!)),
+  );
+  const paths = queues.flatMap(({ entries }, index) =>
+    entries.map(({ name }) => `${parents[index]}/${name}`),
+  );
+  const stats = (await link.statOfEach(paths)).values();
+  return queues.map(({ entries, granted }) =>
+    entries.flatMap(({ id, limit }, position): TicketRecord[] => {
+      const stat = stats.next().value;
+      if (!stat) return [];
+      const state = position >= granted ? 'waiting' : stat.version > 0 ? 'revoked' : 'granted';
+      return [{ id, limit, state, token: stat.czxid, since: stat.ctime }];
+    }),
+  );
 }

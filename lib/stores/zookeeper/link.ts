@@ -1,8 +1,10 @@
 // The adapter: every repair to node-zookeeper-client is in this file.
 import { nextTick } from 'node:process';
 import { clearTimeout, setTimeout } from '../../core/time.js';
-import type { Acl, ConnectionManager, Decodable, Driver, Stat } from './driver.js';
-import { Code, OpCode, type Operation, type Outcome, readLong, refusal } from './protocol.js';
+import type { ConnectionManager, Driver } from './driver.js';
+import { readOutcome, readResults, readsFields, transactionFields } from './multi.js';
+import { Code, found, OpCode, type Operation, type Outcome, refusal } from './protocol.js';
+import { type Acl, encodeRequest, type Field, Reply, type Stat } from './wire.js';
 
 /** What it takes to resume a session. */
 export interface SessionKey {
@@ -27,8 +29,6 @@ export class SessionExpired extends Error {}
 
 const DRIVER_STATE = { connected: 2, expired: -3 };
 const XID = { watchEvent: -1, authentication: -4 };
-/** Where a reply's fields start. It opens with its length. */
-const AT = { xid: 4, zxid: 8, code: 16, body: 20 };
 /** After these answers the server does nothing more for this connection. */
 const LINK_ENDING = new Set<number>([
   Code.unimplemented,
@@ -37,13 +37,16 @@ const LINK_ENDING = new Set<number>([
   Code.sessionExpired,
   Code.sessionMoved,
 ]);
-const STAT_BYTES = 68;
 const ALL_PERMISSIONS = 31;
+const CREATOR: Acl = { perms: ALL_PERMISSIONS, scheme: 'auth', id: '' };
+const ANYONE: Acl = { perms: ALL_PERMISSIONS, scheme: 'world', id: 'anyone' };
+/** So many of the longest paths fit in one request of 1 MiB. */
+const READS_PER_REQUEST = 250;
 const DATA_WATCHES = 2;
 const PATIENCE_TICKS = 5;
 
 /**
- * One TCP connection to one server. The driver connects, authenticates, encodes and writes. It is
+ * One TCP connection to one server. The driver connects, authenticates, numbers and writes. It is
  * never left to reconnect, as it would keep half a frame, send requests ahead of the credentials,
  * replay every watch in one oversized packet, and drop callbacks on expiry. Nor does it read
  * replies: it throws from the socket's listener on newer error codes and on container nodes.
@@ -55,7 +58,6 @@ export class Link {
   readonly ended: Promise<Error>;
 
   private readonly manager: ConnectionManager;
-  private readonly acls: { toRecord(): object }[];
   private watchdog: NodeJS.Timeout | undefined;
   private open = false;
   private failure: Error | undefined;
@@ -66,20 +68,13 @@ export class Link {
 
   constructor(private readonly options: LinkOptions) {
     const { driver, server, session, sessionTimeout, credentials } = options;
-    const { ACL, Id } = driver.jute.data;
-    const acl = new ACL(
-      ALL_PERMISSIONS,
-      credentials ? new Id('auth', '') : new Id('world', 'anyone'),
-    );
-    this.acls = [{ toRecord: () => acl }];
-
     let onOpen: () => void;
     this.ended = new Promise((resolve) => (this.onEnd = resolve));
     this.opened = new Promise((resolve, reject) => {
       onOpen = resolve;
       void this.ended.then(reject);
     });
-    const manager = new driver.ConnectionManager('-', { sessionTimeout, ...session }, (state) => {
+    const manager = new driver('-', { sessionTimeout, ...session }, (state) => {
       if (state === DRIVER_STATE.expired) this.destroy(new SessionExpired('the session expired'));
       if (state !== DRIVER_STATE.connected) return;
       this.open = true;
@@ -91,7 +86,7 @@ export class Link {
     manager.onSocketData = (chunk) => {
       try {
         for (const frame of this.framesOf(chunk)) {
-          if (this.open) this.receive(frame);
+          if (this.open) this.receive(new Reply(frame));
           else readHandshake(frame);
         }
       } catch {
@@ -124,64 +119,61 @@ export class Link {
 
   /** Applies all of the operations or none. Either way the answer has been through the quorum. */
   async transact(operations: readonly Operation[]): Promise<Outcome> {
-    const { jute } = this.options.driver;
-    // The driver's `Transaction` would turn version 0 into "any version".
-    const request = new jute.TransactionRequest(
-      operations.map((operation) => ({ ...operation, acls: this.acls })),
-    );
-    const outcome = this.readOutcome(await this.request(OpCode.multi, request), operations);
+    const fields = transactionFields(operations, this.options.credentials ? CREATOR : ANYONE);
+    const outcome = readOutcome(await this.request(OpCode.multi, fields), operations);
     if (LINK_ENDING.has(outcome.code)) throw this.destroy(refusal(outcome.code, '/'));
     return outcome;
   }
 
   /** The names of a node's children. A missing node has none. */
   async children(path: string): Promise<string[]> {
-    const { GetDataRequest, GetChildren2Response } = this.options.driver.jute.protocol;
-    const reply = await this.request(OpCode.getChildren, new GetDataRequest(path, false));
-    return decode(reply, path, new GetChildren2Response())?.children ?? [];
+    const reply = await this.request(OpCode.getChildren, [path, false]);
+    return found(reply.code, path) ? reply.texts() : [];
   }
 
   /** It uses `getData`, as `exists` would leave a watch for ever on a node that is already gone. */
   async stat(path: string, { watch = false } = {}): Promise<Stat | undefined> {
-    const { GetDataRequest, GetDataResponse } = this.options.driver.jute.protocol;
-    const reply = await this.request(OpCode.getData, new GetDataRequest(path, watch));
-    return decode(reply, path, new GetDataResponse())?.stat;
+    const reply = await this.request(OpCode.getData, [path, watch]);
+    return found(reply.code, path) ? reply.statBehindData() : undefined;
   }
 
-  /** The driver has no call for this, but the request has the fields of a delete. */
+  async childrenOfEach(paths: readonly string[]): Promise<string[][]> {
+    const lists = await this.readEach(OpCode.getChildren, paths, (reply) => reply.texts());
+    return lists.map((names) => names ?? []);
+  }
+
+  statOfEach(paths: readonly string[]): Promise<(Stat | undefined)[]> {
+    return this.readEach(OpCode.getData, paths, (reply) => reply.statBehindData());
+  }
+
   async unwatch(path: string): Promise<void> {
-    const { DeleteRequest } = this.options.driver.jute.protocol;
-    await this.request(OpCode.removeWatches, new DeleteRequest(path, DATA_WATCHES));
+    await this.request(OpCode.removeWatches, [path, DATA_WATCHES]);
   }
 
-  /** The paths of the session's nodes. The reply is a list of children without its stat. */
+  /** The paths of the session's nodes. */
   async ephemerals(prefix: string): Promise<string[]> {
-    const { GetACLRequest, GetChildren2Response } = this.options.driver.jute.protocol;
-    const reply = await this.request(OpCode.getEphemerals, new GetACLRequest(prefix));
-    const padded = Buffer.concat([reply], reply.length + STAT_BYTES);
-    return decode(padded, prefix, new GetChildren2Response())?.children ?? [];
+    const reply = await this.request(OpCode.getEphemerals, [prefix]);
+    return found(reply.code, prefix) ? reply.texts() : [];
   }
 
-  async acl(path: string): Promise<Acl[] | undefined> {
-    const { GetACLRequest, GetACLResponse } = this.options.driver.jute.protocol;
-    const reply = await this.request(OpCode.getAcl, new GetACLRequest(path));
-    return decode(reply, path, new GetACLResponse())?.acl;
+  async acl(path: string): Promise<Acl[]> {
+    const reply = await this.request(OpCode.getAcl, [path]);
+    return found(reply.code, path) ? reply.acls() : [];
   }
 
   /** Lets the server catch up with the leader before it answers the next read. */
   async sync(): Promise<void> {
-    await this.request(OpCode.sync, new this.options.driver.jute.protocol.GetACLRequest('/'));
+    await this.request(OpCode.sync, ['/']);
   }
 
   /** The cheapest request that keeps the session alive and gets an answer. */
   async touch(): Promise<void> {
-    const { GetDataRequest } = this.options.driver.jute.protocol;
-    await this.request(OpCode.exists, new GetDataRequest('/', false));
+    await this.request(OpCode.exists, ['/', false]);
   }
 
   /** Ends the session, which deletes its nodes. */
   async endSession(): Promise<void> {
-    await this.request(OpCode.closeSession, undefined);
+    await this.request(OpCode.closeSession, []);
   }
 
   /** Fails every request under way. The driver's `close` would wait for ever on a silent link. */
@@ -200,18 +192,32 @@ export class Link {
     return `${this.options.server.host}:${this.options.server.port}`;
   }
 
-  private request(type: number, payload: object | undefined): Promise<Buffer> {
+  private async readEach<Body>(
+    type: number,
+    paths: readonly string[],
+    readBody: (reply: Reply) => Body,
+  ): Promise<(Body | undefined)[]> {
+    const parts: Promise<(Body | undefined)[]>[] = [];
+    for (let start = 0; start < paths.length; start += READS_PER_REQUEST) {
+      const part = paths.slice(start, start + READS_PER_REQUEST);
+      const answer = this.request(OpCode.multiRead, readsFields(type, part));
+      parts.push(answer.then((reply) => readResults(reply, part, readBody)));
+    }
+    return (await Promise.all(parts)).flat();
+  }
+
+  private request(type: number, fields: readonly Field[]): Promise<Reply> {
     return new Promise((resolve, reject) => {
       if (this.failure) throw this.failure;
       const { manager } = this;
-      const { Request, protocol } = this.options.driver.jute;
       // The driver writes each request by itself, and counts until the number no longer fits.
       if (!manager.socket.writableCorked) {
         manager.socket.cork();
         nextTick(() => manager.socket.uncork());
       }
       manager.xid %= 2 ** 31;
-      manager.queue(new Request(new protocol.RequestHeader(0, type), payload), (reply) =>
+      const header = { xid: 0, type };
+      manager.queue({ header, toBuffer: () => encodeRequest(header.xid, type, fields) }, (reply) =>
         reply instanceof Error ? reject(reply) : resolve(reply),
       );
     });
@@ -233,41 +239,20 @@ export class Link {
     this.chunks = bytes.length > 0 ? [bytes] : [];
   }
 
-  private receive(reply: Buffer): void {
-    const xid = reply.readInt32BE(AT.xid);
-    const code = reply.readInt32BE(AT.code);
+  private receive(reply: Reply): void {
+    const { xid, code } = reply;
     const { pendingQueue } = this.manager;
     if (LINK_ENDING.has(code)) {
       this.destroy(refusal(code, '/'));
     } else if (xid === XID.watchEvent) {
-      const event = new this.options.driver.jute.protocol.WatcherEvent();
-      event.deserialize(reply, AT.body);
-      this.options.onChange(event.path);
+      // What happened, and the session's state.
+      reply.skip(8);
+      this.options.onChange(reply.text());
     } else if (xid === pendingQueue[0]?.request.header.xid) {
       pendingQueue.shift()!.callback(reply);
     } else if (xid !== XID.authentication) {
       this.destroy(new Error(`${this.address} answered out of order`));
     }
-  }
-
-  /** Each result has a type, an end mark and a code, then what its type calls for. */
-  private readOutcome(reply: Buffer, operations: readonly Operation[]): Outcome {
-    const refused = reply.readInt32BE(AT.code);
-    if (refused !== Code.ok) throw refusal(refused, operations[0]!.path);
-    const created = new this.options.driver.jute.protocol.CreateResponse();
-    const zxid = readLong(reply, AT.zxid);
-    const paths: (string | undefined)[] = [];
-    for (let offset = AT.body; paths.length < operations.length;) {
-      const type = reply.readInt32BE(offset);
-      const code = reply.readInt32BE(offset + 5);
-      if (code !== Code.ok) return { code, failedAt: paths.length, zxid, paths: [] };
-      offset += type === OpCode.error ? 13 : 9;
-      const hasPath = type === OpCode.create || type === OpCode.createWithStat;
-      if (hasPath) offset += created.deserialize(reply, offset);
-      if (type === OpCode.createWithStat || type === OpCode.setData) offset += STAT_BYTES;
-      paths.push(hasPath ? created.path : undefined);
-    }
-    return { code: Code.ok, failedAt: -1, zxid, paths };
   }
 
   /** It counts ticks rather than time, so that a stall of this process is not blamed on the link. */
@@ -280,13 +265,4 @@ export class Link {
       else this.destroy(new Error(`${this.address} does not answer`));
     }, patience / PATIENCE_TICKS);
   }
-}
-
-/** The body of a reply to a read, unless the node is missing. */
-function decode<Fields>(reply: Buffer, path: string, body: Decodable<Fields>): Fields | undefined {
-  const code = reply.readInt32BE(AT.code);
-  if (code === Code.noNode) return undefined;
-  if (code !== Code.ok) throw refusal(code, path);
-  body.deserialize(reply, AT.body);
-  return body;
 }

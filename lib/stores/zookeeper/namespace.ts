@@ -28,7 +28,7 @@ export async function prepareNamespace(
 
   // A stranger who can create a key's parent can delete the tickets in it.
   const acl = credentials ? await link.acl(root) : [];
-  if (acl?.some(({ id, perms }) => id.scheme === 'world' && perms > READ_PERMISSION)) {
+  if (acl.some(({ scheme, perms }) => scheme === 'world' && perms > READ_PERMISSION)) {
     throw new LockConfigError(
       `Any ZooKeeper client may change ${quote(root)}, so the URL's password would protect nothing. Choose another "namespace", or restrict the node in zkCli.sh: "addauth digest USER:PASSWORD", then "setAcl ${root} auth::cdrwa".`,
     );

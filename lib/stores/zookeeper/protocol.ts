@@ -7,12 +7,13 @@ export const OpCode = {
   getData: 4,
   setData: 5,
   getAcl: 6,
+  getChildren: 8,
   sync: 9,
-  getChildren: 12,
   check: 13,
   multi: 14,
   createWithStat: 15,
   removeWatches: 18,
+  multiRead: 22,
   getEphemerals: 103,
   error: -1,
   closeSession: -11,
@@ -41,14 +42,12 @@ export const Code = {
 const MODES = { persistent: 0, ephemeralSequential: 3, container: 4 } as const;
 const ANY_VERSION = -1;
 
-/** One step of a transaction, in the shape that the driver encodes. */
-export interface Operation {
-  readonly type: number;
-  readonly path: string;
-  readonly version?: number;
-  readonly mode?: number;
-  readonly data?: Buffer;
-}
+/** One step of a transaction. */
+export type Operation = { readonly type: number; readonly path: string } & (
+  | { readonly data: string; readonly mode: number }
+  | { readonly data: string; readonly version: number }
+  | { readonly version: number }
+);
 
 /** How a transaction ended. It was applied whole if `code` is `ok`, and otherwise not at all. */
 export interface Outcome {
@@ -61,27 +60,26 @@ export interface Outcome {
   readonly paths: readonly (string | undefined)[];
 }
 
-const NO_DATA = Buffer.alloc(0);
-
 export function create(path: string, mode: keyof typeof MODES): Operation {
-  return { type: OpCode.create, path, mode: MODES[mode], data: NO_DATA };
+  return { type: OpCode.create, path, data: '', mode: MODES[mode] };
 }
 
 export function remove(path: string): Operation {
   return { type: OpCode.delete, path, version: ANY_VERSION };
 }
 
-export function write(path: string, text: string): Operation {
-  return { type: OpCode.setData, path, version: ANY_VERSION, data: Buffer.from(text) };
+export function write(path: string, data: string): Operation {
+  return { type: OpCode.setData, path, data, version: ANY_VERSION };
 }
 
 export function check(path: string, version = ANY_VERSION): Operation {
   return { type: OpCode.check, path, version };
 }
 
-/** Reads a zxid or a time. */
-export function readLong(bytes: Buffer, offset = 0): number {
-  return Number(bytes.readBigInt64BE(offset));
+/** Whether an operation found its node. Any other refusal is thrown. */
+export function found(code: number, path: string): boolean {
+  if (code !== Code.ok && code !== Code.noNode) throw refusal(code, path);
+  return code === Code.ok;
 }
 
 /** The error for an answer that the store did not expect. */

@@ -1,7 +1,6 @@
 import { countGranted } from '../../core/grant-rule.js';
 import { type Entry, parseName } from './layout.js';
 import type { Link } from './link.js';
-import { readLong } from './protocol.js';
 
 const LAST_SEQUENCE = 2 ** 31 - 1;
 
@@ -9,31 +8,34 @@ const LAST_SEQUENCE = 2 ** 31 - 1;
 export class Queue {
   /** How many at the front are granted. */
   readonly granted: number;
-  private readonly positions: Map<string, number>;
+  private positions: Map<string, number> | undefined;
 
   constructor(readonly entries: readonly Entry[]) {
     this.granted = countGranted(entries);
-    this.positions = new Map(entries.map(({ name }, position) => [name, position]));
   }
 
   static async read(link: Link, parent: string): Promise<Queue> {
-    const entries = (await link.children(parent)).flatMap((name) => parseName(name) ?? []);
+    return Queue.of(link, parent, await link.children(parent));
+  }
+
+  /** The queue that these children of `parent` form. */
+  static async of(link: Link, parent: string, names: readonly string[]): Promise<Queue> {
+    const entries = names.map(parseName).filter((entry) => entry !== undefined);
     const numbered = entries.filter(isNumbered).sort((a, b) => a.sequence - b.sequence);
     if (numbered.length === entries.length) return new Queue(numbered);
 
     // A key that is never free runs out of sequence numbers. From there on, go by the zxid.
-    const dated = await Promise.all(
-      entries
-        .filter((entry) => !isNumbered(entry))
-        .map(async (entry) => {
-          const stat = await link.stat(`${parent}/${entry.name}`);
-          return stat ? [{ ...entry, zxid: readLong(stat.czxid) }] : [];
-        }),
-    );
-    return new Queue([...numbered, ...dated.flat().sort((a, b) => a.zxid - b.zxid)]);
+    const late = entries.filter((entry) => !isNumbered(entry));
+    const stats = await link.statOfEach(late.map(({ name }) => `${parent}/${name}`));
+    const dated = late.flatMap((entry, index) => {
+      const stat = stats[index];
+      return stat ? [{ ...entry, zxid: stat.czxid }] : [];
+    });
+    return new Queue([...numbered, ...dated.sort((a, b) => a.zxid - b.zxid)]);
   }
 
   positionOf(name: string): number | undefined {
+    this.positions ??= new Map(this.entries.map((entry, position) => [entry.name, position]));
     return this.positions.get(name);
   }
 

@@ -2,7 +2,7 @@ import { posix } from 'node:path';
 import type { TicketRequest, TicketStatus } from '../../core/store.js';
 import type { Batch } from './batch.js';
 import type { Link } from './link.js';
-import { check, Code, create, readLong, refusal, remove } from './protocol.js';
+import { check, Code, create, found, refusal, remove } from './protocol.js';
 import type { TicketNode } from './ticket-node.js';
 import type { WaitingRoom } from './waiting-room.js';
 
@@ -81,8 +81,8 @@ export class Recipe {
       if (id !== node.id) continue;
       const path = `${node.parent}/${name}`;
       const stat = await link.stat(path);
-      if (stat?.ephemeralOwner.equals(link.session.sessionId)) {
-        return node.created(path, readLong(stat.czxid), false);
+      if (stat?.ephemeralOwner === link.session.sessionId.readBigInt64BE()) {
+        return node.created(path, stat.czxid, false);
       }
     }
     node.state = 'absent';
@@ -95,8 +95,7 @@ export class Recipe {
       node.state === 'waiting' ? batch.read(node.parent) : undefined,
     ]);
     if (code === Code.badVersion) return { state: 'revoked' };
-    if (code === Code.noNode) return { state: 'gone' };
-    if (code !== Code.ok) throw refusal(code, node.parent);
+    if (!found(code, node.parent)) return { state: 'gone' };
     if (queue) this.room.place(node, queue);
     return node.status;
   }
@@ -112,10 +111,7 @@ export class Recipe {
     const removal = batch.alone(remove(path));
     // Should this fail, the server removes the empty container by itself.
     this.removeIfEmpty(batch.link, parent).catch(() => {});
-    const { code } = await removal;
-    if (code === Code.ok) return { state: 'removed' };
-    if (code === Code.noNode) return { state: 'gone' };
-    throw refusal(code, parent);
+    return { state: found((await removal).code, parent) ? 'removed' : 'gone' };
   }
 
   /** A node with data in it is somebody's own, and no lock's parent. */

@@ -89,6 +89,12 @@ it.each([
   await expect(link.touch()).rejects.toThrow(cause);
 });
 
+it('rejects a reply that ends in the middle of a name', async () => {
+  const cut = (xid: number) => reply(xid, 0, ints(1, 20), Buffer.from('short'));
+  const link = await openLink(await standIn((to, xid) => to.write(cut(xid))));
+  await expect(link.children('/a')).rejects.toThrow(/ends too soon/);
+});
+
 it('starts clean after a disconnect in the middle of a frame', async () => {
   const server = await standIn((socket, xid, type) => {
     if (socket === server.sockets[0]) socket.end(reply(xid).subarray(0, 9));

@@ -2,7 +2,7 @@ import { execFile } from 'node:child_process';
 import { promisify } from 'node:util';
 import { describe, expect, it } from 'vitest';
 import { LockBusyError } from '../../../lib/core/errors.js';
-import { check, create, readLong, remove, write } from '../../../lib/stores/zookeeper/protocol.js';
+import { check, create, remove, write } from '../../../lib/stores/zookeeper/protocol.js';
 import { untilWaiting } from '../../../lib/testing/contract-fixture.js';
 import { fourLetters, javaProgram, startZooKeeper } from '../../servers/zookeeper.js';
 import { useZooKeeper } from './fixture.js';
@@ -32,8 +32,8 @@ describe('nodes', () => {
     expect(names).toEqual([0, 1].map((at) => expect.stringMatching(`~2-lock-000000000${at}$`)));
     for (const [at, name] of names.entries()) {
       const stat = (await outsider.stat(`${parent}/${name}`))!;
-      expect(readLong(stat.ephemeralOwner)).not.toBe(0);
-      expect(locks[at].fencingToken >> 10n).toBe(stat.czxid.readBigInt64BE());
+      expect(stat.ephemeralOwner).not.toBe(0n);
+      expect(locks[at].fencingToken >> 10n).toBe(BigInt(stat.czxid));
     }
   });
 
@@ -182,6 +182,24 @@ describe('batches', () => {
     expect(await states('renew')).toEqual(['granted', 'waiting', 'revoked', 'gone']);
     expect(await states('remove')).toEqual(['removed', 'removed', 'removed', 'gone']);
     await expect.poll(() => outsider.children(zk.root)).toEqual(['k1']);
+  });
+
+  it('reads many nodes at once, and answers for each, present, missing or closed', async () => {
+    const [outsider, owner] = [await zk.outsider(), await zk.outsider({ credentials: 'a:b' })];
+    const [full, missing, empty, closed] = ['', '/none', '/é', '-closed'].map(
+      (end) => zk.root + end,
+    );
+    await outsider.transact([create(full, 'persistent'), create(empty, 'persistent')]);
+    await outsider.transact([write(full, 'précis')]);
+    await owner.transact([create(closed, 'persistent')]);
+
+    expect(await outsider.childrenOfEach([full, missing, empty])).toEqual([['é'], [], []]);
+    expect(await outsider.statOfEach([full, missing, empty])).toMatchObject([
+      { version: 1, dataLength: 7, numChildren: 1 },
+      undefined,
+      { version: 0, dataLength: 0, numChildren: 0 },
+    ]);
+    await expect(outsider.childrenOfEach([full, closed])).rejects.toThrow(/denies access.*-closed/);
   });
 
   it('holds, lists and frees 1,000 of the longest keys, past every limit of 1 MiB', async () => {
