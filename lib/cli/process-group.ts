@@ -1,6 +1,16 @@
 import { readdirSync, readFileSync } from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
 
+/** These end the wait of `run` or, once the command runs, are passed on to it. */
+export const ENDING_SIGNALS = [
+  'SIGINT',
+  'SIGTERM',
+  'SIGHUP',
+  'SIGQUIT',
+  'SIGUSR1',
+  'SIGUSR2',
+] as const;
+
 const POLL_INTERVAL = 50;
 
 /** A command and all that it started, short of processes that made a group of their own. */

@@ -1,9 +1,9 @@
 import { LockBusyError, LockConfigError, quote } from '../core/errors.js';
-import type { LockInfo } from '../core/inspection.js';
 import type { Locker } from '../core/locker.js';
 import { signalStatus } from './exit-status.js';
 import { type StoreFlags, withLocker } from './open-locker.js';
 import { describeProcess, say } from './output.js';
+import { ENDING_SIGNALS } from './process-group.js';
 import { Supervisor } from './supervisor.js';
 
 /** The flags of `run`. */
@@ -13,8 +13,6 @@ export interface RunFlags extends StoreFlags {
   limit?: number;
 }
 
-/** These end the wait or, once the command runs, are passed on to it. */
-const ENDING_SIGNALS = ['SIGINT', 'SIGTERM', 'SIGHUP', 'SIGQUIT', 'SIGUSR1', 'SIGUSR2'] as const;
 /** How soon, and how often after that, a waiting run looks up who holds the key. */
 const FIRST_LOOKUP = 200;
 const LOOKUP_INTERVAL = 2000;
@@ -26,37 +24,48 @@ export async function run(key: string, command: string[], flags: RunFlags): Prom
   }
   if (command[0] === '') throw new LockConfigError('The command after "--" is empty.');
 
-  return withLocker(flags, async (locker) => {
-    const interruption = new AbortController();
-    const { signal } = interruption;
-    const { wait = Infinity, shared, limit } = flags;
-    const terms = locker.terms({ wait, limit, signal, mode: shared ? 'shared' : 'exclusive' });
+  const supervisor = new Supervisor(command);
+  try {
+    return await withLocker(flags, (locker) => runLocked(locker, key, supervisor, flags));
+  } finally {
+    supervisor.close();
+  }
+}
 
-    let supervisor: Supervisor | undefined;
-    for (const name of ENDING_SIGNALS) {
-      process.on(name, () => (supervisor ? supervisor.pass(name) : interruption.abort(name)));
-    }
-    process.on('SIGWINCH', () => supervisor?.pass('SIGWINCH'));
-    process.on('SIGTSTP', () => say('Not suspending, as nothing would renew the lease.'));
+async function runLocked(
+  locker: Locker,
+  key: string,
+  supervisor: Supervisor,
+  { wait = Infinity, shared, limit }: RunFlags,
+): Promise<number> {
+  const interruption = new AbortController();
+  const { signal } = interruption;
+  const terms = locker.terms({ wait, limit, signal, mode: shared ? 'shared' : 'exclusive' });
 
-    const stopReporting = reportWaiting(locker, key);
-    const body = (): Promise<number> => {
-      stopReporting();
-      signal.throwIfAborted();
-      supervisor = new Supervisor(locker.current()!, locker.ttl);
-      return supervisor.run(command);
-    };
-    try {
-      return await locker.withLock(key, body, terms);
-    } catch (error) {
-      stopReporting();
-      if (signal.aborted) return signalStatus(signal.reason as NodeJS.Signals);
-      if (error instanceof LockBusyError) {
-        error.message = `Gave up waiting for ${await lookUp(locker, key)}.`;
-      }
-      throw error;
+  let started = false;
+  for (const name of ENDING_SIGNALS) {
+    process.on(name, () => (started ? supervisor.pass(name) : interruption.abort(name)));
+  }
+  process.on('SIGWINCH', () => started && supervisor.pass('SIGWINCH'));
+  process.on('SIGTSTP', () => say('Not suspending, as nothing would renew the lease.'));
+
+  const stopReporting = reportWaiting(locker, key);
+  const body = (): Promise<number> => {
+    stopReporting();
+    signal.throwIfAborted();
+    started = true;
+    return supervisor.run(locker.current()!, locker.ttl);
+  };
+  try {
+    return await locker.withLock(key, body, terms);
+  } catch (error) {
+    stopReporting();
+    if (signal.aborted) return signalStatus(signal.reason as NodeJS.Signals);
+    if (error instanceof LockBusyError) {
+      error.message = `Gave up waiting for ${await lookUp(locker, key)}.`;
     }
-  });
+    throw error;
+  }
 }
 
 /** Says whom the run is waiting for, each time that changes, until the result is called. */
@@ -78,7 +87,7 @@ function reportWaiting(locker: Locker, key: string): () => void {
 
 /** The key and, if the store answers, its holders. */
 async function lookUp(locker: Locker, key: string): Promise<string> {
-  const lock: LockInfo | undefined = await locker.inspect(key).catch(() => undefined);
+  const lock = await locker.inspect(key).catch(() => undefined);
   const [first, ...others] = lock?.holders ?? [];
   if (!first) return quote(key);
   const more = others.length > 0 ? `, and ${others.length} more` : '';

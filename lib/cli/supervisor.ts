@@ -7,7 +7,7 @@ import { now } from '../core/time.js';
 import { EXIT, signalStatus } from './exit-status.js';
 import { say } from './output.js';
 import { machineTime, ProcessGroup } from './process-group.js';
-import type { Report } from './watchdog.js';
+import type { Order, Report } from './watchdog.js';
 
 /**
  * How long the command may outlive its lock, in `ttl`s. The lease lasts a tenth of a `ttl` longer
@@ -17,60 +17,25 @@ const GRACE = 0.05;
 
 /** Runs a command under a lock, and has it dead before the key can pass to another holder. */
 export class Supervisor {
+  private readonly watchdog: ChildProcess;
+  /** The command's status, or `undefined` if the watchdog ended before it did. */
+  private readonly status: Promise<number | undefined>;
   private group: ProcessGroup | undefined;
   /** Signals that came while the command was still starting. */
   private readonly early: NodeJS.Signals[] = [];
-  /** The lock's `validUntil` as the watchdog knows it. */
-  private validUntil = -Infinity;
   private killTimer: NodeJS.Timeout | undefined;
 
-  constructor(
-    private readonly lock: Handle,
-    private readonly ttl: number,
-  ) {}
-
-  pass(signal: NodeJS.Signals): void {
-    if (this.group) this.group.signal(signal);
-    else this.early.push(signal);
-  }
-
-  /** Resolves to the command's status once all of its group has ended. */
-  async run(command: readonly string[]): Promise<number> {
-    const { signal } = this.lock;
-    signal.throwIfAborted();
-    const watchdog = startWatchdog(command, this.lock);
-    const stop = (): void => this.stop(signal.reason as LockLostError);
-    const updates = setInterval(() => this.inform(watchdog), (this.ttl * GRACE) / 2);
-    signal.addEventListener('abort', stop);
-    this.inform(watchdog);
-    try {
-      const status = await this.statusFrom(watchdog, command[0] ?? '');
-      if (this.group?.running && !signal.aborted) {
-        say(
-          'The command has exited. Keeping the lock until the processes that it started have too.',
-        );
-      }
-      await this.group?.ended();
-      return status;
-    } finally {
-      // The id of a group that has ended may go to a stranger.
-      this.group = undefined;
-      signal.removeEventListener('abort', stop);
-      clearInterval(updates);
-      clearTimeout(this.killTimer);
-      watchdog.kill('SIGKILL');
-    }
-  }
-
-  private statusFrom(watchdog: ChildProcess, file: string): Promise<number> {
-    return new Promise((resolve) => {
-      const orphaned = (): void => {
-        if (!watchdog.killed) say("The watchdog has failed, so the command's status is unknown.");
-        resolve(EXIT.cannotExecute);
-      };
-      watchdog.on('error', orphaned).on('disconnect', orphaned);
-      watchdog.on('message', (report: Report) => {
-        if ('error' in report) return resolve(explainFailedStart(file, report.error));
+  /** Starts the watchdog, so that it boots while the lock is being taken. Call `close` after. */
+  constructor(command: readonly string[]) {
+    // Both builds come from this source, so it can use neither import.meta nor __dirname.
+    const script = join(dirname(realpathSync(process.argv[1]!)), 'watchdog.js');
+    // Whatever kills or freezes this process's group has to miss the watchdog.
+    this.watchdog = fork(script, command, { detached: true, stdio: 'inherit', execArgv: [] });
+    this.status = new Promise((resolve) => {
+      const orphaned = (): void => resolve(undefined);
+      this.watchdog.on('error', orphaned).on('disconnect', orphaned);
+      this.watchdog.on('message', (report: Report) => {
+        if ('error' in report) return resolve(explainFailedStart(command[0]!, report.error));
         if ('code' in report) return resolve(report.code ?? signalStatus(report.signal!));
         this.group = new ProcessGroup(report.pid);
         for (const signal of this.early.splice(0)) this.pass(signal);
@@ -78,41 +43,64 @@ export class Supervisor {
     });
   }
 
-  private inform(watchdog: ChildProcess): void {
-    const { lock } = this;
-    if (lock.signal.aborted || lock.validUntil === this.validUntil) return;
-    this.validUntil = lock.validUntil;
-    watchdog.send(machineTime() + this.timeToKill(), () => {});
+  pass(signal: NodeJS.Signals): void {
+    if (this.group) this.group.signal(signal);
+    else this.early.push(signal);
   }
 
-  private stop({ reason }: LockLostError): void {
+  /** Starts the command, and resolves to its status once all of its group has ended. */
+  async run(lock: Handle, ttl: number): Promise<number> {
+    const { signal, keys, fencingToken } = lock;
+    signal.throwIfAborted();
+    const env = { DISTRIBUTED_LOCK_KEY: keys[0]!, DISTRIBUTED_LOCK_TOKEN: String(fencingToken) };
+    /** The lock's `validUntil` as the watchdog knows it. */
+    let validUntil = -Infinity;
+    const timeToKill = (): number => validUntil + ttl * GRACE - now();
+    const inform = (): void => {
+      if (signal.aborted || lock.validUntil === validUntil) return;
+      validUntil = lock.validUntil;
+      this.watchdog.send({ deadline: machineTime() + timeToKill(), env } satisfies Order, () => {});
+    };
     // A ticket that is gone holds nobody back, so there is no time to wind down.
-    const grace = reason === 'gone' ? 0 : this.timeToKill();
+    const stop = (): void =>
+      this.stop((signal.reason as LockLostError).reason === 'gone' ? 0 : timeToKill());
+
+    const updates = setInterval(inform, (ttl * GRACE) / 2);
+    signal.addEventListener('abort', stop);
+    inform();
+    try {
+      return await this.ended(signal);
+    } finally {
+      signal.removeEventListener('abort', stop);
+      clearInterval(updates);
+      this.close();
+    }
+  }
+
+  close(): void {
+    // The id of a group that has ended may go to a stranger.
+    this.group = undefined;
+    clearTimeout(this.killTimer);
+    this.watchdog.kill('SIGKILL');
+  }
+
+  private async ended(loss: AbortSignal): Promise<number> {
+    const status = await this.status;
+    if (status === undefined) {
+      say("The watchdog has failed, so the command's status is unknown.");
+    } else if (this.group?.running && !loss.aborted) {
+      say('The command has exited. Keeping the lock until the processes that it started have too.');
+    }
+    await this.group?.ended();
+    return status ?? EXIT.cannotExecute;
+  }
+
+  private stop(grace: number): void {
     if (grace <= 0) return this.pass('SIGKILL');
     this.pass('SIGTERM');
     this.killTimer = setTimeout(() => this.pass('SIGKILL'), grace);
     say(`Stopping the command, which has ${Math.round(grace)} ms to exit.`);
   }
-
-  private timeToKill(): number {
-    return this.validUntil + this.ttl * GRACE - now();
-  }
-}
-
-function startWatchdog(command: readonly string[], { keys, fencingToken }: Handle): ChildProcess {
-  // Both builds come from this source, so it can use neither import.meta nor __dirname.
-  const script = join(dirname(realpathSync(process.argv[1]!)), 'watchdog.js');
-  return fork(script, command, {
-    // Whatever kills or freezes this process's group has to miss the watchdog.
-    detached: true,
-    stdio: 'inherit',
-    execArgv: [],
-    env: {
-      ...process.env,
-      DISTRIBUTED_LOCK_KEY: keys[0],
-      DISTRIBUTED_LOCK_TOKEN: String(fencingToken),
-    },
-  });
 }
 
 function explainFailedStart(file: string, error: { code?: unknown; message: string }): number {

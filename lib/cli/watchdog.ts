@@ -1,7 +1,15 @@
 // A process of its own beside `run`, which stops the command if `run` is killed or frozen. It is
 // also what starts the command, so that there is no moment in which the command runs unknown to it.
 import { spawn } from 'node:child_process';
-import { machineTime, ProcessGroup } from './process-group.js';
+import { ENDING_SIGNALS, machineTime, ProcessGroup } from './process-group.js';
+
+/** What `run` tells the watchdog, at each renewal. The first one starts the command. */
+export interface Order {
+  /** The `machineTime` by which the command must be dead. */
+  readonly deadline: number;
+  /** Variables to add to the command's environment. */
+  readonly env: Record<string, string>;
+}
 
 /** What the watchdog tells `run`. */
 export type Report =
@@ -11,26 +19,32 @@ export type Report =
 
 const [file = '', ...args] = process.argv.slice(2);
 let group: ProcessGroup | undefined;
-let deadline: NodeJS.Timeout | undefined;
+let killTimer: NodeJS.Timeout | undefined;
 
-// Each message is the time by which the command must be dead.
-process.on('message', (time: number) => {
-  clearTimeout(deadline);
-  deadline = setTimeout(() => group?.signal('SIGKILL'), Math.max(1, time - machineTime()));
+// A service manager signals every process at once, and the command still has to be seen out.
+for (const name of ENDING_SIGNALS) process.on(name, () => {});
+
+process.on('message', ({ deadline }: Order) => {
+  clearTimeout(killTimer);
+  killTimer = setTimeout(() => group?.signal('SIGKILL'), Math.max(1, deadline - machineTime()));
 });
 process.once('message', start);
 
 // Only a `run` that died closes the channel. Its ticket outlasts the deadline.
 process.on('disconnect', () => {
   group?.signal('SIGTERM');
-  void Promise.resolve(group?.ended()).then(() => clearTimeout(deadline));
+  void Promise.resolve(group?.ended()).then(() => clearTimeout(killTimer));
 });
 
-function start(time: number): void {
-  if (machineTime() >= time) return report({ code: null, signal: 'SIGKILL' });
+function start({ deadline, env }: Order): void {
+  if (machineTime() >= deadline) return report({ code: null, signal: 'SIGKILL' });
   try {
     // Node can only make a process group by way of a new session.
-    const child = spawn(file, args, { detached: true, stdio: 'inherit' });
+    const child = spawn(file, args, {
+      detached: true,
+      stdio: 'inherit',
+      env: { ...process.env, ...env },
+    });
     child.on('error', fail).on('exit', (code, signal) => report({ code, signal }));
     if (child.pid === undefined) return;
     group = new ProcessGroup(child.pid);

@@ -1,3 +1,4 @@
+import { once } from 'node:events';
 import { appendFileSync, readFileSync, rmSync } from 'node:fs';
 import { hostname } from 'node:os';
 import { join } from 'node:path';
@@ -64,6 +65,31 @@ describe('run', () => {
     expect((await run.ended).status).toBe(143);
     expect(await locks.list('tidy')).toEqual([]);
   });
+
+  it("gives the command's status when a service manager signals every process at once", async () => {
+    const script = `trap 'read line; exit 7' TERM; echo $PPID >&2; while :; do sleep 0.05; done`;
+    const run = cli(['run', 'service', ...sh(script)]);
+    const [watchdog] = await once(run.child.stderr, 'data');
+
+    process.kill(Number(watchdog), 'SIGTERM');
+    run.child.kill('SIGTERM');
+    run.child.stdin.end('\n');
+
+    expect((await run.ended).status).toBe(7);
+  });
+
+  it.each(['SIGINT', 'SIGKILL'] as const)(
+    'leaves no process and runs nothing when %s ends its wait',
+    async (signal) => {
+      await (await app()).acquire(signal);
+      const run = cli(['run', signal, '--', 'echo', 'ran']);
+      await run.prints('Waiting for');
+
+      run.child.kill(signal);
+
+      expect((await run.ended).stdout).toBe('');
+    },
+  );
 
   it('waits neither for a daemon nor for a dead process that nobody reaps', async () => {
     const daemon = '(sleep 0.1 & exec setsid sleep 600) >/dev/null 2>&1 & echo $!';
