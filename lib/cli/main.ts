@@ -15,7 +15,7 @@ const program = new Command('nestjs-distributed-lock')
   .option('--store <url>', 'the lock store (default: the variable DISTRIBUTED_LOCK_URL)')
   .option('--namespace <name>', `the application's namespace (default: "lock")`)
   .configureHelp({ showGlobalOptions: true })
-  .configureOutput({ outputError: (text, write) => write(printable(hideCredentials(text))) })
+  .configureOutput({ outputError: (text, write) => write(printable(hideUrl(text))) })
   .showHelpAfterError()
   .exitOverride();
 
@@ -101,7 +101,7 @@ function inNamespace({ namespace = 'lock' }: Flags): string {
   return ` in the namespace ${quote(namespace)}.`;
 }
 
-/** Usage errors repeat the argument, which may be a misplaced URL. */
-function hideCredentials(text: string): string {
-  return text.replace(/:\/\/.*@/s, '://***@');
+/** Usage errors quote the argument, which may be a misplaced URL with a password anywhere in it. */
+function hideUrl(text: string): string {
+  return text.replace(/:\/\/.*'/s, "://***'");
 }

@@ -89,6 +89,7 @@ describe('the command line', () => {
     [['run', 'key', '--store', 'memory://', '--', 'true'], 'only inside one process'],
     [['list', '--store', ''], 'in --store or in the variable'],
     [['list', '--stor=redis://:hunter2@127.0.0.1'], '--store <url>'],
+    [['list', '--stor=postgres://127.0.0.1/shop?password=hunter2'], 'unknown option'],
   ])('refuses %j and says what to change', async (args, advice) => {
     const { status, stdout, stderr } = await cli(args).ended;
 
