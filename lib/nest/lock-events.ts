@@ -8,10 +8,10 @@ import {
   Subscriber,
   type Subscription,
 } from 'rxjs';
-import { LockLostError, quote } from '../core/errors.js';
+import { LockLostError, LOG_CONTEXT, quote } from '../core/errors.js';
 import type { EventSink, LockEvent } from '../core/events.js';
 
-const logger = new Logger('DistributedLock');
+const logger = new Logger(LOG_CONTEXT);
 const OUTAGE_ADVICE =
   "Check that it is running, and the URL's scheme, host and port. Retrying meanwhile.";
 

@@ -20,7 +20,7 @@ export async function startApp(
 ) {
   const log: string[] = [];
   const record = (...parts: unknown[]) => void log.push(parts.map(String).join(' '));
-  const logger: LoggerService = { log: record, warn: record, error: record };
+  const logger: LoggerService = { debug: record, log: record, warn: record, error: record };
   const lockModule = DistributedLockModule.forRoot({
     store: 'memory://',
     shutdownTimeout: 0,

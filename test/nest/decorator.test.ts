@@ -103,6 +103,12 @@ describe.each([
       async keyless(id: string) {
         return id;
       }
+
+      @Post('upgrade')
+      @Locked('item:7', { mode: 'shared' })
+      async upgrade() {
+        return this.slow();
+      }
     }
     return startApp({ controllers: [Items] }, {}, adapter());
   }
@@ -123,6 +129,17 @@ describe.each([
     expect((await post('/keyless')).status).toBe(400);
     expect((await post('/items/7')).status).toBe(503);
     expect((await post('/stream')).status).toBe(503);
+  });
+
+  it.each([
+    ['/keyless', 400, 'Items.keyless: #<args.id> is undefined'],
+    ['/upgrade', 500, 'cannot become exclusive'],
+  ])('logs the cause that the answer to %s leaves out', async (path, status, cause) => {
+    const { post, log } = await serve();
+    const response = await post(path);
+    expect(response.status).toBe(status);
+    expect(await response.text()).not.toContain(cause);
+    await expect.poll(() => log.filter((line) => line.includes(cause))).toHaveLength(1);
   });
 
   it("answers with the handler's own error, and frees the key", async () => {
