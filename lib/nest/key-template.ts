@@ -1,7 +1,7 @@
 import { types } from 'node:util';
 import { LockConfigError, LockKeyError, quote } from '../core/errors.js';
 import { type LockKeys, parseKeys } from '../core/keys.js';
-import { hasParameter, locateArgument, type Step } from './parameters.js';
+import { COMPUTED, hasParameter, locateArgument, type Step } from './parameters.js';
 import type { MethodSite } from './wrap-method.js';
 
 const PLACEHOLDER = /#<([^<>]*)>/;
@@ -61,6 +61,7 @@ function isNearMiss(text: string, site: MethodSite): boolean {
 function read(args: unknown[], steps: readonly Step[]): unknown {
   let value: unknown = args;
   for (const { key, fallback } of steps) {
+    if (value === COMPUTED) break;
     if (value === undefined || value === null) return undefined;
     value = (value as Record<string, unknown>)[key];
     if (value === undefined) value = fallback;
@@ -81,6 +82,7 @@ function textOf(value: unknown): string | undefined {
 }
 
 function describe(value: unknown): string {
+  if (value === COMPUTED) return 'undefined, and its default is computed rather than written out';
   if (value === undefined || value === null || typeof value === 'number') return String(value);
   if (Array.isArray(value)) return 'an array';
   if (types.isDate(value)) return 'an invalid date';

@@ -7,9 +7,12 @@ import type { MethodSite } from './wrap-method.js';
 /** One property to read on the way from a call's arguments to a value. */
 export interface Step {
   readonly key: string;
-  /** The default that the method would give it, where that is a constant. */
+  /** The default that the method would give it: a constant, or else `COMPUTED`. */
   readonly fallback?: unknown;
 }
+
+/** Stands for a default that is not written out. */
+export const COMPUTED = Symbol('a computed default');
 
 type Binding = [name: string, steps: Step[]];
 
@@ -79,12 +82,11 @@ function stepTo(key: string, pattern: Pattern | undefined): Step {
   };
 }
 
-/** A value that is unusable in a key, and has no property that is usable. */
-const UNKNOWN = null;
-
 /** The value of a default that is written out. Any other could differ from what the method gets. */
 function constant(node: Expression): unknown {
   if (node.type === 'Literal') return node.value;
+  // Coverage tools put a counter before each default, as in `(counts[0]++, 'eu')`.
+  if (node.type === 'SequenceExpression') return constant(node.expressions.at(-1)!);
   if (node.type === 'TemplateLiteral' && !node.expressions[0]) return node.quasis[0]?.value.cooked;
   if (
     node.type === 'UnaryExpression' &&
@@ -93,11 +95,11 @@ function constant(node: Expression): unknown {
   ) {
     return -(node.argument.value as number);
   }
-  if (node.type !== 'ObjectExpression') return UNKNOWN;
+  if (node.type !== 'ObjectExpression') return COMPUTED;
   const entries = node.properties.map((property) =>
     property.type === 'Property' ? [keyOf(property), constant(property.value)] : [],
   );
-  return entries.every(([key]) => key !== undefined) ? Object.fromEntries(entries) : UNKNOWN;
+  return entries.every(([key]) => key !== undefined) ? Object.fromEntries(entries) : COMPUTED;
 }
 
 function keyOf(node: AnyNode): string | undefined {

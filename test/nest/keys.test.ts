@@ -92,6 +92,27 @@ describe('a key template', () => {
     expect(await shop.computedDefault({})).toBe('k:constant');
   });
 
+  it('says that a default is computed, rather than that the value is null', async () => {
+    class Reports {
+      @Locked('k:#<args.day>')
+      async send(day = new Date()) {}
+    }
+    await expect(new Reports().send()).rejects.toThrow(/is undefined, and its default is computed/);
+  });
+
+  it('finds a default behind the counter that a coverage tool adds', async () => {
+    // oxlint-disable-next-line no-implied-eval -- The class needs exactly this source.
+    const Covered = new Function(
+      'keys',
+      'counts',
+      `return class { async run(region = (counts[0]++, 'eu')) { return keys(); } }`,
+    )(keys, [0]);
+    const descriptor = Object.getOwnPropertyDescriptor(Covered.prototype, 'run')!;
+    Locked('k:#<args.region>')(Covered.prototype, 'run', descriptor);
+    Object.defineProperty(Covered.prototype, 'run', descriptor);
+    expect(await new Covered().run()).toBe('k:eu');
+  });
+
   it('finds the names that route decorators bind', async () => {
     expect(await shop.routed('1', '2', '3')).toBe('k:1:2:3');
   });
