@@ -35,7 +35,7 @@ export async function resolveStore(store: string | LockStore | undefined): Promi
   if (typeof choice !== 'string') {
     if (typeof choice.connect === 'function' && !('on' in choice)) return choice;
     throw new LockConfigError(
-      'The lock option "store" must be a URL or a store object. Wrap a client or pool, as in new RedisStore({ client }).',
+      'The lock option "store" must be a URL string or a store object. Wrap a client or pool, as in new RedisStore({ client }).',
     );
   }
   const url = choice.trim();
@@ -44,7 +44,13 @@ export async function resolveStore(store: string | LockStore | undefined): Promi
       `No lock store is set. Give the "store" option or the variable DISTRIBUTED_LOCK_URL a URL: ${CHOICES}.`,
     );
   }
-  const scheme = /^([a-z][a-z0-9+]*):\/\//i.exec(url)?.[1]?.toLowerCase();
+  // Docker's --env-file, for one, passes the quotes on.
+  if (/^["']/.test(url)) {
+    throw new LockConfigError(
+      `The lock store's URL starts with a quotation mark. Remove the quotes.`,
+    );
+  }
+  const scheme = /^((?:jdbc:)?[a-z][\w+-]*):\/\//i.exec(url)?.[1]?.toLowerCase();
   const create = STORES.find(([schemes]) => schemes.test(scheme ?? ''))?.[1];
   if (create) return create(url);
   throw new LockConfigError(

@@ -22,12 +22,13 @@ export interface StoreHost {
 // `URL` alone will not do: it allows one host, and ends a password at its first "/", "?" or "#".
 const PARTS =
   /^(?<scheme>[a-z][a-z0-9+]*):\/\/(?:(?<user>[^:/?#]*)(?::(?<password>.*))?@)?(?<hosts>[^/?#@]*)(?<rest>[/?].*)?$/is;
-// An "@" in such a parameter is not the one before the host.
-const BEFORE_LOGIN_PARAMETER = /^(.*?)(\?(?:[^@?]*&)?\w*(?:password|user|username)=.*)?$/is;
+// An "@" in a parameter that holds a password, a name or a file is not the one before the host.
+const BEFORE_TEXT_PARAMETER =
+  /^(.*?)(\?(?:[^@?]*&)?\w*(?:password|user|name|ssl(?:ca|key|\w*cert))=.*)?$/is;
 
 /** Reads a store's URL. No error repeats any of it, as a malformed one could put a password anywhere. */
 export function parseStoreUrl(url: string, schemes: readonly string[]): StoreUrl {
-  const [, head = '', tail = ''] = BEFORE_LOGIN_PARAMETER.exec(url.trim()) ?? [];
+  const [, head = '', tail = ''] = BEFORE_TEXT_PARAMETER.exec(url.trim()) ?? [];
   const { scheme = '', user, password, hosts = '', rest = '' } = PARTS.exec(head)?.groups ?? {};
   if (!schemes.includes(scheme.toLowerCase())) {
     throw new LockConfigError(

@@ -73,6 +73,25 @@ describe('a store URL', () => {
     expect([hosts[0].host, path, query.get('sentinelPassword')]).toEqual(['h', 'main', password]);
   });
 
+  it.each(['application_name=api@prod', 'a=1&sslrootcert=/node_modules/@corp/ca/root.pem'])(
+    'does not take the "@" in ?%s for the one before the host',
+    (parameters) => {
+      const { hosts, password } = parse(`redis://u:pw@h:1/0?${parameters}`);
+      expect([hosts[0].host, password]).toEqual(['h', 'pw']);
+    },
+  );
+
+  it.each<[any, string]>([
+    ['"redis://:secret@h"', 'Remove the quotes'],
+    ['redis-cluster://:secret@h', 'starts with "redis-cluster://"'],
+    ['jdbc:mysql://u:secret@h', 'starts with "jdbc:mysql://"'],
+    [new URL('redis://:secret@h'), 'must be a URL string'],
+  ])('such as %s is refused with the cause', async (url, cause) => {
+    const error = await resolveStore(url).catch((error) => error);
+    expect(error.message).toContain(cause);
+    expect(inspect(error)).not.toContain('secret');
+  });
+
   it('takes any password, escaped or as typed', () => {
     const property = fc.property(fc.string({ minLength: 1 }), (password) => {
       expect(parse(`redis://u:${encodeURIComponent(password)}@h`).password).toBe(password);
