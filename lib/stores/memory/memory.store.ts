@@ -8,7 +8,7 @@ import type {
 } from '../../core/store.js';
 import { ownerOf } from '../../core/ticket-id.js';
 import { statusOf, type StoredTicket, TicketQueue } from '../../core/ticket-queue.js';
-import { now } from '../../core/time.js';
+import { now, setImmediate } from '../../core/time.js';
 
 /**
  * Keeps locks in this process, for tests and for apps that run as a single instance. Applications
@@ -22,7 +22,11 @@ export class MemoryStore implements LockStore {
     this.namespaces.set(context.namespace, namespace);
     namespace.owners.set(context.owner, context);
     return {
-      send: async (requests) => requests.map((request) => namespace.apply(request, context.ttl)),
+      async send(requests) {
+        const statuses = requests.map((request) => namespace.apply(request, context.ttl));
+        if (mustYield()) await new Promise((resolve) => setImmediate(resolve));
+        return statuses;
+      },
       revoke: async (key) => namespace.change(key, (queue) => queue.revoke()),
       inspect: async (key) => namespace.read(key).tickets,
       async *list(prefix) {
@@ -32,6 +36,15 @@ export class MemoryStore implements LockStore {
       close: async () => void namespace.owners.delete(context.owner),
     };
   }
+}
+
+const ANSWERS_PER_TICK = 32;
+let answers = 0;
+
+/** Always answered at once, a loop of locked calls would never let a timer, socket or signal in. */
+function mustYield(): boolean {
+  if (answers === 0) setImmediate(() => (answers = 0));
+  return ++answers > ANSWERS_PER_TICK;
 }
 
 const clockOrigin = Date.now() - now();
