@@ -48,37 +48,41 @@ export function isMisconfigured({ code = '', message }: DriverError): boolean {
 }
 
 /**
- * Makes all the changes of a batch, and returns the place and stamp of each that was saved.
+ * Makes all the changes of a batch, and returns the version and stamp of each row that it wrote or
+ * deleted. No two rows have one version, so that also says which change is meant for a row.
  *
  * The advisory lock lasts for this statement only. It makes an insert read the clock when no other
  * write of the key can come between. Otherwise a whole grant and release could, with a later token.
+ *
+ * Nothing is joined to the table. Its statistics mostly say that it is empty, and a join is then
+ * planned as a pass over all the changes for each of its rows.
  */
 function writeSql(table: string): string {
   return `
     WITH change AS (
       SELECT *, pg_advisory_xact_lock(hashtextextended(encode(name, 'hex'), 0))
       FROM unnest($1::bytea[], $2::bigint[], $3::bigint[], $4::text[])
-        WITH ORDINALITY AS given (name, expected, version, queue, place)
+        AS given (name, expected, version, queue)
     ), inserted AS (
       INSERT INTO ${table} (name, version, stamp, queue)
       SELECT name, version, ${CLOCK}, queue FROM change WHERE expected = 0
       ON CONFLICT (name) DO NOTHING
-      RETURNING array_position($3, version)::bigint AS place, stamp
+      RETURNING version, stamp
     ), updated AS (
-      UPDATE ${table} AS old SET version = change.version, stamp = ${CLOCK}, queue = change.queue
-      FROM change
-      WHERE change.expected <> 0 AND change.queue <> ''
-        AND old.name = change.name AND old.version = change.expected
-      RETURNING place, stamp
+      UPDATE ${table} SET stamp = ${CLOCK},
+        version = $3[array_position($2, version)], queue = $4[array_position($2, version)]
+      WHERE name = ANY (ARRAY(SELECT name FROM change WHERE expected <> 0 AND queue <> ''))
+        AND version = ANY ($2)
+      RETURNING version, stamp
     ), deleted AS (
-      DELETE FROM ${table} AS old USING change
-      WHERE change.queue = '' AND old.name = change.name AND old.version = change.expected
-      RETURNING place, stamp
+      DELETE FROM ${table}
+      WHERE name = ANY (ARRAY(SELECT name FROM change WHERE queue = '')) AND version = ANY ($2)
+      RETURNING version, stamp
     )
-    SELECT place, stamp,
+    SELECT version, stamp,
       (SELECT count(pg_notify(channel, ticket))
-       FROM unnest($5::bigint[], $6::text[], $7::text[]) AS wake (place, channel, ticket)
-       WHERE wake.place = saved.place),
+       FROM unnest($5::bigint[], $6::text[], $7::text[]) AS wake (version, channel, ticket)
+       WHERE wake.version = saved.version),
       -- A grant that a crash forgets would be given twice.
       (SELECT set_config('synchronous_commit', 'on', true)
        WHERE current_setting('synchronous_commit') = 'off')
@@ -134,30 +138,30 @@ export class PostgresSession implements Session {
   }
 
   async write(changes: readonly Change[]): Promise<Outcome[]> {
-    const wakes = changes.flatMap(({ wake }, index) =>
-      wake.map((id) => ({ place: index + 1, id })),
-    );
+    const wakes = changes.flatMap(({ version, wake }) => wake.map((id) => ({ version, id })));
     const values = [
       changes.map(({ name }) => Buffer.from(name)),
       changes.map(({ expected }) => expected),
       changes.map(({ version }) => version),
       changes.map(({ queue }) => queue),
-      wakes.map(({ place }) => place),
+      wakes.map(({ version }) => version),
       wakes.map(({ id }) => channelOf(ownerOf(id))),
       wakes.map(({ id }) => id),
     ];
-    const outcomes = changes.map((): Outcome => ({ maybeSaved: false, row: undefined }));
+    const stamps = new Map<number, number>();
     try {
-      for (const columns of await this.client.query(this.writeSql, values, 'write')) {
-        const [index, stamp] = [Number(columns[0]) - 1, Number(columns[1])];
-        const { name, version, queue } = changes[index]!;
-        const row = queue === '' ? absentRow(name) : { name, version, stamp, queue, now: stamp };
-        outcomes[index] = { maybeSaved: true, row };
+      for (const [version, stamp] of await this.client.query(this.writeSql, values, 'write')) {
+        stamps.set(Number(version), Number(stamp));
       }
     } catch (error) {
       if (!hasCode(error, ...LOST_RACE)) throw error;
     }
-    return outcomes;
+    return changes.map(({ name, expected, version, queue }) => {
+      const stamp = stamps.get(queue === '' ? expected : version);
+      if (stamp === undefined) return { maybeSaved: false, row: undefined };
+      const row = queue === '' ? absentRow(name) : { name, version, stamp, queue, now: stamp };
+      return { maybeSaved: true, row };
+    });
   }
 
   close(): void {
@@ -181,9 +185,6 @@ export class PostgresSession implements Session {
       SET plan_cache_mode = force_generic_plan;
       SET enable_seqscan = off;
       SET enable_bitmapscan = off;
-      SET enable_hashjoin = off;
-      SET enable_mergejoin = off;
-      SET enable_material = off;
       SET jit = off;
       SET default_transaction_isolation = 'read committed';
       SET lock_timeout = 0;
