@@ -76,6 +76,11 @@ export class Draft {
     return this.queue.tickets;
   }
 
+  /** The ids of the tickets that it grants or revokes without their having asked. */
+  get woken(): string[] {
+    return [...this.queue.changed].map(({ id }) => id);
+  }
+
   /** Carries out a request, unless the row shows that this very batch already has. */
   apply(request: TicketRequest, ttl: number, batch: number): TicketStatus {
     const known = this.find(request.ticket.id);
@@ -114,7 +119,7 @@ export class Draft {
       expected: this.row.version,
       version: ++lastVersion,
       queue: tickets.length > 0 ? JSON.stringify(saved) : '',
-      wake: [...this.queue.changed].map(({ id }) => id).filter((id) => ownerOf(id) !== owner),
+      wake: this.woken.filter((id) => ownerOf(id) !== owner),
     };
   }
 

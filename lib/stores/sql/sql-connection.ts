@@ -19,6 +19,7 @@ const LONGEST_SWEEP_PAUSE = 60_000;
 
 /** The SQL store: one row for each key in use, which holds the key's whole queue. */
 export class SqlConnection implements StoreConnection {
+  /** Not left to the default: on PostgreSQL each key takes a place in the server's lock table. */
   readonly batchSize = 128;
   readonly concurrency = 2;
 
@@ -58,14 +59,13 @@ export class SqlConnection implements StoreConnection {
     await this.table.edit([...edits.values()]);
 
     const statuses: TicketStatus[] = Array.from({ length: requests.length });
-    for (const { name, steps, draft } of edits.values()) {
-      for (const { index, request, status } of steps) {
+    for (const edit of edits.values()) {
+      for (const { index, request, status } of edit.steps) {
         statuses[index] = status;
-        if (status.state === 'waiting') this.watch(name, request.ticket.id);
+        if (status.state === 'waiting') this.watch(edit.name, request.ticket.id);
         else this.watcher.unwatch(request.ticket.id);
       }
-      this.remember(draft!, sentAt);
-      this.watcher.observe(draft!);
+      this.conclude(edit, sentAt);
     }
     return statuses;
   }
@@ -132,6 +132,16 @@ export class SqlConnection implements StoreConnection {
     this.stopListening ??= this.dialect.listen?.(this.watcher);
   }
 
+  /** Passes on what an edit did to this instance's other tickets, of which no hint will come. */
+  private conclude({ draft, woken }: TicketEdit, askedAt: number): void {
+    for (const id of woken) {
+      // The answer that says that it waits is still on its way.
+      if (this.owns(id) && !this.watcher.isWatching(id)) this.context.recheck(id);
+    }
+    this.remember(draft!, askedAt);
+    this.watcher.observe(draft!);
+  }
+
   /** A key without a ticket of ours is most likely free. */
   private guess(name: string, time: number): Row | undefined {
     const known = this.known.get(name);
@@ -170,7 +180,11 @@ export class SqlConnection implements StoreConnection {
       const edits = rows
         .filter((row) => new Draft(row).edited)
         .map((row) => new TicketEdit(row.name, row, this.context.ttl, 0));
-      while (edits.length > 0) await this.table.edit(edits.splice(0, this.batchSize));
+      while (edits.length > 0) {
+        const batch = edits.splice(0, this.batchSize);
+        await this.table.edit(batch);
+        for (const edit of batch) this.conclude(edit, time);
+      }
     }
   }
 }

@@ -15,6 +15,8 @@ interface Step {
 /** The requests of one batch for one key. Once the edit is done, each step has its answer. */
 export class TicketEdit implements Edit {
   readonly steps: Step[] = [];
+  /** The tickets that its writes may have granted in passing. */
+  readonly woken: string[] = [];
   urgent = false;
   /** The row as it was last seen. */
   draft: Draft | undefined;
@@ -41,6 +43,7 @@ export class TicketEdit implements Edit {
   }
 
   maybeSaved(): void {
+    this.woken.push(...this.draft!.woken);
     for (const step of this.steps) step.removed = step.status.state === 'removed';
   }
 }

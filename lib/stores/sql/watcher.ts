@@ -46,6 +46,10 @@ export class Watcher implements Hints {
     this.names.set(ticketId, name);
   }
 
+  isWatching(ticketId: string): boolean {
+    return this.names.has(ticketId);
+  }
+
   unwatch(ticketId: string): void {
     const name = this.names.get(ticketId);
     if (name === undefined) return;

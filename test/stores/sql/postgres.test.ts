@@ -5,6 +5,7 @@ import pg from 'pg';
 import { beforeAll, describe, expect, it, onTestFinished } from 'vitest';
 import { LockBusyError, LockConfigError } from '../../../lib/core/errors.js';
 import { PostgresStore } from '../../../lib/stores/sql/postgres.js';
+import type { TicketRequest } from '../../../lib/core/store.js';
 import { untilWaiting } from '../../../lib/testing/contract-fixture.js';
 import { postgresQuery, startPgBouncer } from '../../servers/postgres.js';
 import { deployment } from '../../servers/server-process.js';
@@ -123,6 +124,52 @@ it('polls while its listener is down, and listens again', async () => {
   await expect.poll(listeners).toHaveLength(1);
   await holder.forceRelease('k');
   await expect.poll(() => held.signal.aborted).toBe(true);
+});
+
+const request = (action: TicketRequest['action'], id: string, key = id): TicketRequest => {
+  return { action, ticket: { id, key, limit: 1 } };
+};
+
+it('tells of a grant that its own removal made, though the answer to the waiter is late', async () => {
+  const { table, store, raw } = ownTable(database);
+  const told: string[] = [];
+  const tell = (id = '') => void told.push(id);
+  const context = { namespace: 'lock', owner: 'o', timeout: 30_000, notify: tell, recheck: tell };
+  const connection = await store.connect({ ...context, ...LONG });
+  onTestFinished(() => connection.close());
+  await (await raw()).connection.send([request('queue', 'x_1', 'a'), request('queue', 'x_2', 'b')]);
+  // Once it listens, it no longer polls.
+  await connection.send([request('queue', 'o_1', 'k'), request('queue', 'o_2', 'a')]);
+  await expect.poll(listeners).toHaveLength(1);
+
+  // The waiter for "k" is saved at once, and the other request of its batch is held up.
+  const gate = await database.createPool(server.url).take();
+  await gate.query(`BEGIN; SELECT FROM ${table} WHERE name = 'lock/b' FOR UPDATE`);
+  const late = connection.send([request('queue', 'o_3', 'k'), request('queue', 'o_4', 'b')]);
+  await expect.poll(() => query(database.sessions.blocked)).toHaveLength(1);
+  await connection.send([request('remove', 'o_1', 'k')]);
+  await gate.query('ROLLBACK');
+  gate.release();
+  await late;
+  await expect.poll(() => told).toContain('o_3');
+});
+
+it('looks only at the rows that it writes, though the statistics say that the table is tiny', async () => {
+  const { table, raw } = ownTable(database);
+  const { connection } = await raw();
+  const send = (action: TicketRequest['action'], batch: number) =>
+    connection.send(Array.from({ length: 100 }, (_, at) => request(action, `x_${batch}-${at}`)));
+  await query(`VACUUM ANALYZE ${table}`);
+  for (let batch = 0; batch < 10; batch++) await send('queue', batch);
+  await send('renew', 0);
+  await send('remove', 0);
+  // A session reports its counts when it ends.
+  await connection.close();
+
+  const counts = `SELECT seq_tup_read + idx_tup_fetch AS rows FROM pg_stat_user_tables
+    WHERE relname = '${table}' AND n_tup_del = 100`;
+  await expect.poll(() => query(counts)).toHaveLength(1);
+  expect(Number((await query(counts))[0].rows)).toBeLessThanOrEqual(400);
 });
 
 it('finds one table whatever the search path is', async () => {
