@@ -3,7 +3,10 @@ import type { Library } from '../suite.js';
 const TTL = 10_000;
 /** Connections in each process. */
 const POOL = 10;
-/** Milliseconds between verrou's tries. At 10, its waiters' queries crowd out the holder's. */
+/**
+ * Milliseconds between verrou's tries, for 16 callers in a process. At 10, its waiters' queries
+ * crowd out the holder's. More callers wait longer in proportion, for the same reason.
+ */
 const RETRY = 50;
 
 /** verrou's knex store, on one of knex's drivers. */
@@ -11,20 +14,21 @@ export function verrou(client: 'mysql2' | 'pg'): Library {
   return {
     name: 'verrou',
     role: 'peer',
-    async open(url) {
+    async open(url, { callers }) {
       const { LockFactory } = await import('@verrou/core');
       const { knexStore } = await import('@verrou/core/drivers/knex');
       const { default: knex } = await import('knex');
       const connection = knex({ client, connection: url, pool: { min: 0, max: POOL } });
-      const locks = new LockFactory(knexStore({ connection }).factory(), {
-        retry: { delay: RETRY },
-      });
+      const locks = new LockFactory(knexStore({ connection }).factory());
+      const pause = RETRY * Math.max(1, callers / 16);
       // This waits for its table.
       await locks.createLock('ready').isLocked();
       return {
         async lock(key, body) {
           const lock = locks.createLock(key, TTL);
-          await despiteDeadlocks(() => lock.acquire());
+          // With one delay for all, waiters try in bursts, and few of each burst get in.
+          const retry = { delay: pause * (0.5 + Math.random()) };
+          await despiteDeadlocks(() => lock.acquire({ retry }));
           await body();
           // Under load it may find that its lock is another's. If that lost an update, the row says so.
           await despiteDeadlocks(() => lock.release()).catch((error: { code?: string }) => {
