@@ -1,21 +1,22 @@
 import { type ChildProcessByStdio, spawn } from 'node:child_process';
 import { createInterface } from 'node:readline';
 import type { Readable, Writable } from 'node:stream';
-import { isContended, type Workload } from '../suite.js';
+import type { Workload } from '../suite.js';
+import { SLOTS } from './counters.js';
 import type { Job, Sample, Worker } from './worker.js';
 
 /**
- * A worker in another language. It reads one line for each run, and exits when its input ends:
+ * A worker in another language, which makes the same calls and checks as `load.ts`. It reads one
+ * line for each run, and exits when its input ends. The line has the fields of the `Workload` and
+ * the `Job`, `url` and `slots`, with tabs between them:
  *
- *     URL CALLERS fresh|hot MILLISECONDS PREFIX INDEX COUNTER_FILE
+ *     NAME=VALUE NAME=VALUE ...
  *
- * It keeps its connection for as long as URL stays the same. The hot key is PREFIX, and a fresh
- * key is `PREFIX-INDEX-n`. On the hot key, the body adds one to the little-endian 32-bit integer
- * that begins COUNTER_FILE, by a read and then a write; on fresh keys it is empty. No call starts
- * after MILLISECONDS. When all have ended, it answers with one line: how many ended in time, and
- * then every call's wait in microseconds.
+ * It keeps its connection for as long as `url` stays the same. `counterFile` holds `slots`
+ * little-endian 32-bit integers. When all calls have ended, it answers with the counts of a
+ * `Sample`, and then every call's wait in microseconds:
  *
- *     CALLS WAIT WAIT WAIT ...
+ *     CALLS UPDATES OVERLAPS WAIT WAIT WAIT ...
  */
 export class ProgramWorker implements Worker {
   private readonly child: ChildProcessByStdio<Writable, Readable, null>;
@@ -24,6 +25,8 @@ export class ProgramWorker implements Worker {
 
   constructor([command, ...args]: readonly [string, ...string[]]) {
     this.child = spawn(command, args, { stdio: ['pipe', 'pipe', 'inherit'] });
+    // Writing to a program that has failed is reported by `run`, when no answer comes.
+    this.child.stdin.on('error', () => {});
     this.lines = createInterface(this.child.stdout)[Symbol.asyncIterator]();
   }
 
@@ -31,21 +34,22 @@ export class ProgramWorker implements Worker {
     this.row = { url, workload };
   }
 
-  async run({ seconds, prefix, index, counterFile }: Job): Promise<Sample> {
+  async run(job: Job): Promise<Sample> {
     const { url, workload } = this.row;
-    const time = Math.round(seconds * 1000);
-    const words = [url, workload.callers, workload.keys, time, prefix, index, counterFile];
+    const fields = Object.entries({ ...workload, ...job, url, slots: SLOTS })
+      .filter(([, value]) => value !== undefined)
+      .map((field) => field.join('='));
     const start = performance.now();
-    this.child.stdin.write(`${words.join(' ')}\n`);
+    this.child.stdin.write(`${fields.join('\t')}\n`);
     const { value: line } = await this.lines.next();
     const elapsed = (performance.now() - start) / 1000;
     if (line === undefined) throw new Error(`${this.child.spawnfile} failed; see above.`);
-    const [calls, ...waits] = line.trim().split(' ').map(Number);
+    const [calls, updates, overlaps, ...waits] = line.trim().split(' ').map(Number);
     return {
       calls: calls!,
       elapsed,
-      updates: isContended(workload) ? waits.length : 0,
-      overlaps: 0,
+      updates: updates!,
+      overlaps: overlaps!,
       waits: Float64Array.from(waits, (wait) => wait / 1000),
     };
   }
@@ -58,8 +62,6 @@ export class ProgramWorker implements Worker {
 }
 
 /** Whether the line protocol can express the workload. For a program's `runs`. */
-export function fitsProtocol(workload: Workload): boolean {
-  const { keys, counter, hold, arrivals, keysPerCall, readers, limit, nested, via } = workload;
-  const extras = [hold, arrivals, keysPerCall, readers, limit, nested, via];
-  return keys !== 'skewed' && counter !== 'redis' && !extras.some(Boolean);
+export function fitsProtocol({ counter, via }: Workload): boolean {
+  return counter !== 'redis' && via !== 'http' && via !== 'events';
 }
