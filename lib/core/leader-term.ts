@@ -105,6 +105,8 @@ class Work implements Hold {
 
   /** A leadership is shared by all its jobs, so it is no scope for nested calls to enter. */
   run<T>(work: () => T): T {
+    // Another job has perhaps run since this one was let in, and stalled the process.
+    if (!this.held) throw this.loss;
     return work();
   }
 }

@@ -256,6 +256,15 @@ describe('@LeaderOnly', () => {
     expect(await jobs.run()).toBe('ran');
   });
 
+  it('does not start a job after the one before it has stalled past the lease', async () => {
+    const { jobs } = (await pair({ ttl: 300 })).a;
+    const stall = () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 300);
+    const next = vi.fn();
+    const outcomes = await Promise.allSettled([jobs.run(stall), jobs.run(next)]);
+    expect(outcomes[1]).toMatchObject({ reason: expect.any(LockLostError) });
+    expect(next).not.toHaveBeenCalled();
+  });
+
   it('on shutdown hands over as soon as the running job has finished', async () => {
     const { a, b } = await pair({ ttl: 600_000, shutdownTimeout: 600_000 });
     const [entered, finish] = [gate(), gate()];
