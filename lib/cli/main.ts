@@ -6,7 +6,7 @@ import { type StoreFlags, withLocker } from './open-locker.js';
 import { printable, say, toJson, toTable } from './output.js';
 import { run, type RunFlags } from './run.js';
 
-interface Flags extends StoreFlags {
+interface OutputFlags {
   json?: boolean;
 }
 
@@ -24,11 +24,10 @@ program
   .description('show the holders and waiters of every key')
   .argument('[prefix]', 'only keys that start with this', '')
   .option('--json', 'print JSON')
-  .action(async (prefix: string, _: unknown, command: Command) => {
-    const flags = command.optsWithGlobals<Flags>();
-    const locks = await withLocker(flags, (locker) => locker.list(prefix));
-    const none = `No locks${prefix && ` start with ${quote(prefix)}`}${inNamespace(flags)}`;
-    console.log(flags.json ? toJson(locks) : (toTable(locks) ?? none));
+  .action(async (prefix: string, { json }: OutputFlags) => {
+    const locks = await withLocker(program.opts(), (locker) => locker.list(prefix));
+    const none = `No locks${prefix && ` start with ${quote(prefix)}`}${inNamespace()}`;
+    console.log(json ? toJson(locks) : (toTable(locks) ?? none));
   });
 
 program
@@ -36,10 +35,9 @@ program
   .description('show the holders and waiters of one key')
   .argument('<key>')
   .option('--json', 'print JSON')
-  .action(async (key: string, _: unknown, command: Command) => {
-    const flags = command.optsWithGlobals<Flags>();
-    const lock = await withLocker(flags, (locker) => locker.inspect(key));
-    console.log(flags.json ? toJson(lock) : (toTable([lock]) ?? notHeld(key, flags)));
+  .action(async (key: string, { json }: OutputFlags) => {
+    const lock = await withLocker(program.opts(), (locker) => locker.inspect(key));
+    console.log(json ? toJson(lock) : (toTable([lock]) ?? notHeld(key)));
   });
 
 program
@@ -47,11 +45,10 @@ program
   .description('take a key from its holders, who are told first')
   .argument('<key>')
   .option('--json', 'print JSON')
-  .action(async (key: string, _: unknown, command: Command) => {
-    const flags = command.optsWithGlobals<Flags>();
-    const released = await withLocker(flags, (locker) => locker.forceRelease(key));
+  .action(async (key: string, { json }: OutputFlags) => {
+    const released = await withLocker(program.opts(), (locker) => locker.forceRelease(key));
     const done = `Released ${quote(key)}. It is free once its holders let go, or their leases end.`;
-    console.log(flags.json ? toJson({ key, released }) : released ? done : notHeld(key, flags));
+    console.log(json ? toJson({ key, released }) : released ? done : notHeld(key));
   });
 
 program
@@ -92,12 +89,13 @@ function toNumber(text: string): number {
   throw new InvalidArgumentError('Give a number with no sign or unit, such as 30000.');
 }
 
-function notHeld(key: string, flags: Flags): string {
-  return `Nobody holds ${quote(key)}${inNamespace(flags)}`;
+function notHeld(key: string): string {
+  return `Nobody holds ${quote(key)}${inNamespace()}`;
 }
 
 /** A forgotten --namespace is the likeliest reason for finding nothing. */
-function inNamespace({ namespace = 'lock' }: Flags): string {
+function inNamespace(): string {
+  const { namespace = 'lock' } = program.opts<StoreFlags>();
   return ` in the namespace ${quote(namespace)}.`;
 }
 
