@@ -61,7 +61,7 @@ export function findApplication(instance: object, method: string): LockIntercept
   throw new LockConfigError(
     another
       ? `${method} cannot tell which of this process's applications its object belongs to. Make its class a provider.`
-      : `${method} needs a running application that imports DistributedLockModule.forRoot(). In a unit test, call useTestLocks() from "nestjs-distributed-lock/testing".`,
+      : `${method} needs a running application that imports DistributedLockModule.forRoot(). A constructor is too early: call it from onModuleInit(). In a unit test, call useTestLocks() from "nestjs-distributed-lock/testing".`,
   );
 }
 

@@ -192,6 +192,17 @@ describe('finding the application', () => {
     await expect(stock.visit('1', () => {})).rejects.toThrow(LockStoreError);
   });
 
+  it('says that a constructor is too early, and does not run the method', async () => {
+    const body = vi.fn();
+    @Injectable()
+    class Eager extends Stock {
+      outcome = this.visit('1', body).catch((error) => error);
+    }
+    const { app } = await startApp({ providers: [Eager] });
+    expect((await app.get(Eager).outcome).message).toContain('call it from onModuleInit()');
+    expect(body).not.toHaveBeenCalled();
+  });
+
   it('moves a value provider on to the next app that has it', async () => {
     const stock = new Stock();
     const metadata = { providers: [{ provide: Stock, useValue: stock }] };
