@@ -28,6 +28,12 @@ export class RedisStockRepository implements StockRepository, OnApplicationShutd
   private readonly redis: Redis;
 
   constructor(url: string) {
+    // The driver's own error would repeat the URL, with its password.
+    if (!URL.canParse(url)) {
+      throw new Error(
+        'STOCK_URL is not a valid URL. Percent-encode "/", "?" and "#" in a password.',
+      );
+    }
     // A write that is sent again after a lost reply could be refused although it took effect.
     this.redis = new Redis(url, { maxRetriesPerRequest: 0, commandTimeout: 5000 });
     this.redis.on('error', ({ message }: Error) => Logger.warn(message, 'STOCK_URL'));

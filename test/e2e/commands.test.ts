@@ -1,4 +1,4 @@
-import { spawn } from 'node:child_process';
+import { spawn, spawnSync } from 'node:child_process';
 import { once } from 'node:events';
 import { describe, expect, it, onTestFinished } from 'vitest';
 import { redisCommand, startRedis } from '../servers/redis.js';
@@ -29,6 +29,14 @@ describe('npm start', () => {
     expect(await call(`${url}/health`)).toEqual({ status: 200, body: { status: 'ok' } });
     child.kill();
     expect(await once(child, 'exit')).toEqual([null, 'SIGTERM']);
+  });
+
+  it('refuses a malformed STOCK_URL without showing its password', () => {
+    const options = { env: { STOCK_URL: 'redis://:top/secret@' }, encoding: 'utf8' } as const;
+    const { status, stderr } = spawnSync(process.execPath, ['build/sample-app/main.js'], options);
+
+    expect([status, stderr]).toEqual([1, expect.stringContaining('STOCK_URL is not a valid URL')]);
+    expect(stderr).not.toContain('secret');
   });
 
   it('keeps both stock and locks at STOCK_URL, and is unhealthy without that Redis', async () => {
