@@ -55,8 +55,14 @@ export class Attempt implements Claim, Claimant {
       this.resolve = resolve;
       this.reject = reject;
     });
-    if (keys.length === 1) this.join(keys[0]!, terms.wait, this);
-    else claimAll(keys, terms.wait, this).then(this.enter.bind(this), this.refuse.bind(this));
+    if (keys.length === 1) {
+      this.join(keys[0]!, terms.wait, this);
+    } else {
+      claimAll(keys, terms.wait, this).then(
+        (grants) => this.enter(...grants),
+        (reason: unknown) => this.refuse(reason),
+      );
+    }
     return lock;
   }
 
@@ -77,7 +83,7 @@ export class Attempt implements Claim, Claimant {
   }
 
   admit(grant: Grant): void {
-    this.enter(Array.of(grant));
+    this.enter(grant);
   }
 
   refuse(reason: unknown): void {
@@ -86,7 +92,7 @@ export class Attempt implements Claim, Claimant {
     this.reject(cutShort ? shuttingDown() : reason);
   }
 
-  private enter(grants: readonly Grant[]): void {
+  private enter(...grants: Grant[]): void {
     this.lanes.waiting--;
     this.resolve(new Handle(this.keys, grants, this.terms, this.lanes));
   }

@@ -11,9 +11,9 @@ export async function connectRedis(
   settings: RedisSettings,
   context: StoreContext,
 ): Promise<RedisConnection> {
-  const { Redis } = await loadDriver('ioredis', () => import('ioredis'));
+  const driver = await loadDriver('ioredis', () => import('ioredis'));
   const { options } = settings;
-  const dialer = new Dialer(Redis, context.timeout);
+  const dialer = new Dialer(driver, context.timeout);
   const pool = new ServerPool(topologyOf(settings, dialer, context), dialer, options);
   return new RedisConnection(pool, dialer, options.keyPrefix ?? '', context);
 }

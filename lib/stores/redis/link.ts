@@ -1,10 +1,16 @@
-import type { Redis, RedisOptions } from 'ioredis';
+import type { Command, Redis, RedisOptions } from 'ioredis';
 import { LockConfigError, messageOf } from '../../core/errors.js';
 import { within } from '../../core/time.js';
 
 export interface Address {
   readonly host: string;
   readonly port: number;
+}
+
+/** What the store takes from ioredis. */
+export interface Driver {
+  readonly Redis: typeof Redis;
+  readonly Command: typeof Command;
 }
 
 export function nameOf({ host, port }: Address): string {
@@ -31,6 +37,8 @@ const OWN_SETTINGS = {
   protocol: 2,
   replyMapping: 'legacy',
 } satisfies RedisOptions;
+
+const AS_TEXT = { replyEncoding: 'utf8' } as const;
 
 /** What the server may say that no retry will change, and the cure. */
 const CONFIG_FAULTS: [RegExp, string][] = [
@@ -67,6 +75,7 @@ export class Link {
   private fault: unknown;
 
   constructor(
+    private readonly driver: Driver,
     readonly client: Redis,
     readonly address: Address,
     private readonly timeout: number,
@@ -78,6 +87,13 @@ export class Link {
 
   get open(): boolean {
     return this.fault === undefined;
+  }
+
+  /** Sends a command, without the copying and converting of arguments that the client would do. */
+  call(name: string, args: string[]): Promise<unknown> {
+    const command = new this.driver.Command(name, undefined, AS_TEXT);
+    command.args = args;
+    return this.client.sendCommand(command) as Promise<unknown>;
   }
 
   /** Gives the command a deadline, past which the link counts as dead: ioredis never notices. */
@@ -105,14 +121,14 @@ export class Dialer {
   private closed = false;
 
   constructor(
-    private readonly Client: typeof Redis,
+    private readonly driver: Driver,
     private readonly timeout: number,
   ) {}
 
   async dial(address: Address, settings: RedisOptions): Promise<Link> {
     if (this.closed) throw new Error('the connection is closed');
-    const client = new this.Client({ ...settings, ...OWN_SETTINGS, ...address });
-    const link = new Link(client, address, this.timeout);
+    const client = new this.driver.Redis({ ...settings, ...OWN_SETTINGS, ...address });
+    const link = new Link(this.driver, client, address, this.timeout);
     this.links.add(link);
     client.once('end', () => this.links.delete(link));
     await link.ask(() => client.connect());

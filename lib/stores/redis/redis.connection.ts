@@ -27,8 +27,6 @@ const WORTH_SWEEPING = 25;
 export class RedisConnection implements StoreConnection {
   private readonly shards: Shard[];
   private readonly channelPrefix: string;
-  /** The end of every batch, encoded once. */
-  private readonly terms: string;
   private readonly sweepCursors = new Map<Shard, string>();
   private subscriber: Link | undefined;
   private subscribing: Promise<void> | undefined;
@@ -43,7 +41,6 @@ export class RedisConnection implements StoreConnection {
   ) {
     const prefix = `${keyPrefix}${context.namespace}:`;
     this.channelPrefix = prefix;
-    this.terms = `${context.ttl},${JSON.stringify(prefix)}`;
     this.shards = pool.topology.shards.map((name) => new Shard(prefix + name, pool, context));
     // This also keeps the process alive while no socket does, as in an outage.
     this.heartbeat = setTimeout(() => this.beat(), Math.min(1000, context.ttl / 10));
@@ -65,7 +62,7 @@ export class RedisConnection implements StoreConnection {
   }
 
   send(requests: readonly TicketRequest[]): Promise<TicketStatus[]> {
-    return this.exchange(requests, this.terms).then((answers) => this.read(requests, answers));
+    return this.exchange(requests).then((answers) => this.read(requests, answers));
   }
 
   /**
@@ -76,8 +73,7 @@ export class RedisConnection implements StoreConnection {
     requests: readonly TicketRequest[],
     tokens: readonly number[],
   ): Promise<{ statuses: TicketStatus[]; fence: number }> {
-    const votes = requests.every(isRemoval) ? '' : `,${JSON.stringify(tokens)}`;
-    const answers = await this.exchange(requests, this.terms + votes);
+    const answers = await this.exchange(requests, requests.every(isRemoval) ? undefined : tokens);
     return {
       fence: (Array.isArray(answers) && answers[requests.length]) || 0,
       statuses: this.read(requests, answers),
@@ -85,18 +81,22 @@ export class RedisConnection implements StoreConnection {
   }
 
   revoke(key: string): Promise<number> {
-    return this.shardOf(key).run('revoke', [key, this.channelPrefix], true);
+    return this.shardOf(key).run('revoke', key, true);
   }
 
   async inspect(key: string): Promise<TicketRecord[]> {
-    return (await this.shardOf(key).run<WireTicket[]>('inspect', [key], false)).map(decodeTicket);
+    return (await this.shardOf(key).run<WireTicket[]>('inspect', key, false)).map(decodeTicket);
   }
 
   async *list(prefix: string): AsyncIterable<KeyRecord[]> {
     for (const shard of this.shards) {
       let cursor = '0';
       do {
-        const [next, , found] = await shard.run<Page>('scan', [cursor, prefix], false);
+        const [next, , found] = await shard.run<Page>(
+          'scan',
+          JSON.stringify([cursor, prefix]),
+          false,
+        );
         yield found.map(([key, tickets]) => ({ key, tickets: tickets.map(decodeTicket) }));
         cursor = next;
       } while (cursor !== '0');
@@ -104,7 +104,7 @@ export class RedisConnection implements StoreConnection {
   }
 
   async ping(): Promise<void> {
-    const empty = [encodeRequests([], this.terms)];
+    const empty = encodeRequests([], this.context.ttl);
     const results = await Promise.allSettled(
       this.shards.map((shard) => shard.run('send', empty, true)),
     );
@@ -124,11 +124,14 @@ export class RedisConnection implements StoreConnection {
     return this.shards[this.partitionOf(key)]!;
   }
 
-  private exchange(requests: readonly TicketRequest[], rest: string): Promise<Answers> {
-    const args = [encodeRequests(requests, rest)];
+  private exchange(
+    requests: readonly TicketRequest[],
+    votes?: readonly number[],
+  ): Promise<Answers> {
+    const batch = encodeRequests(requests, this.context.ttl, votes);
     // A removal that a failover undoes only delays the next holder.
     const confirm = !requests.every(isRemoval);
-    return this.shardOf(requests[0]!.ticket.key).run('send', args, confirm);
+    return this.shardOf(requests[0]!.ticket.key).run('send', batch, confirm);
   }
 
   private read(requests: readonly TicketRequest[], answers: Answers): TicketStatus[] {
@@ -166,7 +169,7 @@ export class RedisConnection implements StoreConnection {
     await shard.greet();
     for (;;) {
       const from = this.sweepCursors.get(shard) ?? '0';
-      const [cursor, dead] = await shard.run<Page>('scan', [from], false);
+      const [cursor, dead] = await shard.run<Page>('scan', JSON.stringify([from]), false);
       this.sweepCursors.set(shard, cursor);
       if (dead < WORTH_SWEEPING) return;
     }

@@ -1,15 +1,17 @@
 import { createHash } from 'node:crypto';
 
+export type Command = 'send' | 'greet' | 'revoke' | 'inspect' | 'scan';
+
 /**
  * Everything that runs inside Redis. KEYS[1] is one hash with no expiry, so `volatile-*` eviction
  * spares it. Each field is a lock key, and its value is that key's tickets, packed end to end. No
  * lock key is empty, so the empty field holds the hash's own state.
  *
- * ARGV is the command, the epoch that the caller knows, and the command's own arguments. Redis
+ * ARGV is the command, the epoch that the caller knows, and the command's own argument. Redis
  * builds every function anew for each call, so the common case comes before most of them.
  */
 export const SCRIPT = /* lua */ `
-local hash, command, knownEpoch = KEYS[1], ARGV[1], ARGV[2]
+local hash, command, knownEpoch, argument = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
 
 -- A ticket is its limit, token, expiry, start and state, and then its id up to a zero byte.
 local HEAD, TICKET, HEAD_SIZE = '<Hdddb', '<Hdddbs', 27
@@ -17,16 +19,15 @@ local WAITING, GRANTED, REVOKED, PAUSED, REMOVED, GONE = -1, -2, -3, -4, -5, -6
 -- A request's action is the limit of a ticket to queue, or one of the last two.
 local SHARED, EXCLUSIVE, RENEW, REMOVE = 0, 1, -1, -2
 
--- One read gets the state and the queues that the command is about.
-local fields, ids, actions, ttl, channelPrefix, votes
-if command == 'send' then
-  fields, ids, actions, ttl, channelPrefix, votes = unpack(cjson.decode(ARGV[3]))
-elseif command == 'revoke' or command == 'inspect' then
-  fields, channelPrefix = { '', ARGV[3] }, ARGV[4]
-else
-  fields = { '' }
-end
-local stored = redis.call('HMGET', hash, unpack(fields))
+-- A batch is the ttl and the number of requests, and then all their keys, ids, actions and, from a
+-- quorum, votes. Each of these names what to add to a request's index to find its value.
+local batch = command == 'send' and cjson.decode(argument) or { 0, 0 }
+local ttl, count = batch[1], batch[2]
+local KEY, ID, ACTION, VOTE = 2, 2 + count, 2 + 2 * count, 2 + 3 * count
+local voting = batch[VOTE + 1]
+
+-- One read gets the state and the queues of the batch.
+local stored = redis.call('HMGET', hash, '', unpack(batch, KEY + 1, KEY + count))
 
 -- An epoch lasts for as long as no ticket can have been lost.
 local STATE = '<ssdddddd'
@@ -36,61 +37,52 @@ if stored[1] then
 end
 if command ~= 'greet' and epoch ~= knownEpoch then return redis.error_reply('NEWEPOCH greet again') end
 
--- Stores packed queues by key, and deletes those that are empty. The state goes along, if given.
-local function write(queues, state)
-  local empty, filled, length = {}, { '', state }, 2
-  for key, packed in pairs(queues) do
-    if packed == '' then
-      empty[#empty + 1] = key
-    else
-      filled[length + 1], filled[length + 2], length = key, packed, length + 2
-    end
-  end
-  if empty[1] then redis.call('HDEL', KEYS[1], unpack(empty)) end
-  if state and type(redis.pcall('HSET', KEYS[1], unpack(filled))) == 'table' then
-    -- A server that is out of memory lets a script finish once it has written, and deleting a
-    -- field that no key can be counts as that. Otherwise no holder could renew.
-    redis.call('HDEL', KEYS[1], '\\255')
-    redis.call('HSET', KEYS[1], unpack(filled))
-  end
+-- Takes fields and their values in turn.
+local function store(entries)
+  if type(redis.pcall('HSET', KEYS[1], unpack(entries))) == 'number' then return end
+  -- A server that is out of memory lets a script finish once it has written, and deleting a field
+  -- that no key can be counts as that. Otherwise no holder could renew.
+  redis.call('HDEL', KEYS[1], '\\255')
+  redis.call('HSET', KEYS[1], unpack(entries))
 end
 
--- Most tickets are alone on their key from start to end, and need no queue to be built. This
--- removes such tickets, and finds the keys that are free. An answer is a token or a state, and
--- where all requests have the same, it is returned once.
-local packedQueues, free, others = {}, {}, {}
-for index = 1, ids and #ids or 0 do
-  local key, id, action, packed = fields[index + 1], ids[index], actions[index], stored[index + 1]
-  local simple = not packedQueues[key] and not votes
+-- Most tickets are alone on their key from start to end, and need no queue to be built. An answer
+-- is a token or a state, and where all requests have the same, it is returned once.
+local firstUse, taken, freed, crowded = {}, { '', '' }, {}, nil
+for index = 1, count do
+  local key, id, action, packed = batch[KEY + index], batch[ID + index], batch[ACTION + index], stored[index + 1]
+  local simple = not firstUse[key] and not voting
+  firstUse[key] = firstUse[key] or index
   if simple and action == EXCLUSIVE and not packed then
-    packedQueues[key], free[#free + 1] = '', index
+    local length = #taken
+    taken[length + 1], taken[length + 2] = key, id
   elseif simple and action == REMOVE and packed and #packed == HEAD_SIZE + #id + 1
     and string.find(packed, id, HEAD_SIZE + 1, true) then
-    packedQueues[key] = ''
+    freed[#freed + 1] = key
   else
-    packedQueues[key], others[#others + 1] = packedQueues[key] or packed or '', index
+    crowded = crowded or {}
+    crowded[#crowded + 1] = index
   end
 end
-if ids and ids[1] and not free[1] and not others[1] then
-  write(packedQueues)
-  return REMOVED
+if freed[1] then
+  redis.call('HDEL', hash, unpack(freed))
+  if #freed == count then return REMOVED end
 end
 
 local time = redis.call('TIME')
 local micros = time[1] * 1e6 + time[2]
 local now = math.floor(micros / 1000)
 
-local freeAnswer
-if free[1] then
+local takenAnswer
+if taken[3] then
   -- Tokens only have to grow within a key, so all of these share one.
   lastToken = math.max(lastToken + 1, micros)
-  freeAnswer = now < pausedUntil and PAUSED or lastToken
+  takenAnswer = now < pausedUntil and PAUSED or lastToken
   local head = struct.pack(HEAD, EXCLUSIVE, lastToken, now + ttl, now, now < pausedUntil and WAITING or GRANTED)
-  for _, index in ipairs(free) do packedQueues[fields[index + 1]] = head .. ids[index] .. '\\0' end
-  if #free == #ids then
-    write(packedQueues, struct.pack(STATE, epoch, server, term, epochStart, lastToken, pausedUntil, horizon, fence))
-    return freeAnswer
-  end
+  for index = 4, #taken, 2 do taken[index] = head .. taken[index] .. '\\0' end
+  taken[2] = struct.pack(STATE, epoch, server, term, epochStart, lastToken, pausedUntil, horizon, fence)
+  store(taken)
+  if not freed[1] and not crowded then return takenAnswer end
 end
 
 -- The queues that were built, by key, and the tickets whose owners have to be told of a change.
@@ -120,20 +112,30 @@ local function build(packed)
   return queue
 end
 
--- Writes everything, and tells each changed ticket's owner alone.
+local function load(key)
+  return build(redis.call('HMGET', hash, key)[1])
+end
+
+-- Writes the state and the queues, and tells each changed ticket's owner alone.
 local function save()
+  local filled = { '', struct.pack(STATE, epoch, server, term, epochStart, lastToken, pausedUntil, horizon, fence) }
   for key, queue in pairs(queues) do
     for position, ticket in ipairs(queue) do
       queue[position] = struct.pack(TICKET, ticket.limit, ticket.token, ticket.expires, ticket.since, ticket.state, ticket.id)
     end
-    packedQueues[key] = table.concat(queue)
+    if queue[1] then
+      local length = #filled
+      filled[length + 1], filled[length + 2] = key, table.concat(queue)
+    else
+      redis.call('HDEL', hash, key)
+    end
   end
-  write(packedQueues, struct.pack(STATE, epoch, server, term, epochStart, lastToken, pausedUntil, horizon, fence))
+  store(filled)
   for ticket in pairs(changed) do
     local answer = ticket.state == GRANTED and ticket.token or ticket.state
-    local notice = string.format('%s %.0f %s', ticket.id, answer, epoch)
+    local channel = string.match(hash, '^(.*)locks') .. string.match(ticket.id, '^(.*)_')
     -- A notice is only a short cut, so it may fail.
-    redis.pcall('PUBLISH', channelPrefix .. string.match(ticket.id, '^(.*)_'), notice)
+    redis.pcall('PUBLISH', channel, string.format('%s %.0f %s', ticket.id, answer, epoch))
   end
 end
 
@@ -141,9 +143,8 @@ end
 -- fence is the largest of those, and the answers end with what it was before.
 if command == 'send' then
   local expires, answers = now + ttl, {}
-  for index = 1, #ids do answers[index] = REMOVED end
-  for _, index in ipairs(free) do answers[index] = freeAnswer end
-  if votes then answers[#ids + 1] = fence end
+  for index = 1, count do answers[index] = batch[ACTION + index] == EXCLUSIVE and takenAnswer or REMOVED end
+  if voting then answers[count + 1] = fence end
 
   local function carryOut(queue, id, action, vote)
     local position = #queue
@@ -169,10 +170,11 @@ if command == 'send' then
     return ticket.token
   end
 
-  for _, index in ipairs(others) do
-    local key = fields[index + 1]
-    queues[key] = queues[key] or build(packedQueues[key])
-    answers[index] = carryOut(queues[key], ids[index], actions[index], votes and votes[index])
+  for _, index in ipairs(crowded or {}) do
+    local key = batch[KEY + index]
+    -- What was read at the start is out of date if an earlier request has changed it.
+    queues[key] = queues[key] or (firstUse[key] == index and build(stored[index + 1]) or load(key))
+    answers[index] = carryOut(queues[key], batch[ID + index], batch[ACTION + index], batch[VOTE + index])
   end
   save()
   return answers
@@ -181,7 +183,7 @@ end
 -- Starts a new epoch if the hash is new or may have missed writes, and returns the epoch. Locks of
 -- an earlier one may be held yet unknown here, so grants pause until those have run out.
 if command == 'greet' then
-  local caller = cjson.decode(ARGV[3])
+  local caller = cjson.decode(argument)
   -- It is on another server, or on one that was master before and is again.
   local stale = epoch and (server ~= caller.server or term < caller.term
     or (epoch ~= knownEpoch and epochStart < caller.epochStart))
@@ -202,13 +204,13 @@ if command == 'greet' then
 end
 
 if command == 'revoke' then
-  local queue, count = build(stored[2]), 0
+  local queue, holders = load(argument), 0
   for _, ticket in ipairs(queue) do
-    if ticket.state ~= WAITING then ticket.state, changed[ticket], count = REVOKED, true, count + 1 end
+    if ticket.state ~= WAITING then ticket.state, changed[ticket], holders = REVOKED, true, holders + 1 end
   end
-  queues[ARGV[3]] = queue
+  queues[argument] = queue
   save()
-  return count
+  return holders
 end
 
 local function describe(queue)
@@ -218,12 +220,13 @@ local function describe(queue)
   return queue
 end
 
-if command == 'inspect' then return describe(build(stored[2])) end
+if command == 'inspect' then return describe(load(argument)) end
 
 -- One page of the hash. Deletes the keys whose tickets have all expired, and returns the cursor,
 -- their number and, given a prefix, the other keys that have it, with their tickets.
 if command == 'scan' then
-  local page, prefix = redis.call('HSCAN', hash, ARGV[3], 'COUNT', 250), ARGV[4]
+  local cursor, prefix = unpack(cjson.decode(argument))
+  local page = redis.call('HSCAN', hash, cursor, 'COUNT', 250)
   local entries, found, dead = page[2], {}, 0
   for index = 1, #entries, 2 do
     local key = entries[index]

@@ -1,11 +1,10 @@
 import { messageOf } from '../../core/errors.js';
 import type { StoreContext } from '../../core/store.js';
 import { type Address, classify } from './link.js';
-import { SCRIPT, SCRIPT_SHA } from './script.js';
+import { type Command, SCRIPT, SCRIPT_SHA } from './script.js';
 import type { Server } from './server.js';
 import type { ServerPool } from './server-pool.js';
 
-type Argument = string | number;
 type Greeting = [epoch: string, epochStart: number, longestTtl: number, lastToken: number];
 
 /** The way to a shard's hash. */
@@ -47,7 +46,7 @@ export class Shard {
    * Runs a command of the script. With `confirm`, the answer only comes once every replica has
    * the write, and only from a server that is still the master.
    */
-  async run<Answer>(command: string, args: Argument[], confirm: boolean): Promise<Answer> {
+  async run<Answer>(command: Command, argument: string, confirm: boolean): Promise<Answer> {
     let route = this.route?.server.link.open ? this.route : await this.greet();
     for (let tries = 1; ; tries++) {
       const { server } = route;
@@ -58,7 +57,7 @@ export class Shard {
       try {
         if (this.term !== (this.pool.topology.term ?? 0))
           throw new Error('NEWEPOCH after a failover');
-        const answer = this.evaluate(route, [command, this.epoch, ...args], false);
+        const answer = this.evaluate(route, command, argument);
         return (await (replicas > 0
           ? this.replicated(answer, server, replicas)
           : answer)) as Answer;
@@ -92,12 +91,7 @@ export class Shard {
         lastToken,
       };
       try {
-        const answer = await this.evaluate(
-          route,
-          ['greet', this.epoch, JSON.stringify(known)],
-          true,
-        );
-        const greeting = answer as Greeting;
+        const greeting = (await this.evaluate(route, 'greet', JSON.stringify(known))) as Greeting;
         [this.epoch, this.epochStart, this.longestTtl] = greeting;
         this.lastToken = Math.max(this.lastToken, greeting[3]);
         this.term = term;
@@ -112,12 +106,17 @@ export class Shard {
     }
   }
 
-  private evaluate({ server, asking }: Route, args: Argument[], load: boolean): Promise<unknown> {
-    const { client } = server.link;
-    if (asking) client.asking().catch(() => {});
-    return load
-      ? client.eval(SCRIPT, 1, this.hash, ...args)
-      : client.evalsha(SCRIPT_SHA, 1, this.hash, ...args);
+  /** A greeting carries the whole script, so that the other commands find it loaded. */
+  private evaluate(
+    { server, asking }: Route,
+    command: Command,
+    argument: string,
+  ): Promise<unknown> {
+    const { link } = server;
+    if (asking) link.client.asking().catch(() => {});
+    const load = command === 'greet';
+    const args = [load ? SCRIPT : SCRIPT_SHA, '1', this.hash, command, this.epoch, argument];
+    return link.call(load ? 'eval' : 'evalsha', args);
   }
 
   /** `WAIT` covers the writes of its own connection, so it goes straight behind the script. */

@@ -10,21 +10,21 @@ export type WireTicket = [id: string, limit: number, token: number, since: numbe
 /** The script's answer to a batch: one for each request, or one for all. */
 export type Answers = number | number[];
 
-/**
- * One JSON argument costs both ends less than three arguments a request. `rest` is the JSON of the
- * values that follow the requests.
- */
-export function encodeRequests(requests: readonly TicketRequest[], rest: string): string {
-  const [fields, ids, actions] = [[''], [] as string[], [] as number[]];
+/** One flat array, which costs both ends less than nested ones or an argument for each value. */
+export function encodeRequests(
+  requests: readonly TicketRequest[],
+  ttl: number,
+  votes?: readonly number[],
+): string {
+  let [keys, ids, actions] = ['', '', ''];
   for (const { action, ticket } of requests) {
     const limit = ticket.limit === Infinity ? SHARED : ticket.limit;
-    fields.push(ticket.key);
-    ids.push(ticket.id);
-    actions.push(action === 'queue' ? limit : ACTIONS[action]);
+    keys += `,${JSON.stringify(ticket.key)}`;
+    // No id has a character that needs escaping.
+    ids += `,"${ticket.id}"`;
+    actions += `,${action === 'queue' ? limit : ACTIONS[action]}`;
   }
-  // Ids have no character that needs escaping, and looking for one is the dearest part of this.
-  const idList = ids.length > 0 ? `"${ids.join('","')}"` : '';
-  return `[${JSON.stringify(fields)},[${idList}],[${actions.join()}],${rest}]`;
+  return `[${ttl},${requests.length}${keys}${ids}${actions}${votes ? `,${votes.join()}` : ''}]`;
 }
 
 /** An answer is a granted ticket's token, or else a state, counted down from -1. */
