@@ -44,7 +44,6 @@ export class Attempt implements Claim, Claimant {
     return this.lanes.keeper.link.context.timeout;
   }
 
-  // Not `async`: under AsyncLocalStorage each promise costs about a tenth of a whole lock.
   start(): Promise<Handle> {
     const { lanes, keys, terms } = this;
     if (lanes.waiting >= MAX_WAITING) {

@@ -8,22 +8,32 @@ export interface Linked<Item> {
 export class Chain<Item extends Linked<Item>> {
   first: Item | undefined;
   last: Item | undefined;
+  size = 0;
 
   push(item: Item): void {
     item.previous = this.last;
     if (this.last) this.last.next = item;
     else this.first = item;
     this.last = item;
+    this.size++;
   }
 
   /** Does nothing to an item that has already left. */
   remove(item: Item): void {
     const { previous, next } = item;
+    if (!previous && item !== this.first) return;
     if (previous) previous.next = next;
-    else if (this.first === item) this.first = next;
+    else this.first = next;
     if (next) next.previous = previous;
-    else if (this.last === item) this.last = previous;
+    else this.last = previous;
     item.previous = item.next = undefined;
+    this.size--;
+  }
+
+  shift(): Item | undefined {
+    const { first } = this;
+    if (first) this.remove(first);
+    return first;
   }
 
   /** A copy, so items may leave while it is read. */

@@ -116,8 +116,7 @@ export class Lane {
 
   /** Whether all that goes on here is one caller's first question to the store. */
   private askingForOne(): boolean {
-    const turn = this.turns.first;
-    return !this.line.first?.next && !!turn && !turn.next && turn.lease.unanswered;
+    return this.line.size === 1 && this.turns.size === 1 && this.turns.first!.lease.unanswered;
   }
 
   /** Tells callers whose wait has run out why, as soon as the store has answered for the key. */

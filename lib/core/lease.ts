@@ -17,6 +17,8 @@ const POLL_AFTER = 0.05;
  * It only moves forward: new → waiting → granted → lost → dropped.
  */
 export class Lease implements Ticket, Sender {
+  previous: Sender | undefined;
+  next: Sender | undefined;
   readonly serial: number;
   readonly id: string;
   state: 'new' | 'waiting' | 'granted' | 'lost' | 'dropped' = 'new';
@@ -60,7 +62,7 @@ export class Lease implements Ticket, Sender {
   }
 
   get held(): boolean {
-    return this.holders.first !== undefined;
+    return this.holders.size > 0;
   }
 
   get unanswered(): boolean {

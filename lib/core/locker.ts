@@ -17,6 +17,7 @@ import {
   type Terms,
   termsOf,
 } from './options.js';
+import { promised } from './promised.js';
 import { innermost, outsideLocks, scope } from './scope.js';
 import type { LockStore, StoreContext } from './store.js';
 import { StoreLink } from './store-link.js';
@@ -142,13 +143,11 @@ export class Locker {
   }
 
   private take(named: LockKeys, terms: Terms, reenters: boolean): Promise<Handle> {
-    try {
+    return promised(() => {
       const keys = parseKeys(named);
       const taking = new Attempt(this.lanes, keys, terms, reenters).start();
       return this.events.observed ? this.reportWait(taking, keys, terms) : taking;
-    } catch (error) {
-      return Promise.reject(error);
-    }
+    });
   }
 
   /** Reports from the caller's own async context, so that a trace span finds its parent. */

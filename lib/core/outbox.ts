@@ -1,9 +1,11 @@
+import { Chain, type Linked } from './chain.js';
 import { LockStoreError, toStoreError } from './errors.js';
+import { promised } from './promised.js';
 import type { StoreConnection, TicketRequest, TicketStatus } from './store.js';
-import { backoff, clearTimeout, now, setImmediate, setTimeout } from './time.js';
+import { backoff, clearTimeout, endOfTick, now, setImmediate, setTimeout } from './time.js';
 
 /** A ticket with something to tell the store. It has one request under way at most. */
-export interface Sender {
+export interface Sender extends Linked<Sender> {
   /** What to send now, if there still is something. */
   nextRequest(): TicketRequest | undefined;
   answered(status: TicketStatus, sentAt: number, receivedAt: number): void;
@@ -11,7 +13,8 @@ export interface Sender {
   failed(error: LockStoreError): void;
 }
 
-const RESOLVED = Promise.resolve();
+/** So many requests go as two batches: the store then works on one, and this process on the other. */
+const WORTH_HALVING = 32;
 
 interface Batch {
   readonly senders: Sender[];
@@ -34,8 +37,8 @@ export class Outbox {
   roundTrip = 0;
 
   /** Renewals and removals go first, so that a flood of new callers costs nobody a lease. */
-  private urgent: Sender[] = [];
-  private ordinary: Sender[] = [];
+  private readonly urgent = new Chain<Sender>();
+  private readonly ordinary = new Chain<Sender>();
   private readonly batchSize: number;
   private readonly concurrency: number;
   /** Oldest first. */
@@ -64,21 +67,29 @@ export class Outbox {
     clearTimeout(this.watchdog);
   }
 
+  private get due(): number {
+    return this.urgent.size + this.ordinary.size;
+  }
+
+  private nextSender(): Sender | undefined {
+    return this.urgent.shift() ?? this.ordinary.shift();
+  }
+
   private readonly flush = (): void => {
     this.scheduled = false;
     if (this.pause || this.closed) return;
     const concurrency = this.failure ? 1 : this.concurrency;
-    while (this.underWay.length < concurrency && this.urgent.length + this.ordinary.length > 0) {
-      const due = this.urgent.splice(0, this.batchSize);
-      due.push(...this.ordinary.splice(0, this.batchSize - due.length));
-      void this.send(due);
+    while (this.underWay.length < concurrency && this.due > 0) {
+      const halve = this.underWay.length === 0 && concurrency > 1 && this.due >= WORTH_HALVING;
+      this.send(Math.min(this.batchSize, halve ? Math.ceil(this.due / 2) : this.due));
     }
   };
 
-  private async send(due: Sender[]): Promise<void> {
+  private send(count: number): void {
     const senders: Sender[] = [];
     const requests: TicketRequest[] = [];
-    for (const sender of due) {
+    for (; count > 0; count--) {
+      const sender = this.nextSender()!;
       const request = sender.nextRequest();
       if (!request) continue;
       senders.push(sender);
@@ -89,16 +100,21 @@ export class Outbox {
     const batch = { senders, sentAt: now() };
     this.underWay.push(batch);
     this.watchdog ??= setTimeout(this.watch, this.options.timeout).unref();
-    let statuses: TicketStatus[];
-    try {
-      statuses = await this.options.connection.send(requests);
-      this.roundTrip += (now() - batch.sentAt - this.roundTrip) / 8;
-    } catch (error) {
-      statuses = failAll(batch, error);
-    }
-    // Answers that arrive together are dealt with one by one, each followed by the requests that it
-    // leads to. That way the store works on one batch while this process works on the next.
-    if (this.underWay.length > 1) setImmediate(() => this.deliver(batch, statuses));
+    promised(() => this.options.connection.send(requests)).then(
+      (statuses) => {
+        this.roundTrip += (now() - batch.sentAt - this.roundTrip) / 8;
+        this.receive(batch, statuses);
+      },
+      (error: unknown) => this.receive(batch, failAll(batch, error)),
+    );
+  }
+
+  /**
+   * Answers that arrive together are dealt with one by one, each followed by the requests that it
+   * leads to. That keeps the batches apart.
+   */
+  private receive(batch: Batch, statuses: TicketStatus[]): void {
+    if (this.underWay.length > 1) void endOfTick().then(() => this.deliver(batch, statuses));
     else this.deliver(batch, statuses);
   }
 
@@ -119,30 +135,29 @@ export class Outbox {
   };
 
   private deliver(batch: Batch, statuses: TicketStatus[]): void {
-    if (!this.underWay.includes(batch) || this.closed) return;
-    this.underWay = this.underWay.filter((other) => other !== batch);
+    const place = this.underWay.indexOf(batch);
+    if (place === -1 || this.closed) return;
+    this.underWay = this.underWay.toSpliced(place, 1);
     // The callers that this wakes run as microtasks, and a tick that is queued from one follows them.
     this.scheduled = true;
-    void RESOLVED.then(this.flushAfterMicrotasks);
+    process.nextTick(this.flush);
 
     const failed = statuses.find((status) => status.state === 'failed');
     const failure = failed && toStoreError(failed.error);
     this.record(failure);
 
-    const heldUp = failure ? [...this.urgent.splice(0), ...this.ordinary.splice(0)] : [];
+    const heldUp = failure && Array.from({ length: this.due }, () => this.nextSender()!);
     const time = now();
     batch.senders.forEach((sender, index) => {
       const status = statuses[index]!;
       if (status.state !== 'failed') sender.answered(status, batch.sentAt, time);
       else sender.failed(status.error === failed?.error ? failure! : toStoreError(status.error));
     });
-    if (heldUp.length === 0) return;
+    if (!heldUp) return;
     // Without its cause, as a fault in one key's set-up is no reason to give up on the others.
-    const delay = new LockStoreError(failure!.message);
+    const delay = new LockStoreError(failure.message);
     for (const sender of heldUp) sender.failed(delay);
   }
-
-  private readonly flushAfterMicrotasks = (): void => process.nextTick(this.flush);
 
   private record(failure: LockStoreError | undefined): void {
     if (!failure && !this.failure) return;

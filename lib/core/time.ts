@@ -1,8 +1,9 @@
 // Imported rather than global, so that fake timers in users' tests do not stop the locks.
 import { performance } from 'node:perf_hooks';
 import { clearTimeout, setImmediate, setTimeout } from 'node:timers';
+import { setImmediate as endOfTick } from 'node:timers/promises';
 
-export { clearTimeout, setImmediate, setTimeout };
+export { clearTimeout, endOfTick, setImmediate, setTimeout };
 
 /** Milliseconds on the monotonic clock. */
 export function now(): number {

@@ -7,6 +7,7 @@ import type { LockInfo } from '../core/inspection.js';
 import type { LockKeys } from '../core/keys.js';
 import type { Campaign } from '../core/election.js';
 import type { LockOptions } from '../core/options.js';
+import { promised } from '../core/promised.js';
 import { LockRuntime } from './lock-runtime.js';
 
 /** Takes, inspects and watches locks. Inject it anywhere. */
@@ -101,14 +102,5 @@ export class LockService {
   /** Resolves if the store could grant a lock now, and otherwise rejects with `LockStoreError`. */
   ping(): Promise<void> {
     return this.runtime.locker.ping();
-  }
-}
-
-/** Turns a throw into a rejection, without the extra promises that `async` would cost each call. */
-function promised<T>(start: () => Promise<T>): Promise<T> {
-  try {
-    return start();
-  } catch (error) {
-    return Promise.reject(error);
   }
 }

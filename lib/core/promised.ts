@@ -1,0 +1,11 @@
+/**
+ * Turns a throw into a rejection, as `async` does but without its extra promises. Under
+ * AsyncLocalStorage each of those costs about a twentieth of a whole lock.
+ */
+export function promised<T>(start: () => Promise<T>): Promise<T> {
+  try {
+    return start();
+  } catch (error) {
+    return Promise.reject(error);
+  }
+}
