@@ -2,7 +2,15 @@ import { Chain, type Linked } from './chain.js';
 import { LockStoreError, toStoreError } from './errors.js';
 import { promised } from './promised.js';
 import type { StoreConnection, TicketRequest, TicketStatus } from './store.js';
-import { backoff, clearTimeout, endOfTick, now, setImmediate, setTimeout } from './time.js';
+import {
+  backoff,
+  clearTimeout,
+  endOfTick,
+  nextTick,
+  now,
+  setImmediate,
+  setTimeout,
+} from './time.js';
 
 /** A ticket with something to tell the store. It has one request under way at most. */
 export interface Sender extends Linked<Sender> {
@@ -140,7 +148,7 @@ export class Outbox {
     this.underWay = this.underWay.toSpliced(place, 1);
     // The callers that this wakes run as microtasks, and a tick that is queued from one follows them.
     this.scheduled = true;
-    process.nextTick(this.flush);
+    nextTick(this.flush);
 
     const failed = statuses.find((status) => status.state === 'failed');
     const failure = failed && toStoreError(failed.error);

@@ -2,8 +2,12 @@
 import { performance } from 'node:perf_hooks';
 import { clearTimeout, setImmediate, setTimeout } from 'node:timers';
 import { setImmediate as endOfTick } from 'node:timers/promises';
+import { runInThisContext } from 'node:vm';
 
 export { clearTimeout, endOfTick, setImmediate, setTimeout };
+
+/** Jest fakes it on the `process` that it gives a test, however imported. This is Node's own. */
+export const nextTick = runInThisContext('process.nextTick') as typeof process.nextTick;
 
 /** Milliseconds on the monotonic clock. */
 export function now(): number {

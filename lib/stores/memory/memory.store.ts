@@ -8,7 +8,7 @@ import type {
 } from '../../core/store.js';
 import { ownerOf } from '../../core/ticket-id.js';
 import { statusOf, type StoredTicket, TicketQueue } from '../../core/ticket-queue.js';
-import { now, setImmediate } from '../../core/time.js';
+import { endOfTick, now, setImmediate } from '../../core/time.js';
 
 /**
  * Keeps locks in this process, for tests and for apps that run as a single instance. Applications
@@ -24,7 +24,7 @@ export class MemoryStore implements LockStore {
     return {
       async send(requests) {
         const statuses = requests.map((request) => namespace.apply(request, context.ttl));
-        if (mustYield()) await new Promise((resolve) => setImmediate(resolve));
+        if (mustYield()) await endOfTick();
         return statuses;
       },
       revoke: async (key) => namespace.change(key, (queue) => queue.revoke()),

@@ -1,6 +1,6 @@
 // A user's Jest tests.
 import 'reflect-metadata';
-import { describe, expect, it } from '@jest/globals';
+import { describe, expect, it, jest } from '@jest/globals';
 import { Injectable } from '@nestjs/common';
 import { Test } from '@nestjs/testing';
 import {
@@ -40,6 +40,17 @@ it('loses a lock on cue in a testing module', async () => {
   const lose = () => module.get(TestLocks).lose('stock:42');
   await expect(module.get(Shop).buy('42', lose)).rejects.toThrow(LockLostError);
   await module.close();
+});
+
+it('locks under fake timers, which in Jest stop `process.nextTick` too', async () => {
+  jest.useFakeTimers();
+  try {
+    const locks = await useTestLocks();
+    for (const id of ['1', '2']) await expect(new Shop().buy(id)).resolves.toBe(id);
+    await locks.close();
+  } finally {
+    jest.useRealTimers();
+  }
 });
 
 it('releases at the end of an `await using` block', async () => {
