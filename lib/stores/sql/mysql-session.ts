@@ -12,47 +12,36 @@ import {
   type Row,
   type Session,
 } from './dialect.js';
-import { missingTable, quoteTable, wrongTable } from './sql-options.js';
+import {
+  CLOCK,
+  type Columns,
+  type MySqlStatements,
+  NOW,
+  type Statement,
+} from './mysql-statements.js';
+import { missingTable, wrongTable } from './sql-options.js';
 
 export interface MySqlSettings {
   readonly driver: typeof mysql;
   readonly login: mysql.ConnectionOptions;
-  readonly table: string;
+  readonly statements: MySqlStatements;
   readonly context: StoreContext;
-}
-
-type Statement = [sql: string, ...values: unknown[]];
-type Columns = [name: Buffer, version: number, stamp: number, queue: Buffer, now: number];
-
-/** When the statement began, and when this very expression is reached. */
-const NOW = `TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))`;
-const CLOCK = `TIMESTAMPDIFF(MICROSECOND, '1970-01-01', SYSDATE(6))`;
-const COLUMNS = `name, version, stamp, queue, ${NOW}`;
-
-/** Binary, as every text collation takes some different keys for the same. */
-export function createTableSql(table: string): string {
-  return `CREATE TABLE IF NOT EXISTS ${quoteTable(table, '`')} (
-  name VARBINARY(1089) NOT NULL PRIMARY KEY,
-  version BIGINT NOT NULL,
-  stamp BIGINT NOT NULL,
-  queue LONGBLOB NOT NULL
-) ENGINE = InnoDB ROW_FORMAT = DYNAMIC`;
 }
 
 export function isMisconfigured({ code = '' }: DriverError): boolean {
   return /ACCESS_DENIED|BAD_DB|HOST_NOT_PRIVILEGED|SECURE_TRANSPORT|AUTH_/.test(code);
 }
 
-/** One connection to MySQL or MariaDB. Names go as buffers, which the driver sends in hex. */
+/** One connection to MySQL or MariaDB. */
 export class MySqlSession implements Session {
   private readonly connection: mysql.Connection & { stream: Duplex };
-  private readonly table: string;
+  private readonly sql: MySqlStatements;
 
   constructor(
     private readonly settings: MySqlSettings,
     onEnd: () => void,
   ) {
-    this.table = quoteTable(settings.table, '`');
+    this.sql = settings.statements;
     this.connection = settings.driver.createConnection({
       ...settings.login,
       multipleStatements: true,
@@ -66,7 +55,7 @@ export class MySqlSession implements Session {
 
   async open(): Promise<void> {
     await this.configure();
-    const create = createTableSql(this.settings.table);
+    const create = this.sql.createTable();
     try {
       await this.probe();
     } catch (error) {
@@ -85,12 +74,7 @@ export class MySqlSession implements Session {
   async probe(): Promise<void> {
     const [[[readOnly]]] = await this.run<[[[number | string]]]>(
       ['SELECT @@read_only'],
-      [
-        `INSERT INTO ${this.table} (name, version, stamp, queue) SELECT '', 0, 0, '' FROM DUAL WHERE FALSE`,
-      ],
-      [`UPDATE ${this.table} FORCE INDEX (PRIMARY) SET stamp = 0 WHERE FALSE`],
-      [`DELETE FROM ${this.table} WHERE FALSE`],
-      [`SELECT ${COLUMNS} FROM ${this.table} WHERE FALSE`],
+      ...this.sql.rehearsal(),
     );
     // An administrator's writes would succeed there, unseen by instances on the primary.
     if (readOnly !== 0 && readOnly !== 'OFF') {
@@ -99,20 +83,12 @@ export class MySqlSession implements Session {
   }
 
   async read(names: readonly string[]): Promise<Row[]> {
-    const [rows] = await this.run<[Columns[]]>(this.select(names));
+    const [rows] = await this.run<[Columns[]]>(this.sql.select(names));
     return rows.map(toRow);
   }
 
-  async page({ from, before, idleFor }: Range, size: number): Promise<Row[]> {
-    const [rows] = await this.run<[Columns[]]>([
-      `SELECT ${COLUMNS} FROM ${this.table}
-       WHERE name >= ? AND name < ? AND (? IS NULL OR stamp <= ${NOW} - ?) ORDER BY name LIMIT ?`,
-      from,
-      before,
-      idleFor,
-      idleFor,
-      size,
-    ]);
+  async page(range: Range, size: number): Promise<Row[]> {
+    const [rows] = await this.run<[Columns[]]>(this.sql.page(range, size));
     return rows.map(toRow);
   }
 
@@ -163,7 +139,7 @@ export class MySqlSession implements Session {
 
   /** The reply carries the stamp, or 0 if the row is another's, which spares a look at the row. */
   private async insertOne(change: Change): Promise<Outcome> {
-    const [{ insertId }] = await this.run<[mysql.ResultSetHeader]>(this.insert([change]));
+    const [{ insertId }] = await this.run<[mysql.ResultSetHeader]>(this.sql.insert([change]));
     const { name, version, queue } = change;
     const stamp = Number(insertId);
     const row = stamp === 0 ? undefined : { name, version, stamp, queue, now: stamp };
@@ -177,10 +153,10 @@ export class MySqlSession implements Session {
     const deletes = changes.filter(({ queue }) => queue === '');
     const kept = [...inserts, ...updates].map(({ name }) => name);
     const statements = [
-      deletes.length > 0 && this.delete(deletes),
-      updates.length > 0 && this.update(updates),
-      inserts.length > 0 && this.insert(inserts),
-      kept.length > 0 && this.select(kept),
+      deletes.length > 0 && this.sql.delete(deletes),
+      updates.length > 0 && this.sql.update(updates),
+      inserts.length > 0 && this.sql.insert(inserts),
+      kept.length > 0 && this.sql.select(kept),
     ].filter((statement) => statement !== false);
 
     const results = await this.run(...statements);
@@ -197,57 +173,6 @@ export class MySqlSession implements Session {
       }
       return { maybeSaved: expected === 0 || updated > 0, row: found.get(name) ?? absentRow(name) };
     });
-  }
-
-  /**
-   * Lists each row twice. The first inserts it and the second stamps it, so the clock is read when
-   * the row is already ours. Any earlier, and a whole grant and release could still come between,
-   * with a later token. Other rows are left as they are: no committed row has a stamp of 0.
-   */
-  private insert(changes: readonly Change[]): Statement {
-    const rows = changes.flatMap(({ name, version, queue }) => {
-      const bytes = Buffer.from(name);
-      return [
-        [bytes, version, 0, queue],
-        [bytes, 0, 0, ''],
-      ];
-    });
-    return [
-      `INSERT INTO ${this.table} (name, version, stamp, queue) VALUES ?
-       ON DUPLICATE KEY UPDATE stamp = stamp + LAST_INSERT_ID(IF(stamp = 0, ${CLOCK}, 0))`,
-      rows,
-    ];
-  }
-
-  // No two rows have one version, so it also says which change is meant for a row. Without the
-  // hint, a small table would be scanned, and the statement would wait for unrelated rows.
-  private update(changes: readonly Change[]): Statement {
-    const expected = changes.map((change) => change.expected);
-    return [
-      `UPDATE ${this.table} FORCE INDEX (PRIMARY)
-       SET stamp = ${CLOCK}, queue = ELT(FIELD(version, ?), ?), version = ELT(FIELD(version, ?), ?)
-       WHERE name IN (?) AND version IN (?)`,
-      expected,
-      changes.map(({ queue }) => queue),
-      expected,
-      changes.map(({ version }) => version),
-      changes.map(({ name }) => Buffer.from(name)),
-      expected,
-    ];
-  }
-
-  private delete(changes: readonly Change[]): Statement {
-    return [
-      `DELETE ${this.table} FROM ${this.table} FORCE INDEX (PRIMARY)
-       WHERE name IN (?) AND version IN (?)`,
-      changes.map(({ name }) => Buffer.from(name)),
-      changes.map(({ expected }) => expected),
-    ];
-  }
-
-  private select(names: readonly string[]): Statement {
-    const values = names.map((name) => Buffer.from(name));
-    return [`SELECT ${COLUMNS} FROM ${this.table} WHERE name IN (?)`, values];
   }
 
   /** Sends the statements together, and resolves to a result for each. */

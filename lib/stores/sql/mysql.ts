@@ -2,7 +2,8 @@ import type { ConnectionOptions } from 'mysql2';
 import { LockConfigError } from '../../core/errors.js';
 import type { LockStore, StoreConnection, StoreContext } from '../../core/store.js';
 import { loadDriver } from '../driver.js';
-import { createTableSql, MySqlSession, isMisconfigured } from './mysql-session.js';
+import { isMisconfigured, MySqlSession } from './mysql-session.js';
+import { MySqlStatements } from './mysql-statements.js';
 import { SqlConnection } from './sql-connection.js';
 import { parseSqlOptions, parseTable } from './sql-options.js';
 import type { SqlUrl } from './sql-url.js';
@@ -61,13 +62,14 @@ export class MySqlStore implements LockStore {
 
   /** The statement that creates the lock table, for a migration. */
   static createTableSql(table?: string): string {
-    return createTableSql(parseTable(table));
+    return new MySqlStatements(parseTable(table)).createTable();
   }
 
   /** Called by the module. */
   async connect(context: StoreContext): Promise<StoreConnection> {
     const { default: driver } = await loadDriver('mysql2', () => import('mysql2'));
-    const settings = { driver, login: this.#login, table: this.#table, context };
+    const statements = new MySqlStatements(this.#table);
+    const settings = { driver, login: this.#login, statements, context };
     const createSession = (onEnd: () => void): MySqlSession => new MySqlSession(settings, onEnd);
     return new SqlConnection({ createSession, isMisconfigured }, context);
   }
