@@ -1,6 +1,6 @@
 import { LockConfigError } from '../../core/errors.js';
 import type { StoreContext } from '../../core/store.js';
-import { within } from '../../core/time.js';
+import { now, within } from '../../core/time.js';
 import type { Dialect, DriverError, Session } from './dialect.js';
 
 /** Node's and the drivers' words for a server that has no TLS or is not to be trusted. */
@@ -24,9 +24,13 @@ export class SessionPool {
   ) {}
 
   async use<T>(work: (session: Session) => Promise<T>): Promise<T> {
+    const { timeout } = this.context;
+    const deadline = now() + timeout;
     if (this.room > 0) this.room--;
     else await new Promise<void>((resolve) => this.waiting.push(resolve));
     try {
+      // Its caller has given up. Behind a silent link, each such turn would take a whole timeout.
+      if (now() > deadline) throw new Error(`no connection was free within ${timeout} ms`);
       return await this.run(work);
     } catch (error) {
       throw this.explain(error as DriverError);

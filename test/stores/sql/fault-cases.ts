@@ -172,6 +172,25 @@ export function faultCases(database: Database) {
     expect(await cutOff.withLock('k', ({ held }) => held)).toBe(true);
   });
 
+  it('lets no backlog grow behind a silent link', async () => {
+    const proxy = await proxyTo(server);
+    const connection = await new Store({ url: proxy.url }).connect({
+      namespace: 'lock',
+      owner: 'o',
+      ttl: 60_000,
+      timeout: 100,
+      notify() {},
+      recheck() {},
+    });
+    onTestFinished(() => connection.close());
+    proxy.silence();
+    const reasons = await Promise.all(
+      Array.from({ length: 30 }, () => connection.inspect('k').then(() => '', String)),
+    );
+    const tried = reasons.filter((reason) => reason.includes('no answer'));
+    expect(tried.length).toBeOneOf([1, 2]);
+  });
+
   it('fails its work at once when it is closed on a silent link', async () => {
     const proxy = await proxyTo(server);
     const client = await ownTable(database).raw(60_000, proxy.url);
