@@ -1,6 +1,5 @@
 // The adapter: every repair to node-zookeeper-client is in this file.
-import { nextTick } from 'node:process';
-import { clearTimeout, setTimeout } from '../../core/time.js';
+import { clearTimeout, nextTick, setTimeout } from '../../core/time.js';
 import type { ConnectionManager, Driver } from './driver.js';
 import { readOutcome, readResults, readsFields, transactionFields } from './multi.js';
 import { Code, found, OpCode, type Operation, type Outcome, refusal } from './protocol.js';
