@@ -65,6 +65,8 @@ interface Entrant {
   readonly role: 'ours' | 'peer' | 'aided' | 'floor';
   /** Whether it takes part in a row. The default is `isMutex`. */
   readonly runs?: (workload: Workload) => boolean;
+  /** The load that it runs in place of the row's own. */
+  readonly reshape?: (workload: Workload) => Workload;
   /** Seconds that new processes run before anything counts. Default: 2 to 5, by their number. */
   readonly warmUp?: number;
 }

@@ -16,8 +16,9 @@ export class Team {
     private readonly suiteFile: string,
   ) {}
 
-  async open(url: string, workload: Workload): Promise<void> {
+  async open(url: string, row: Workload): Promise<void> {
     const { contender, workers } = this;
+    const workload = contender.reshape?.(row) ?? row;
     this.cold = workers.length < workload.processes || workload.via === 'http';
     while (workers.length < workload.processes) {
       workers.push(
@@ -34,7 +35,8 @@ export class Team {
     await Promise.all(this.active.map((worker) => worker.close()));
   }
 
+  /** Ends its processes. Another row would start new ones. */
   stop(): void {
-    for (const worker of this.workers) worker.stop();
+    for (const worker of this.workers.splice(0)) worker.stop();
   }
 }

@@ -1,4 +1,5 @@
 import { startRedis } from '../../test/servers/redis.js';
+import { noLock } from '../contenders/no-lock.js';
 import { ours } from '../contenders/ours.js';
 import * as peers from '../contenders/redis-peers.js';
 import type { Suite, Workload } from '../suite.js';
@@ -25,6 +26,7 @@ export default {
     peers.murlock,
     peers.behindMutex,
     peers.setAndDel,
+    noLock,
   ],
   rows: [...headline, ...headline.map(withLatency), ...WIDE],
 } satisfies Suite;
