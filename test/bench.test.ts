@@ -4,7 +4,7 @@ import { findSuites, select } from '../bench/harness/select.js';
 import { bestPeer, section } from '../bench/report/markdown.js';
 import suite from './support/bench-suite.js';
 
-test('the benchmark measures a real lock, and catches a contender that does not lock', async () => {
+test('the benchmark measures a real lock, and catches contenders that crash or do not lock', async () => {
   const file = new URL('support/bench-suite.ts', import.meta.url).href;
   const options = { rounds: 1, seconds: 0.1, progress() {} };
   const results: RaceResult[] = [];
@@ -14,6 +14,8 @@ test('the benchmark measures a real lock, and catches a contender that does not 
 
   expect(results.map(({ row }) => row.name)).toEqual(['hot', 'hot+1ms', 'semaphore']);
   expect(results[1]!.roundTrip).toBeGreaterThanOrEqual(1);
+  expect(results.map(({ failed }) => failed)).toEqual([['crashing'], [], ['crashing']]);
+  expect(section(results[0]!)).toMatch(/crashing +\| +failed/);
   for (const result of results) {
     const [locking, unlocked] = result.scores;
     expect(locking!.violations).toBe(0);

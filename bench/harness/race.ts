@@ -31,6 +31,13 @@ export interface Score extends Figures, Pick<Contender, 'name' | 'role'> {
   readonly violations: number;
 }
 
+/** How a row ended. */
+export interface Standings {
+  readonly scores: readonly Score[];
+  /** The names of the other libraries that crashed in it, and so have no score. */
+  readonly failed: readonly string[];
+}
+
 let runs = 0;
 
 /** Runs one row: a warm-up, and then rounds in which the contenders take turns. */
@@ -39,7 +46,7 @@ export async function race(
   workload: Workload,
   url: string,
   { rounds, seconds, profile, progress }: RaceOptions,
-): Promise<Score[]> {
+): Promise<Standings> {
   const directory = scratchDirectory('bench');
   const cleanUp = (): void => rmSync(directory, { recursive: true });
   process.once('exit', cleanUp);
@@ -47,6 +54,21 @@ export async function race(
   writeFileSync(counterFile, Buffer.alloc(SLOTS * 4));
   const counters = await openCounters(workload, url, counterFile);
   const entries = teams.map((team) => ({ team, figures: [] as Figures[], violations: 0 }));
+
+  const failed = new Set<Team>();
+
+  /** Only a failure of this library ends the benchmark. */
+  async function attempt(team: Team, step: () => Promise<void>): Promise<void> {
+    if (failed.has(team)) return;
+    try {
+      await step();
+    } catch (error) {
+      if (team.contender.role === 'ours') throw error;
+      console.error(`${team.contender.name}: ${(error as Error).message}`);
+      failed.add(team);
+      team.stop();
+    }
+  }
 
   async function run(entry: (typeof entries)[0], time: number, counts: boolean): Promise<void> {
     const { active, contender } = entry.team;
@@ -67,32 +89,34 @@ export async function race(
 
   try {
     progress('starting');
-    await Promise.all(teams.map((team) => team.open(url, workload)));
+    await Promise.all(teams.map((team) => attempt(team, () => team.open(url, workload))));
     for (const entry of entries) {
       progress(`warming up ${entry.team.contender.name}`);
-      await run(entry, warmUpTime(entry.team, workload), false);
+      await attempt(entry.team, () => run(entry, warmUpTime(entry.team, workload), false));
     }
     const { slices = 1 } = workload;
     for (let round = 0; round < rounds * slices; round++) {
       // Every other round runs backwards, so that none always follows the same contender.
       for (const entry of round % 2 === 0 ? entries : entries.toReversed()) {
         progress(`round ${round + 1} of ${rounds * slices}, ${entry.team.contender.name}`);
-        await run(entry, seconds / slices, true);
+        await attempt(entry.team, () => run(entry, seconds / slices, true));
       }
     }
-    await Promise.all(teams.map((team) => team.close()));
+    await Promise.all(teams.map((team) => attempt(team, () => team.close())));
   } finally {
     counters.close();
     process.off('exit', cleanUp);
     cleanUp();
   }
 
-  return entries.map(({ team: { contender }, figures, violations }) => {
+  const finished = entries.filter(({ team }) => !failed.has(team));
+  const scores = finished.map(({ team: { contender }, figures, violations }) => {
     const { name, role } = contender;
     const of = (figure: keyof Figures): number => median(figures.map((round) => round[figure]));
     const waits = { p50: of('p50'), p99: of('p99'), p999: of('p999'), max: of('max') };
     return { name, role, violations, rate: of('rate'), ...waits };
   });
+  return { scores, failed: [...failed].map(({ contender }) => contender.name) };
 }
 
 /**

@@ -2,7 +2,7 @@ import type { Deployment } from '../../test/servers/server-process.js';
 import { isMutex, type Probe, type Suite, type Workload } from '../suite.js';
 import { addLatency } from './latency.js';
 import { NodeWorker } from './node-worker.js';
-import { race, type RaceOptions, type Score } from './race.js';
+import { race, type RaceOptions, type Standings } from './race.js';
 import { Team } from './team.js';
 
 /** A suite, cut down to the rows and contenders that were asked for. */
@@ -12,9 +12,8 @@ export interface Selection extends Suite {
   readonly file: string;
 }
 
-export interface RaceResult {
+export interface RaceResult extends Standings {
   readonly row: Workload;
-  readonly scores: readonly Score[];
   /** The measured milliseconds of a round trip, where latency was added. */
   readonly roundTrip?: number | undefined;
 }
@@ -56,8 +55,8 @@ async function runRace(
 ): Promise<RaceResult> {
   const detour = row.latency ? await addLatency(server, row.latency) : undefined;
   try {
-    const scores = await race(teams, row, (detour ?? server).url, options);
-    return { row, scores, roundTrip: detour?.roundTrip };
+    const standings = await race(teams, row, (detour ?? server).url, options);
+    return { row, ...standings, roundTrip: detour?.roundTrip };
   } finally {
     detour?.stop();
   }

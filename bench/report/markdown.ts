@@ -32,7 +32,7 @@ export function section(result: RaceResult | ProbeResult): string {
   return `### ${title} (\`${name}\`)\n\n${content}\n`;
 }
 
-function raceTable({ scores, roundTrip }: RaceResult): string {
+function raceTable({ scores, failed, roundTrip }: RaceResult): string {
   const best = bestPeer(scores);
   const rows = scores.map(({ name, role, violations, rate, p50, p99, p999, max }) => [
     LABELS[role](name) + (violations > 0 ? ` WRONG: ${violations} lost updates or overlaps` : ''),
@@ -41,6 +41,7 @@ function raceTable({ scores, roundTrip }: RaceResult): string {
     ...[p50, p99, p999, max].map(figure),
   ]);
   const head = ['Contender', 'Calls/s', 'To best peer', 'Wait p50, ms', 'p99', 'p99.9', 'Longest'];
+  for (const name of failed) rows.push(head.map((_, at) => [name, 'failed'][at] ?? ''));
   const note = roundTrip ? `A round trip took ${figure(roundTrip)} ms.\n\n` : '';
   return note + table(head, rows);
 }

@@ -12,13 +12,20 @@ const noLock: Library = {
   open: async () => ({ lock: (_key, body) => body(), close: async () => {} }),
 };
 
+const crashing: Library = {
+  name: 'crashing',
+  role: 'peer',
+  runs: ({ latency }) => !latency,
+  open: async () => ({ lock: () => process.exit(1), close: async () => {} }),
+};
+
 const small = { ...HOT_KEY, processes: 1, callers: 4 };
 
 export default {
   title: 'Smoke test',
   order: 0,
   start: () => startRedis(),
-  contenders: [{ ...redisSemaphore, warmUp: 0.05 }, noLock],
+  contenders: [{ ...redisSemaphore, warmUp: 0.05 }, crashing, noLock],
   rows: [
     small,
     withLatency({ ...small, counter: 'redis' }),
