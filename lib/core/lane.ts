@@ -11,7 +11,8 @@ import { Turn } from './turn.js';
 
 /** A turn is long enough to pay for handing the key to another process, and no longer. */
 const ROUND_TRIPS_PER_TURN = 8;
-const SHORTEST_TURN = 3;
+/** A process with several callers waiting is owed more than a process with one. */
+const SHORTEST_TURN = { alone: 2, crowd: 4 };
 const LONGEST_TURN = 10;
 
 /** Matches this process's callers for one key with as few tickets as will serve them. */
@@ -79,7 +80,8 @@ export class Lane {
       ? this.turns.toArray().find((other) => other.shared && other.hasRoom)!
       : granted;
     const length = this.outbox.roundTrip * ROUND_TRIPS_PER_TURN;
-    turn.openUntil(time + Math.min(LONGEST_TURN, Math.max(SHORTEST_TURN, length)));
+    const shortest = this.line.size > 1 ? SHORTEST_TURN.crowd : SHORTEST_TURN.alone;
+    turn.openUntil(time + Math.min(LONGEST_TURN, Math.max(shortest, length)));
     return turn;
   }
 
