@@ -33,6 +33,8 @@ export interface OutboxOptions {
   readonly connection: StoreConnection;
   readonly timeout: number;
   readonly longestPause: number;
+  /** Counts the batches under way in all of the connection's outboxes. */
+  readonly traffic: { batches: number };
   /** Called when `failure` is set or cleared. */
   readonly onHealth: () => void;
 }
@@ -107,6 +109,7 @@ export class Outbox {
 
     const batch = { senders, sentAt: now() };
     this.underWay.push(batch);
+    this.options.traffic.batches++;
     this.watchdog ??= setTimeout(this.watch, this.options.timeout).unref();
     promised(() => this.options.connection.send(requests)).then(
       (statuses) => {
@@ -147,8 +150,10 @@ export class Outbox {
     if (place === -1 || this.closed) return;
     this.underWay = this.underWay.toSpliced(place, 1);
     // The callers that this wakes run as microtasks, and a tick that is queued from one follows them.
+    // While other partitions have answers coming, their callers will add to this one's next batch.
+    const othersBusy = --this.options.traffic.batches > this.underWay.length;
     this.scheduled = true;
-    nextTick(this.flush);
+    (othersBusy ? setImmediate : nextTick)(this.flush);
 
     const failed = statuses.find((status) => status.state === 'failed');
     const failure = failed && toStoreError(failed.error);

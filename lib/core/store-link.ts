@@ -9,6 +9,7 @@ const PROBE_INTERVAL = 1000;
 /** The core's side of a store connection: every request gets a deadline, and outages get reported. */
 export class StoreLink {
   private readonly outboxes = new Map<number, Outbox>();
+  private readonly traffic = { batches: 0 };
   private pingFailure: LockStoreError | undefined;
   private probe: NodeJS.Timeout | undefined;
   private down = false;
@@ -48,6 +49,7 @@ export class StoreLink {
         connection,
         timeout: context.timeout,
         longestPause: Math.min(500, context.ttl / 10),
+        traffic: this.traffic,
         onHealth: () => this.report(),
       });
       this.outboxes.set(partition, outbox);
