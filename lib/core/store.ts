@@ -42,8 +42,9 @@ export interface StoreConnection {
   /** Requests share a `send` only when their keys share a partition. */
   partitionOf?(key: string): number;
   /**
-   * Carries out the requests in order and answers each. A ticket appears once at most, a key
-   * perhaps several times. After a failure the same requests come again, applied or not.
+   * Carries out the requests, in any order, and answers each in its place. A ticket appears once
+   * at most, a key perhaps several times. After a failure the same requests come again, applied or
+   * not.
    */
   send(requests: readonly TicketRequest[]): Promise<TicketStatus[]>;
   /** Marks the key's granted tickets as revoked, and returns how many there are. */
