@@ -1,4 +1,5 @@
 import type { Redis } from 'ioredis';
+import { settingsFromUrl } from '../../lib/stores/redis/settings.js';
 import { type Client, isContended, isMutex, type Library, type Workload } from '../suite.js';
 
 const TTL = 10_000;
@@ -20,12 +21,14 @@ async function connect(url: string, { keys, callers }: Workload): Promise<Redis>
   const { Redis, Cluster } = await import('ioredis');
   // It doubles the rate on many keys, and slows one caller or a hot key by a quarter or more.
   const options = { enableAutoPipelining: keys !== 'hot' && callers > 1 };
-  const seeds = url.split('redis+cluster://')[1]?.split(',');
-  const nodes = seeds?.map((seed) => `redis://${seed}`);
+  const { kind, addresses, options: settings } = settingsFromUrl(url);
+  const nodes = [...addresses];
+  const where = kind === 'sentinel' ? { sentinels: nodes, name: settings.name } : nodes[0];
   // The peers only send commands that a Cluster has too.
-  const client = nodes
-    ? (new Cluster(nodes, options) as unknown as Redis)
-    : new Redis(url, options);
+  const client =
+    kind === 'cluster'
+      ? (new Cluster(nodes, options) as unknown as Redis)
+      : new Redis({ ...where, ...options });
   await client.ping();
   return client;
 }

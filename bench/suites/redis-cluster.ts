@@ -6,7 +6,7 @@ import { HEADLINE, wide } from '../workloads.js';
 
 export default {
   title: 'Redis Cluster of three masters',
-  order: 13,
+  order: 14,
   start: () => startCluster({ replicas: false }),
   contenders: [...ours(), redisSemaphore, verrou, setAndDel],
   rows: HEADLINE.map(wide),

@@ -7,7 +7,7 @@ import { HEADLINE, wide } from '../workloads.js';
 
 export default {
   title: 'A quorum of three Redis servers',
-  order: 14,
+  order: 15,
   async start() {
     const nodes = await Promise.all(Array.from({ length: 3 }, () => startRedisServer()));
     return deployment(nodes.map(({ port }) => `redis://127.0.0.1:${port}`).join(' '), nodes);
