@@ -136,12 +136,14 @@ export class RedisConnection implements StoreConnection {
 
   private read(requests: readonly TicketRequest[], answers: Answers): TicketStatus[] {
     const shard = this.shardOf(requests[0]!.ticket.key);
-    return requests.map((_, index) => {
-      const answer = typeof answers === 'number' ? answers : answers[index]!;
+    const decode = (answer: number): TicketStatus => {
       // States are negative, so only a token gets past this.
       if (answer > shard.lastToken) shard.lastToken = answer;
       return decodeAnswer(answer);
-    });
+    };
+    if (typeof answers !== 'number') return requests.map((_, index) => decode(answers[index]!));
+    const status = decode(answers);
+    return requests.map(() => status);
   }
 
   /** Finds dead links and lost data even while nothing is locked, and clears what crashes left. */

@@ -16,15 +16,17 @@ export function encodeRequests(
   ttl: number,
   votes?: readonly number[],
 ): string {
-  let [keys, ids, actions] = ['', '', ''];
+  const head: unknown[] = [ttl, requests.length];
+  let ids = '';
+  let actions = '';
   for (const { action, ticket } of requests) {
     const limit = ticket.limit === Infinity ? SHARED : ticket.limit;
-    keys += `,${JSON.stringify(ticket.key)}`;
-    // No id has a character that needs escaping.
+    head.push(ticket.key);
+    // No id has a character to escape, and looking for one would be the dearest part of this.
     ids += `,"${ticket.id}"`;
     actions += `,${action === 'queue' ? limit : ACTIONS[action]}`;
   }
-  return `[${ttl},${requests.length}${keys}${ids}${actions}${votes ? `,${votes.join()}` : ''}]`;
+  return `${JSON.stringify(head).slice(0, -1)}${ids}${actions}${votes ? `,${votes.join()}` : ''}]`;
 }
 
 /** An answer is a granted ticket's token, or else a state, counted down from -1. */
