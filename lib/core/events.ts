@@ -1,4 +1,5 @@
 import type { LockStoreError, LossReason } from './errors.js';
+import { modeOf } from './grant-rule.js';
 import type { Terms } from './options.js';
 
 /** What every event about one call has. */
@@ -58,5 +59,5 @@ export interface EventSink {
 
 export function describeCall(keys: readonly string[], terms: Terms): LockCallEvent {
   const { label, semaphore, limit } = terms;
-  return { keys, label, mode: semaphore ? 'semaphore' : limit === 1 ? 'exclusive' : 'shared' };
+  return { keys, label, mode: semaphore ? 'semaphore' : modeOf(limit) };
 }

@@ -11,3 +11,8 @@ export function countGranted(queue: readonly { readonly limit: number }[]): numb
   }
   return queue.length;
 }
+
+/** The kind of lock that a ticket's limit makes. */
+export function modeOf(limit: number): 'exclusive' | 'shared' | 'semaphore' {
+  return limit === 1 ? 'exclusive' : limit === Infinity ? 'shared' : 'semaphore';
+}

@@ -1,5 +1,6 @@
 import { LockKeyError } from './errors.js';
 import { fencingToken } from './grant.js';
+import { modeOf } from './grant-rule.js';
 import type { KeyRecord, TicketRecord } from './store.js';
 import type { StoreLink } from './store-link.js';
 import { processOf } from './ticket-id.js';
@@ -58,7 +59,7 @@ function describeKey({ key, tickets }: KeyRecord): LockInfo {
 }
 
 function describeTicket({ id, limit, since, token, state }: TicketRecord): TicketInfo {
-  const mode = limit === 1 ? 'exclusive' : limit === Infinity ? 'shared' : 'semaphore';
+  const mode = modeOf(limit);
   return {
     ...processOf(id),
     mode,
