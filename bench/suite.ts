@@ -67,7 +67,7 @@ interface Entrant {
   readonly runs?: (workload: Workload) => boolean;
   /** The load that it runs in place of the row's own. */
   readonly reshape?: (workload: Workload) => Workload;
-  /** Seconds that new processes run before anything counts. Default: 2 to 5, by their number. */
+  /** Seconds that new processes run before anything counts. Default: 2.5 to 5.5, by their number. */
   readonly warmUp?: number;
 }
 

@@ -121,10 +121,10 @@ export async function race(
 
 /**
  * Processes share the calls, so more of them take longer to compile the hot code. Four new ones
- * reached a steady rate after 3 seconds, and after half of that when they moved on to another row.
+ * reached a steady rate after 5 seconds, and after 1.5 when they moved on to another row.
  */
 function warmUpTime({ cold, contender }: Team, { processes, latency, hold }: Workload): number {
-  const fromCold = contender.warmUp ?? 1.5 + 0.4 * processes;
+  const fromCold = contender.warmUp ?? 1.5 + Math.min(4, processes);
   if (cold) return fromCold;
   // A row that mostly waits gains nothing from faster code.
   return Math.min(fromCold, latency || hold ? 0.3 : 0.4 * processes);
