@@ -2,6 +2,7 @@ import { types } from 'node:util';
 import { Inject } from '@nestjs/common';
 import { isObservable, type Observable } from 'rxjs';
 import { LockConfigError, messageOf } from '../core/errors.js';
+import { promised } from '../core/promised.js';
 import { ApplicationLocks, findApplication } from './applications.js';
 import type { Guarded, Rule } from './lock.interceptor.js';
 import { alsoStream, streamOf } from './streams.js';
@@ -59,11 +60,9 @@ export function wrapMethod(
           locks.whenOpen(title).then((late) => late.run(guarded, instance, args, signal))
         );
       }
-      try {
-        return findApplication(instance as object, title).run(guarded, instance, args, signal);
-      } catch (error) {
-        return Promise.reject(error);
-      }
+      return promised(() =>
+        findApplication(instance as object, title).run(guarded, instance, args, signal),
+      );
     };
     const returns = returnKind(target, property, method);
     descriptor.value = disguise(method, function (this: unknown, ...args: unknown[]) {
