@@ -12,9 +12,10 @@ const MAX_WAITING = 100_000;
 /**
  * One call, from when it asks for its keys until it has them or is refused.
  *
- * What lives as long as a call is made by a class, never by an object or array literal. Once V8 has
- * seen a burst of callers outlive a collection, it puts all that such a literal makes in the old
- * generation, where it keeps every finished call alive. That costs a third of the rate, for good.
+ * Once V8 has seen what an object or array literal makes outlive a collection, as in a burst of
+ * callers, it puts all that the literal makes in the old generation. There it keeps finished calls
+ * alive, which costs a third of the rate. So whatever leads to a call while the store answers, or
+ * while its body runs, comes from a class, a rest parameter or an array's method instead.
  */
 export class Attempt implements Claim, Claimant {
   readonly limit: number;
