@@ -7,18 +7,23 @@ import { ROOT } from '../package/manifest.js';
 import { scratchDirectory } from '../servers/server-process.js';
 
 /** The commit of the latest release, which the current code has to work beside. */
-export const RELEASE = 'f0b1293';
+export const RELEASE = '374a5cb';
 
-/** The part of the package that both versions have. */
+/** The commit of version 0.1. It no longer runs beside this code, but what it stored has to open. */
+export const FIRST_RELEASE = 'f0b1293';
+
+/** The part of the package that all versions have. */
 export type Package = Pick<typeof Current, 'DistributedLockModule' | 'LockService'>;
 
-/** A source archive or a shallow clone has not. */
-export function hasHistory(): boolean {
-  return spawnSync('git', ['cat-file', '-e', `${RELEASE}^{commit}`], { cwd: ROOT }).status === 0;
+/** A source archive or a shallow clone has not. In CI that throws, so that no test is skipped. */
+export function hasHistory(commit = RELEASE): boolean {
+  const { status } = spawnSync('git', ['cat-file', '-e', `${commit}^{commit}`], { cwd: ROOT });
+  if (status === 0 || process.env['CI'] !== 'true') return status === 0;
+  throw new Error(`The history lacks the release's commit ${commit}. Run git fetch --unshallow.`);
 }
 
-/** Builds the release from the history, with the checkout's compiler, Nest and drivers. */
-export async function buildRelease(): Promise<{
+/** Builds a release from the history, with the checkout's compiler, Nest and drivers. */
+export async function buildRelease(commit = RELEASE): Promise<{
   release: Package;
   folder: string;
   remove: () => Promise<void>;
@@ -27,7 +32,7 @@ export async function buildRelease(): Promise<{
   const remove = () => rm(copy.path, { recursive: true, force: true });
   try {
     const sources = ['lib', 'package.json', 'tsconfig.json'];
-    await checkout.run('git', 'archive', '-o', join(copy.path, 'source.tar'), RELEASE, ...sources);
+    await checkout.run('git', 'archive', '-o', join(copy.path, 'source.tar'), commit, ...sources);
     await copy.run('tar', '-xf', 'source.tar');
     await symlink(join(ROOT, 'node_modules'), join(copy.path, 'node_modules'));
     // Its types were checked when it was released, against the packages of that time.
