@@ -11,9 +11,9 @@ export function storeSuite(
   options: Omit<StoreContractOptions, 'it' | 'store'> = {},
 ) {
   testStoreContract({ it, store, ...options });
-  if (options.ordered === false) return;
-  it('follows the grant rule', () => checkAgainstModel(store()));
-  it('follows it too when one batch names a key several times', () => checkBatches(store()));
+  const ifOrdered = it.skipIf(options.ordered === false);
+  ifOrdered('follows the grant rule', () => checkAgainstModel(store()));
+  ifOrdered('follows it too when one batch names a key several times', () => checkBatches(store()));
 }
 
 interface ModelTicket {
