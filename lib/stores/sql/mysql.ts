@@ -2,6 +2,7 @@ import type { ConnectionOptions } from 'mysql2';
 import { LockConfigError } from '../../base/errors.js';
 import type { LockStore, StoreConnection, StoreContext } from '../../core/store/contract.js';
 import { loadMysql2 } from '../driver.js';
+import type { SafetyOptions } from '../shared-options.js';
 import { loginOf, SCHEMES } from './mysql/login.js';
 import { MySqlDialect } from './mysql/dialect.js';
 import { MySqlStatements } from './mysql/statements.js';
@@ -11,13 +12,12 @@ import {
   parseSqlOptions,
   parseTable,
   quoteTable,
-  type SharedSqlOptions,
   type SqlOptions,
 } from './settings/sql-options.js';
 import type { TypeOrmDataSource } from './settings/data-source.js';
 
 /** Where a `MySqlStore` keeps its locks. Give one of `url`, `pool` and `dataSource`. */
-export interface MySqlStoreOptions extends SharedSqlOptions {
+export interface MySqlStoreOptions extends SafetyOptions {
   /** `mysql://user:password@host:3306/database`, or the same with `mariadb://`. */
   url?: string | undefined;
   /**

@@ -1,6 +1,7 @@
 import type { ClientConfig } from 'pg';
 import type { LockStore, StoreConnection, StoreContext } from '../../core/store/contract.js';
 import { loadPg } from '../driver.js';
+import type { SafetyOptions } from '../shared-options.js';
 import type { Dialect } from './session/dialect.js';
 import { PostgresClient } from './postgres/client.js';
 import { listen } from './postgres/listener.js';
@@ -13,13 +14,12 @@ import {
   parseSqlOptions,
   parseTable,
   quoteTable,
-  type SharedSqlOptions,
   type SqlOptions,
 } from './settings/sql-options.js';
 import type { TypeOrmDataSource } from './settings/data-source.js';
 
 /** Where a `PostgresStore` keeps its locks. Give one of `url`, `pool` and `dataSource`. */
-export interface PostgresStoreOptions extends SharedSqlOptions {
+export interface PostgresStoreOptions extends SafetyOptions {
   /** `postgres://user:password@host:5432/database`, or the same with `postgresql://`. */
   url?: string | undefined;
   /**

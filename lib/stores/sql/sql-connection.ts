@@ -8,6 +8,7 @@ import type {
   TicketStatus,
 } from '../../core/store/contract.js';
 import { ownerOf } from '../../core/store/ticket-id.js';
+import type { Safety } from '../shared-options.js';
 import { Draft } from './queue/draft.js';
 import { Editor } from './queue/editor.js';
 import { KnownRows, untilFirstEnd } from './queue/known-rows.js';
@@ -18,7 +19,6 @@ import { TicketEdit } from './queue/ticket-edit.js';
 import { Watcher } from './queue/watcher.js';
 import type { Dialect } from './session/dialect.js';
 import { Sweeper } from './sweeper.js';
-import type { MarkerOptions } from './table/marker.js';
 import { SqlRecords } from './table/records.js';
 import { Table } from './table/table.js';
 
@@ -46,7 +46,7 @@ export class SqlConnection implements StoreConnection {
   constructor(
     private readonly dialect: Dialect,
     private readonly context: StoreContext,
-    options: MarkerOptions,
+    options: Safety,
   ) {
     const writers = this.concurrency + this.renewals.concurrency;
     const table = (this.table = new Table(dialect, context, options, writers));

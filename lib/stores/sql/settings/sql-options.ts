@@ -1,24 +1,10 @@
 import * as v from 'valibot';
 import { LockConfigError } from '../../../base/errors.js';
 import { parseOptions } from '../../../base/parse-options.js';
-import type { MarkerOptions } from '../table/marker.js';
+import { parseSafety, type Safety } from '../../shared-options.js';
 import { parseSqlUrl, type SqlUrl } from './sql-url.js';
 
 const DEFAULT_TABLE = 'distributed_locks';
-const FLAGS = new Map<unknown, boolean>([
-  ['true', true],
-  ['1', true],
-  ['false', false],
-  ['0', false],
-]);
-
-/** The options that both SQL stores take, in their URL too. */
-export interface SharedSqlOptions {
-  /** For a test's own database: grants go on at once after the table was emptied or dropped. */
-  throwaway?: boolean | undefined;
-  /** `'unchecked'` grants at once after a failover. Safe only if no replica can be behind. */
-  failover?: 'unchecked' | undefined;
-}
 
 // In lower case only: the databases disagree on whether case matters, and with themselves when a
 // name is quoted, so two spellings could be two tables.
@@ -33,12 +19,12 @@ const sqlOptions = v.strictObject({
   pool: v.optional(v.unknown()),
   dataSource: v.optional(v.unknown()),
   table: v.optional(tableName),
-  throwaway: v.optional(v.boolean('true or false')),
-  failover: v.optional(v.literal('unchecked', '"unchecked"')),
+  throwaway: v.optional(v.unknown()),
+  failover: v.optional(v.unknown()),
 });
 
 /** A store's options, checked. It has a URL, a pool or a data source. */
-export interface SqlOptions extends MarkerOptions {
+export interface SqlOptions extends Safety {
   readonly url: SqlUrl | undefined;
   readonly pool: unknown;
   readonly dataSource: unknown;
@@ -54,21 +40,8 @@ export function parseSqlOptions(options: unknown, schemes: readonly string[]): S
     );
   }
   const parsed = typeof url === 'string' ? parseSqlUrl(url, schemes) : undefined;
-  const inUrl = (name: string): string | undefined => parsed?.parameters.get(name);
-  const { table, throwaway, failover } = parseOptions(sqlOptions, {
-    table: given.table ?? inUrl('table'),
-    throwaway:
-      given.throwaway ?? FLAGS.get(inUrl('throwaway')?.toLowerCase()) ?? inUrl('throwaway'),
-    failover: given.failover ?? inUrl('failover'),
-  });
-  return {
-    url: parsed,
-    pool,
-    dataSource,
-    table: table ?? DEFAULT_TABLE,
-    throwaway: throwaway === true,
-    failoverUnchecked: failover !== undefined,
-  };
+  const table = parseTable(given.table ?? parsed?.parameters.get('table'));
+  return { url: parsed, pool, dataSource, table, ...parseSafety(given, parsed?.parameters) };
 }
 
 /** A table's name that is safe to put in a statement. */

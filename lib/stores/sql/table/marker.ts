@@ -2,16 +2,11 @@ import * as v from 'valibot';
 import { now } from '../../../base/time.js';
 import type { StoreContext } from '../../../core/store/contract.js';
 import { type Pause, pauseFor } from '../../../core/store/pause.js';
+import type { Safety } from '../../shared-options.js';
 import { changeOf, MARKER, pagesWith, type Row } from '../session/rows.js';
 import { type ServerSigns, type Session, twoServers } from '../session/session.js';
 import { addressTrustedFor } from './address.js';
 import { EXPIRING, overwrite } from './expiring.js';
-
-/** The user's word on what needs no check. */
-export interface MarkerOptions {
-  readonly throwaway: boolean;
-  readonly failoverUnchecked: boolean;
-}
 
 /** The text of the marker's row. */
 const markerText = v.pipe(
@@ -52,7 +47,7 @@ export class Marker {
 
   constructor(
     private readonly context: StoreContext,
-    private readonly options: MarkerOptions,
+    private readonly options: Safety,
     private readonly onReplaced: () => void,
   ) {}
 
@@ -144,8 +139,8 @@ export class Marker {
 
   /** The server that a marker vouches for. */
   private serverIn(found: Content | undefined, server: ServerSigns): string | undefined {
-    const { failoverUnchecked, throwaway } = this.options;
-    if (failoverUnchecked) return found && server.identity;
+    const { checked, throwaway } = this.options;
+    if (!checked) return found && server.identity;
     // A replica that was promoted may have missed the marker altogether.
     if (!found) return server.promoted && !throwaway ? '' : undefined;
     // An older marker than before is that of a former primary, back with its old data.

@@ -1,11 +1,12 @@
 import { now, within } from '../../../base/time.js';
 import type { StoreContext } from '../../../core/store/contract.js';
+import type { Safety } from '../../shared-options.js';
 import type { Dialect } from '../session/dialect.js';
 import { PAGE, type Row } from '../session/rows.js';
 import { SessionPool } from '../session/session-pool.js';
 import type { Session } from '../session/session.js';
 import { Address, addressTrustedFor } from './address.js';
-import { Marker, type MarkerOptions } from './marker.js';
+import { Marker } from './marker.js';
 import { MergedReads } from './merged-reads.js';
 
 /** How many milliseconds closing may take on a link that has gone silent. */
@@ -24,7 +25,7 @@ export class Table {
   private readonly reads: ReadonlyMap<SessionPool, MergedReads>;
   private readonly address: Address | undefined;
 
-  constructor(dialect: Dialect, context: StoreContext, options: MarkerOptions, writers: number) {
+  constructor(dialect: Dialect, context: StoreContext, options: Safety, writers: number) {
     // After a failover, the other connections may still lead to the old server.
     this.marker = new Marker(context, options, () => {
       for (const pool of this.pools) pool.retire();
@@ -40,7 +41,7 @@ export class Table {
     this.scout = new SessionPool(settings, 1);
     const fetch = this.readChecked.bind(this);
     this.reads = new Map(this.pools.map((pool) => [pool, new MergedReads(pool, fetch)]));
-    if (options.failoverUnchecked) return;
+    if (!options.checked) return;
     this.address = new Address(addressTrustedFor(context.ttl), this.scout, this.reader);
   }
 
