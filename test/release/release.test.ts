@@ -1,46 +1,34 @@
 // During a deploy or a rollback, instances of the release and of this code share one store.
-import 'reflect-metadata';
+import { execFile } from 'node:child_process';
+import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { NestFactory } from '@nestjs/core';
+import { promisify } from 'node:util';
 import { afterAll, beforeAll, describe, expect, it, vi } from 'vitest';
 import * as current from '../../lib/index.js';
-import { mariaDbQuery, startMariaDb } from '../servers/mariadb.js';
-import { postgresQuery, startPostgres } from '../servers/postgres.js';
-import { startCluster, startQuorum, startRedis } from '../servers/redis.js';
-import type { Deployment } from '../servers/server-process.js';
-import { startZooKeeper } from '../servers/zookeeper.js';
-import { buildRelease, hasHistory, type Package, RELEASE } from './released.js';
+import { buildRelease, FIRST_RELEASE, hasHistory, type Package, RELEASE } from './released.js';
+import { type Locks, SharedStore, STORES, TTL } from './stores.js';
 
 // The build, and six stores that start at once, take a while on a busy machine.
 vi.setConfig({ hookTimeout: 300_000 });
 
-type Locks = current.LockService;
-
-interface Store {
-  readonly start: () => Promise<Deployment>;
-  /** For a store whose namespaces share a table. */
-  readonly query?: typeof postgresQuery;
-  readonly reserves?: boolean;
-}
-
-const STORES: Record<string, Store> = {
-  Redis: { start: startRedis },
-  'Redis Cluster': { start: () => startCluster({ replicas: false }) },
-  'a Redis quorum': { start: startQuorum, reserves: false },
-  ZooKeeper: { start: startZooKeeper },
-  MariaDB: { start: startMariaDb, query: mariaDbQuery },
-  PostgreSQL: { start: startPostgres, query: postgresQuery },
+/** Every kind of value that the release keeps. */
+const RESULT = {
+  plain: ['é😀', 1.5, true, null, undefined, { nested: [] }],
+  date: new Date(1e12),
+  big: 2n ** 70n,
+  map: new Map([[1, new Set(['a'])]]),
+  pattern: /a+/gi,
+  bytes: new Uint8Array([0, 128, 255]),
 };
-
-/** A young Redis grants nothing for this long, and the release knows no `throwaway`. */
-const TTL = 3000;
+const KEEP = { keep: '1h' };
 
 let release: Package;
+let firstRelease: string;
 
-const skipped = !hasHistory();
+const skipped = !hasHistory(RELEASE) || !hasHistory(FIRST_RELEASE);
 if (skipped) {
   it('works beside the release', ({ skip }) => {
-    skip(`This checkout's history lacks commit ${RELEASE}, so the release cannot be built.`);
+    skip(`This checkout's history lacks a release's commit, so that cannot be built.`);
   });
 }
 
@@ -51,77 +39,67 @@ describe.skipIf(skipped)('beside the release', () => {
     return built.remove;
   });
 
-  describe.concurrent.each(Object.entries(STORES))(
-    'on %s',
-    (_, { start, query, reserves = true }) => {
-      let deployment: Deployment;
-      const apps: { close(): Promise<void> }[] = [];
+  beforeAll(async () => {
+    const built = await buildRelease(FIRST_RELEASE);
+    firstRelease = join(built.folder, 'dist/esm/index.js');
+    return built.remove;
+  });
 
-      beforeAll(async () => void (deployment = await start()));
-      afterAll(async () => {
-        await Promise.all(apps.map((app) => app.close()));
-        await deployment?.stop();
+  describe.concurrent.each(Object.entries(STORES))('on %s', (_, kind) => {
+    const store = new SharedStore(kind);
+    const ifRecords = it.runIf(kind.records);
+    beforeAll(() => store.start());
+    afterAll(() => store.stop());
+
+    it('opens what 0.1 stored, waits for the lock that it left, and outgrows its token', async () => {
+      const options = await store.newNamespace('first');
+      const script = join(import.meta.dirname, 'die-holding.mjs');
+      const args = [script, firstRelease, JSON.stringify(options), 'é/😀'];
+      const { askedAt, token } = JSON.parse(
+        (await promisify(execFile)(process.execPath, args)).stdout,
+      );
+
+      const now = await store.open(current, options);
+      const lock = await now.acquire('é/😀');
+      expect(Date.now() - askedAt).toBeGreaterThan(TTL * 0.9);
+      expect(lock.fencingToken).toBeGreaterThan(BigInt(token));
+      if (!kind.records) return;
+      // That version had no records, so their place in the store has to be added.
+      await now.once('job', () => RESULT, KEEP);
+      expect(await now.once('job', () => 'again', KEEP)).toEqual(RESULT);
+    });
+
+    describe.each(['upgrade', 'rollback'])('after the %s', (direction) => {
+      let [old, now]: Locks[] = [];
+
+      // Whichever comes first sets the store up in its own way.
+      beforeAll(async () => {
+        const options = await store.newNamespace(direction);
+        if (direction === 'upgrade') old = await store.open(release, options);
+        now = await store.open(current, options);
+        old ??= await store.open(release, options);
       });
 
-      async function open(version: Package, store: string, namespace: string): Promise<Locks> {
-        const options = { store, namespace, ttl: TTL, shutdownTimeout: 0 };
-        const root = version.DistributedLockModule.forRoot(options);
-        const app = await NestFactory.createApplicationContext(root, {
-          logger: false,
-          abortOnError: false,
-        });
-        apps.push(app);
-        const locks = app.get(version.LockService);
-        await locks.withLock('set-up', () => {});
-        return locks;
-      }
+      it('never overlaps with it, and their tokens grow as one', () => takeTurns(old, now));
 
-      describe.each(['upgrade', 'rollback'])('after the %s', (direction) => {
-        let [old, now]: Locks[] = [];
-
-        // Whichever comes first sets the store up in its own way.
-        beforeAll(async () => {
-          let url = deployment.url.split('?')[0];
-          if (query) {
-            await query(url, `CREATE DATABASE ${direction}_locks`);
-            url = url.replace(/\w+$/, `${direction}_locks`);
-          }
-          if (direction === 'upgrade') old = await open(release, url, direction);
-          now = await open(current, url, direction);
-          old ??= await open(release, url, direction);
-        });
-
-        it('never overlaps with it, and their tokens grow as one', () => takeTurns(old, now));
-
-        it('excludes it, shares with it, and each lists the locks of the other', async () => {
-          await expectRespected(old, now, 'old:');
-          await expectRespected(now, old, 'new:');
-        });
-
-        it.runIf(reserves)('has it respect a reservation, and wait for its end', async () => {
-          const reservation = await now.reserve('doc', { for: '1h' });
-          expect(await old.tryAcquire('doc', { mode: 'shared' })).toBeNull();
-          const next = old.acquire('doc');
-          // The release rewrites the key's queue to join it, and has to leave the reservation whole.
-          while ((await now.inspect('doc')).waiters.length === 0) await sleep(10);
-          const resumed = (await now.resume(reservation.id))!;
-          await resumed.run(() => resumed.extend('2h'));
-          expect((await now.inspect('doc')).holders[0].reservedUntil).toBeDefined();
-          expect(await old.list('doc')).toMatchObject([{ holders: [{ revoked: false }] }]);
-          await reservation.release();
-          expect((await next).fencingToken).toBeGreaterThan(reservation.fencingToken);
-
-          const start = performance.now();
-          await now.reserve('brief', { for: 500 });
-          expect(await old.withLock('brief', () => performance.now() - start)).toBeGreaterThan(498);
-        });
-
-        it('tells it of a forced release, and is told by it', async () => {
-          await Promise.all([expectTold(old, now, 'forced:1'), expectTold(now, old, 'forced:2')]);
-        });
+      it('excludes it, shares with it, and each lists the locks of the other', async () => {
+        await expectRespected(old, now, 'old:');
+        await expectRespected(now, old, 'new:');
       });
-    },
-  );
+
+      ifRecords('shares reservations with it, whichever made them', async () => {
+        await Promise.all([expectReserved(old, now, 'doc:1'), expectReserved(now, old, 'doc:2')]);
+      });
+
+      ifRecords('shares kept results with it, whichever ran the body', async () => {
+        await Promise.all([expectKept(old, now, 'job:1'), expectKept(now, old, 'job:2')]);
+      });
+
+      it('tells it of a forced release, and is told by it', async () => {
+        await Promise.all([expectTold(old, now, 'forced:1'), expectTold(now, old, 'forced:2')]);
+      });
+    });
+  });
 });
 
 async function takeTurns(...versions: Locks[]) {
@@ -172,4 +150,49 @@ async function expectTold(holder: Locks, other: Locks, key: string) {
   expect(await other.forceRelease(key)).toBe(true);
   expect(await other.withLock(key, () => lock.held)).toBe(false);
   expect(lock.signal.reason).toMatchObject({ reason: 'revoked' });
+}
+
+async function expectReserved(maker: Locks, other: Locks, key: string) {
+  const note = { user: 'é😀' };
+  const made = await maker.reserve(key, { for: '1h', label: 'edit', note });
+  expect(await other.tryAcquire(key, { mode: 'shared' })).toBeNull();
+  const next = other.acquire(key);
+  // Joining the key's queue rewrites it, which has to leave the reservation whole.
+  while ((await maker.inspect(key)).waiters.length === 0) await sleep(10);
+  expect((await other.inspect(key)).holders).toMatchObject([{ label: 'edit', note }]);
+
+  const resumed = (await other.resume(made.id))!;
+  const { fencingToken, expiresAt } = made;
+  expect(resumed).toMatchObject({ key, note, fencingToken, expiresAt });
+  await resumed.run(() => resumed.extend('2h'));
+  expect((await maker.resume(made.id))!.expiresAt).toEqual(resumed.expiresAt);
+  expect(await made.run((lock) => lock.fencingToken)).toBe(fencingToken);
+
+  await resumed.run(() => resumed.release());
+  expect((await next).fencingToken).toBeGreaterThan(fencingToken);
+  expect(await maker.resume(made.id)).toBeNull();
+  await expect(made.run(() => {})).rejects.toMatchObject({ reason: 'ended' });
+
+  const start = performance.now();
+  await maker.reserve(`${key}:brief`, { for: 500 });
+  expect(await other.withLock(`${key}:brief`, () => performance.now() - start)).toBeGreaterThan(
+    498,
+  );
+}
+
+async function expectKept(runner: Locks, other: Locks, key: string) {
+  const again = vi.fn(() => 'again');
+  let waiting: Promise<unknown> | undefined;
+  const body = async () => {
+    waiting = other.detached(() => other.once(key, again, KEEP));
+    while ((await runner.inspect(key)).waiters.length === 0) await sleep(10);
+    return RESULT;
+  };
+  await runner.once(key, body, KEEP);
+  expect(await waiting).toEqual(RESULT);
+  expect(await other.once(key, again, KEEP)).toEqual(RESULT);
+  expect(again).not.toHaveBeenCalled();
+
+  expect(await other.forget(key)).toBe(true);
+  expect(await runner.once(key, again, KEEP)).toBe('again');
 }
