@@ -1,8 +1,8 @@
 import type { StoreContext } from '../../core/store/contract.js';
 import { loadIoredis } from '../driver.js';
-import { Dialer } from './dialer.js';
+import { Dialer } from './connection/dialer.js';
+import { ServerPool } from './connection/server-pool.js';
 import { RedisConnection } from './redis.connection.js';
-import { ServerPool } from './server-pool.js';
 import type { RedisSettings } from './settings.js';
 import { ClusterTopology } from './topology/cluster.js';
 import { SentinelTopology } from './topology/sentinel.js';

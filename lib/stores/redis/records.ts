@@ -1,10 +1,10 @@
 import { messageOf } from '../../base/text.js';
 import type { RecordChange, RecordStore, StoredRecord } from '../../core/store/records.js';
+import type { Route } from './connection/server.js';
+import type { ServerPool } from './connection/server-pool.js';
 import { SWEEP_RECORDS, WRITE_RECORDS } from './lua/records.js';
-import type { Route } from './server.js';
-import type { ServerPool } from './server-pool.js';
-import { MOST_TRIES, type Shard } from './shard.js';
-import type { Shards } from './shards.js';
+import { MOST_TRIES, type Shard } from './shards/shard.js';
+import type { Shards } from './shards/shards.js';
 
 type Ask<Item, Answer> = (shard: Shard, route: Route, items: Item[]) => Promise<Answer[]>;
 
@@ -29,7 +29,7 @@ export class RedisRecords implements RecordStore {
       const time = Number(seconds) * 1000 + Number(micros) / 1000;
       // An instance that only reads would otherwise stay with a master that was replaced.
       shard.wake();
-      await this.pool.topology.verify?.(route.server, route.server.replicas.expected);
+      await this.pool.topology.checkAddress?.(route.server, route.server.replicas.expected);
       return texts.map((text) => (text === null ? undefined : decode(text, time)));
     });
   }

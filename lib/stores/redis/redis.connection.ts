@@ -7,37 +7,37 @@ import type {
   TicketRequest,
   TicketStatus,
 } from '../../core/store/contract.js';
-import { nameOf } from './address.js';
-import { configFault } from './faults.js';
-import { Heartbeat } from './heartbeat.js';
+import { nameOf } from './connection/address.js';
+import { configFault } from './connection/faults.js';
+import type { ServerPool } from './connection/server-pool.js';
+import { Subscriber } from './connection/subscriber.js';
 import { INSPECT, LIST, REVOKE } from './lua/inspection.js';
 import { SEND, SEND_ONE } from './lua/send.js';
 import { LEAVE } from './lua/upkeep.js';
-import { RedisRecords } from './records.js';
-import { RedisReservations } from './reservations.js';
-import type { ServerPool } from './server-pool.js';
-import type { Shard } from './shard.js';
-import { Shards } from './shards.js';
-import { Subscriber } from './subscriber.js';
 import {
   type Answers,
   decodeAnswer,
   decodeAnswers,
-  decodeFence,
+  decodeQuorumToken,
   decodeNumber,
   decodeTicket,
   encodeRequest,
   encodeRequests,
   type WireNumber,
   type WireTicket,
-} from './wire.js';
+} from './lua/wire.js';
+import { RedisRecords } from './records.js';
+import { RedisReservations } from './reservations.js';
+import { Heartbeat } from './shards/heartbeat.js';
+import type { Shard } from './shards/shard.js';
+import { Shards } from './shards/shards.js';
 
 type Page = [cursor: string, found: [key: string, tickets: WireTicket[]][]];
 
 /** A busy event loop gets few turns in a `ttl`, so each has to carry many renewals. */
 export const RENEWALS = { batchSize: 512, concurrency: 64 };
 /** How long closing waits for a server. */
-const LONGEST_GOODBYE = 200;
+const LONGEST_CLOSE = 200;
 
 /** One application's locks on one Redis, Sentinel group or Cluster. */
 export class RedisConnection implements StoreConnection {
@@ -82,16 +82,16 @@ export class RedisConnection implements StoreConnection {
 
   /**
    * `send` for a member of a quorum. A ticket that is granted takes its entry of `tokens` as its
-   * token, and `fence` is the largest token that this server had taken that way before.
+   * token, and `quorumToken` is the largest token that this server had taken that way before.
    */
   async vote(
     requests: readonly TicketRequest[],
     tokens: readonly number[],
-  ): Promise<{ statuses: TicketStatus[]; fence: number }> {
+  ): Promise<{ statuses: TicketStatus[]; quorumToken: number }> {
     const shard = this.shards.of(requests[0]!.ticket.key);
     const answers = await exchange(shard, requests, requests.every(isRemoval) ? [] : tokens);
     return {
-      fence: decodeFence(answers, requests.length),
+      quorumToken: decodeQuorumToken(answers, requests.length),
       statuses: this.read(shard, answers, requests),
     };
   }
@@ -126,10 +126,10 @@ export class RedisConnection implements StoreConnection {
     this.heartbeat.stop();
     // Its own departure must not prompt it to put its `ttl` back.
     this.subscriber.close();
-    const goodbyes = this.shards.all
+    const leaving = this.shards.all
       .filter(({ server }) => server)
       .map((shard) => shard.run(LEAVE, [this.departures], false));
-    await within(LONGEST_GOODBYE, Promise.allSettled(goodbyes)).catch(() => {});
+    await within(LONGEST_CLOSE, Promise.allSettled(leaving)).catch(() => {});
     this.pool.dialer.close();
   }
 
@@ -158,7 +158,7 @@ export class RedisConnection implements StoreConnection {
     const server = shard?.epoch.guarded ? shard.server : undefined;
     // A master that was replaced goes on granting as its tickets expire. Where there are replicas
     // to replace it, a notice is a reason to ask, and the answer is confirmed like any other.
-    if (server && !server.replicas.possible && topology.term === undefined) {
+    if (server && !server.replicas.possible && topology.failovers === undefined) {
       context.notify(ticketId, decodeAnswer(Number(answer), context.ttl));
     } else {
       context.recheck(ticketId);

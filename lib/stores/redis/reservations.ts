@@ -2,8 +2,8 @@ import { LockStoreError } from '../../base/errors.js';
 import type { ReservationStatus, ReservationStore, Ticket } from '../../core/store/contract.js';
 import { describePause } from '../../core/store/pause.js';
 import { EXTEND, SHORTEN } from './lua/reservations.js';
-import type { Shards } from './shards.js';
-import { decodeAnswer, decodeNumber, decodePause, type WireNumber } from './wire.js';
+import { decodeAnswer, decodeNumber, decodePause, type WireNumber } from './lua/wire.js';
+import type { Shards } from './shards/shards.js';
 
 export class RedisReservations implements ReservationStore {
   constructor(private readonly shards: Shards) {}

@@ -2,7 +2,7 @@ import type { RedisOptions } from 'ioredis';
 import { LockConfigError } from '../../base/errors.js';
 import { refuseNodeRedis } from '../node-redis.js';
 import { parseStoreUrl } from '../store-url.js';
-import type { Address } from './address.js';
+import type { Address } from './connection/address.js';
 import type { RedisClient, RedisSafetyOptions } from './options.js';
 
 /** Where the servers are and how to talk to them. */

@@ -101,7 +101,7 @@ it('counts the masters that it has never reached when it looks for a majority', 
     routes: new Map(Array.from({ length: 16 }, (_, hash) => [`${hash}`, routeTo(`${hash}`)])),
     reach: async ({ port }: Node) => nodes[port] ?? Promise.reject(new Error('cut off')),
   } as any);
-  await expect(topology.vouch(routeTo('0') as any, 0)).rejects.toThrow(/no majority/);
+  await expect(topology.checkMaster(routeTo('0') as any, 0)).rejects.toThrow(/no majority/);
 });
 
 // The servers call each other from 127.0.0.10 and up, which only Linux routes by default.

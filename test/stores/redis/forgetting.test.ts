@@ -238,7 +238,7 @@ async function switchingProxy(port: number, scriptsCallInfo: boolean) {
     attach(client);
     client.on('error', () => {});
     client.setEncoding('latin1').on('data', (text: string) => {
-      // The greeting's script is the one that finds out whether it may.
+      // The script that reads the epoch is the one that finds out whether it may.
       const sent = scriptsCallInfo ? text : text.replaceAll("pcall('INFO'", "pcall('NONE'");
       upstreams.get(client)?.write(sent, 'latin1');
     });

@@ -77,8 +77,8 @@ it('writes a reservation, a record and a long queue as the docs lay them out', a
   const line = tickets.map(({ id }) =>
     String.fromCharCode(35 + (parseInt(hash('sha1', id).slice(0, 4), 16) % 90)),
   );
-  const standIn = await stored('k');
-  expect([standIn.expires, standIn.id.replace(/\d{13}/, 'T')]).toEqual([
+  const summary = await stored('k');
+  expect([summary.expires, summary.id.replace(/\d{13}/, 'T')]).toEqual([
     ends,
     `#1,1,1,T_${line.join('')}`,
   ]);

@@ -1,4 +1,4 @@
-// A queue of more than 64 tickets is spread over several fields, behind a stand-in.
+// A queue of more than 64 tickets is spread over several fields, behind a summary.
 import { execFileSync } from 'node:child_process';
 import fc from 'fast-check';
 import { afterAll, beforeAll, describe, expect, it, onTestFinished } from 'vitest';

@@ -8,7 +8,9 @@ it('does not count a majority for a ticket that an abandoned vote has given up',
     serverId,
     send: async () => [],
     vote: () =>
-      new Promise((resolve) => votes.push((state) => resolve({ statuses: [{ state }], fence: 0 }))),
+      new Promise((resolve) =>
+        votes.push((state) => resolve({ statuses: [{ state }], quorumToken: 0 })),
+      ),
   }));
   const quorum = new QuorumConnection(members as any, { ttl: 10_000, recheck() {} } as any);
   const send = () => quorum.send([{ action: 'queue', ticket: { id: 'x_1', key: 'k', limit: 1 } }]);

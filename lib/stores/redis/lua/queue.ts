@@ -11,7 +11,7 @@ local MOVABLE, RESERVED = 0.25, 0.5
 /**
  * Loads, changes and saves queues. A short queue is its tickets, packed end to end in the key's
  * field. A long one is spread over many fields, its parts, so that a request reads and writes only
- * a few tickets. The key's field then holds a stand-in: an exclusive ticket that keeps version 0.1
+ * a few tickets. The key's field then holds a summary: an exclusive ticket that keeps version 0.1
  * out, and whose id carries the queue's totals and its line.
  *
  * The line has one letter for each ticket, in order, which names the ticket's part. In memory a
@@ -20,7 +20,7 @@ local MOVABLE, RESERVED = 0.25, 0.5
 export const QUEUES = /* lua */ `
 local SPREAD_ABOVE, GATHER_AT = 64, 32
 local WHOLE, FIRST_LETTER, LETTERS = '!', 35, 90
-local STAND_IN = '^#(%d+),(%d+),(%d+),(%d+)_(.*)$'
+local SUMMARY = '^#(%d+),(%d+),(%d+),(%d+)_(.*)$'
 local UNLIMITED = 2 ^ 31
 
 -- The queues that were loaded, by key, and the tickets whose owners have to be told of a change.
@@ -127,13 +127,13 @@ local function load(key, packed)
   queues[key] = queue
   local tickets = unpackTickets(packed or redis.call('HMGET', hash, key)[1])
   local first = tickets[1]
-  local holders, smallest, atSmallest, firstExpiry, line = string.match(first and first.id or '', STAND_IN)
+  local holders, smallest, atSmallest, firstExpiry, line = string.match(first and first.id or '', SUMMARY)
   if not line then
     arrange(queue, tickets)
   else
     queue.spread, queue.line, queue.firstExpiry, queue.lastExpiry = true, line, tonumber(firstExpiry), first.expires
     queue.holders, queue.smallest, queue.atSmallest = tonumber(holders), tonumber(smallest), tonumber(atSmallest)
-    -- A ticket may have expired, or version 0.1 has queued behind the stand-in or revoked it.
+    -- A ticket may have expired, or version 0.1 has queued behind the summary or revoked it.
     if now >= queue.firstExpiry or tickets[2] or first.state == REVOKED then
       local all = ticketsOf(queue)
       for index = 2, #tickets do all[#all + 1] = tickets[index] end

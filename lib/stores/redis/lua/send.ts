@@ -96,12 +96,12 @@ const QUEUED_TICKETS = /* lua */ `
 -- With so many waiters ahead, a waiter need not poll often.
 local NEAR = 16
 -- Until then a replaced master may give away the keys whose tickets expire there, so none of those
--- can be kept here. No check on a master is relied on for longer than this shelf life.
-local FAILOVER, shelfLife = 0, math.min(1500, longestTtl * 0.15)
-local contestedUntil = now < pausedUntil and pauseReason == FAILOVER and not voting and epochStart + shelfLife or 0
+-- can be kept here. No check on a master is relied on for longer than this.
+local FAILOVER, checkLifetime = 0, math.min(1500, longestTtl * 0.15)
+local contestedUntil = now < pausedUntil and pauseReason == FAILOVER and not voting and epochStart + checkLifetime or 0
 
 -- A quorum sends a token for each request, which a granted ticket takes in place of its own. The
--- fence is the largest of those.
+-- quorumToken is the largest of those.
 local function carryOut(queue, id, action, vote)
   local ticket, position, index = find(queue, id)
   if not ticket then
@@ -125,11 +125,11 @@ local function carryOut(queue, id, action, vote)
   -- A grant that its owner has not heard of may date from after the loss that the pause is for.
   if now < pausedUntil and (ticket.state == WAITING or action ~= RENEW and not vote) then return PAUSED end
   if ticket.state == WAITING then return position - queue.holders > NEAR and FAR_BACK or WAITING end
-  if vote then ticket.token, fence = vote, math.max(fence, vote) end
+  if vote then ticket.token, quorumToken = vote, math.max(quorumToken, vote) end
   return ticket.token
 end
 
-answers[count + 1], answers[count + 2], answers[count + 3] = fence, math.max(0, pausedUntil - now), pauseReason
+answers[count + 1], answers[count + 2], answers[count + 3] = quorumToken, math.max(0, pausedUntil - now), pauseReason
 for _, index in ipairs(crowded) do
   local key = batch[KEY + index]
   -- What was read at the start is out of date if an earlier request has changed it.
@@ -144,7 +144,7 @@ const ANY_BATCH = LONE_TICKETS + QUEUES + QUEUED_TICKETS;
 
 /**
  * Carries out a batch of requests. An answer is a token or a state, and one that is the same for
- * all may be returned once. Otherwise the answers may be followed by the fence as it was before,
+ * all may be returned once. Otherwise the answers may be followed by `quorumToken` as it was before,
  * what is left of a pause, and its reason. Redis builds every function anew for each call, so the
  * common cases come before most of them.
  */

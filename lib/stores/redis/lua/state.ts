@@ -11,18 +11,18 @@ local time = redis.call('TIME')
 local micros = time[1] * 1e6 + time[2]
 local now = math.floor(micros / 1000)
 
-local epoch, server, term, epochStart, lastToken, pausedUntil, horizon, fence = '', '', 0, 0, 0, 0, now, 0
+local epoch, server, failovers, epochStart, lastToken, pausedUntil, longestTtlUntil, quorumToken = '', '', 0, 0, 0, 0, now, 0
 local longestTtl, pauseReason, sweepAt, sweepCursor = 0, 0, 0, '0'
 if stored[1] then
   local rest
-  epoch, server, term, epochStart, lastToken, pausedUntil, horizon, fence, rest = struct.unpack('<ssdddddd', stored[1])
+  epoch, server, failovers, epochStart, lastToken, pausedUntil, longestTtlUntil, quorumToken, rest = struct.unpack('<ssdddddd', stored[1])
   -- Version 0.1 writes no more than that.
-  longestTtl = horizon - now
+  longestTtl = longestTtlUntil - now
   if rest <= #stored[1] then longestTtl, pauseReason, sweepAt, sweepCursor = struct.unpack('<dbds', stored[1], rest) end
 end
 
 local function packState()
-  return struct.pack('<ssdddddddbds', epoch, server, term, epochStart, lastToken, pausedUntil, horizon, fence,
+  return struct.pack('<ssdddddddbds', epoch, server, failovers, epochStart, lastToken, pausedUntil, longestTtlUntil, quorumToken,
     longestTtl, pauseReason, sweepAt, sweepCursor)
 end
 
@@ -39,13 +39,13 @@ end
 /** Stops a caller that has missed a loss of data, or whose proxy has moved on to another server. */
 export const GUARD = /* lua */ `
 if epoch ~= ARGV[1] or ARGV[2] ~= '' and not string.find(redis.call('INFO', 'server'), ARGV[2], 1, true) then
-  return redis.error_reply('NEWEPOCH greet again')
+  return redis.error_reply('NEWEPOCH join the epoch again')
 end
 
 -- Instances learn the longest ttl in use from the state, while it is still there to read. It lapses
--- at the horizon, or after five minutes if no instance repeats it.
-if ttl >= longestTtl or now >= math.min(horizon, horizon - longestTtl + 300000) then
-  longestTtl, horizon = ttl, now + ttl
+-- at the longestTtlUntil, or after five minutes if no instance repeats it.
+if ttl >= longestTtl or now >= math.min(longestTtlUntil, longestTtlUntil - longestTtl + 300000) then
+  longestTtl, longestTtlUntil = ttl, now + ttl
 end
 `;
 

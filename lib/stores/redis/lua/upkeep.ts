@@ -3,23 +3,23 @@ import { script } from './script.js';
 import { OPENING, READ, STATE } from './state.js';
 
 /** Changes nothing. Not every server lets a script read its `run_id`. */
-export const LOOK = script(
+export const READ_EPOCH = script(
   READ,
   STATE,
   /* lua */ `
 local info = redis.pcall('INFO', 'server')
 local runId = type(info) == 'string' and string.match(info, 'run_id:(%w+)') or ''
-return { runId, epoch, server, now, term, epochStart, longestTtl }
+return { runId, epoch, server, now, failovers, epochStart, longestTtl }
 `,
 );
 
-/** Writes what the caller made of a look: perhaps a new epoch, and perhaps a pause. */
-export const GREET = script(
+/** Writes what the caller made of `READ_EPOCH`: perhaps a new epoch, and perhaps a pause. */
+export const JOIN_EPOCH = script(
   OPENING,
   /* lua */ `
 local caller = cjson.decode(ARGV[4])
 if caller.begins then
-  server, term, epochStart = caller.server, caller.term, caller.epochStart
+  server, failovers, epochStart = caller.server, caller.failovers, caller.epochStart
   epoch = string.format('%.8s%.0f', server, micros)
 end
 if caller.pausedUntil > pausedUntil then
@@ -29,10 +29,10 @@ if caller.pausedUntil > pausedUntil then
   lastToken = math.max(lastToken, pausedUntil * 1000)
 end
 if epoch ~= caller.epoch then
-  lastToken, fence = math.max(lastToken, caller.lastToken), math.max(fence, caller.lastToken)
+  lastToken, quorumToken = math.max(lastToken, caller.lastToken), math.max(quorumToken, caller.lastToken)
 end
 store({ '', packState() })
-return { epoch, epochStart, longestTtl, math.max(lastToken, fence) }
+return { epoch, epochStart, longestTtl, math.max(lastToken, quorumToken) }
 `,
 );
 
@@ -65,7 +65,7 @@ if now >= sweepAt or sweepAt > now + interval then
   sweepCursor, sweepAt = page[1], dead >= WORTH_GOING_ON and now or now + interval
 end
 store({ '', packState() })
-return { longestTtl, math.max(lastToken, fence), dead >= WORTH_GOING_ON and 1 or 0 }
+return { longestTtl, math.max(lastToken, quorumToken), dead >= WORTH_GOING_ON and 1 or 0 }
 `,
 );
 
@@ -74,7 +74,7 @@ export const LEAVE = script(
   OPENING,
   /* lua */ `
 if longestTtl ~= ttl then return end
-longestTtl, horizon = 0, now
+longestTtl, longestTtlUntil = 0, now
 store({ '', packState() })
 redis.pcall('PUBLISH', ARGV[4], '')
 `,

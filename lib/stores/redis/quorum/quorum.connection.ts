@@ -9,12 +9,12 @@ import type {
   TicketRequest,
   TicketStatus,
 } from '../../../core/store/contract.js';
-import { canvass } from '../canvass.js';
-import { configFault } from '../faults.js';
+import { configFault } from '../connection/faults.js';
+import { collectMajority } from '../failover/majority.js';
 import { type RedisConnection, RENEWALS } from '../redis.connection.js';
 import { mergeQueues } from './merge.js';
 
-/** One ticket's standing with the servers. */
+/** What the servers have said of one ticket. */
 interface Candidate {
   /** The ticket as the servers know it. Each try has its own id, so a late removal hits no later try. */
   ticket: Ticket;
@@ -68,7 +68,7 @@ export class QuorumConnection implements StoreConnection {
     const sentAt = now();
     let token = this.nextToken();
     let votes = await this.vote(ballots, candidates, token);
-    const outbid = votes.some(({ fence }) => fence >= token);
+    const outbid = votes.some(({ quorumToken }) => quorumToken >= token);
     const won = (index: number): boolean => count(votes, index, 'granted') >= this.majority;
     const winners = candidates.map((candidate, index) => !candidate?.token && won(index));
     if (outbid && winners.includes(true)) {
@@ -120,7 +120,10 @@ export class QuorumConnection implements StoreConnection {
         else for (const { key, tickets } of page.value) scan.found.set(key, tickets);
         return scan;
       });
-      scans = await canvass(steps, { majority: this.majority, patience: this.context.timeout / 2 });
+      scans = await collectMajority(steps, {
+        majority: this.majority,
+        patience: this.context.timeout / 2,
+      });
       yield [];
     }
     const keys = new Set(scans.flatMap(({ found }) => [...found.keys()]));
@@ -138,7 +141,7 @@ export class QuorumConnection implements StoreConnection {
         throw error;
       }),
     );
-    const faults = await canvass(pings, {
+    const faults = await collectMajority(pings, {
       majority: this.majority,
       patience: this.context.timeout / 2,
     });
@@ -177,8 +180,8 @@ export class QuorumConnection implements StoreConnection {
         return action === 'remove' || granted >= majority || votes.length - granted >= majority;
       });
     const asked = this.reachable().map((member) => member.vote(ballots, tokens));
-    const votes = await canvass(asked, { majority, patience: PATIENCE, decisive });
-    this.lastToken = Math.max(this.lastToken, ...votes.map(({ fence }) => fence));
+    const votes = await collectMajority(asked, { majority, patience: PATIENCE, decisive });
+    this.lastToken = Math.max(this.lastToken, ...votes.map(({ quorumToken }) => quorumToken));
     return votes;
   }
 
@@ -217,7 +220,7 @@ export class QuorumConnection implements StoreConnection {
 
   private askAll<Answer>(ask: (member: RedisConnection) => Promise<Answer>): Promise<Answer[]> {
     const patience = this.context.timeout / 2;
-    return canvass(this.reachable().map(ask), { majority: this.majority, patience });
+    return collectMajority(this.reachable().map(ask), { majority: this.majority, patience });
   }
 
   /** While a majority is connected, the others are left to reconnect in the background. */

@@ -2,19 +2,19 @@ import { LockConfigError } from '../../../base/errors.js';
 import { singleFlight } from '../../../base/single-flight.js';
 import { messageOf } from '../../../base/text.js';
 import { now } from '../../../base/time.js';
-import { type Address, nameOf } from '../address.js';
-import { canvass } from '../canvass.js';
-import { redirectionIn } from '../faults.js';
-import type { Route, Server } from '../server.js';
-import type { ServerPool } from '../server-pool.js';
-import { marginOf } from '../timing.js';
+import { type Address, nameOf } from '../connection/address.js';
+import { redirectionIn } from '../connection/faults.js';
+import type { Route, Server } from '../connection/server.js';
+import type { ServerPool } from '../connection/server-pool.js';
+import { collectMajority } from '../failover/majority.js';
+import { marginOf } from '../failover/timing.js';
 import type { Topology } from './topology.js';
 
 /** Hash tags whose slots lie 1,024 apart, so that each of up to 16 masters gets its share. */
 const TAGS = '18 5x 72 j 7j 2 95 fx 7t 34 er a2 9s 5f dt t'.split(' ');
 
 /** What the other masters have said of one that lacks a replica. */
-interface Standing {
+interface Confirmation {
   confirmedAt: number;
   readonly ask: () => Promise<void>;
 }
@@ -26,15 +26,15 @@ interface Standing {
 export class ClusterTopology implements Topology {
   readonly tags = TAGS;
   private readonly nodes = new Map<string, Address>();
-  private readonly standings = new WeakMap<Server, Standing>();
-  private turn = 0;
+  private readonly confirmations = new WeakMap<Server, Confirmation>();
+  private next = 0;
 
   constructor(private readonly pool: ServerPool) {
     for (const seed of pool.settings.addresses) this.nodes.set(nameOf(seed), seed);
   }
 
   async locate(): Promise<Address> {
-    return [...this.nodes.values()][this.turn++ % this.nodes.size]!;
+    return [...this.nodes.values()][this.next++ % this.nodes.size]!;
   }
 
   admit({ info, link, replicas }: Server): void {
@@ -47,7 +47,7 @@ export class ClusterTopology implements Topology {
     for (const node of [link.address, ...others]) this.nodes.set(nameOf(node), node);
   }
 
-  vouch({ server, sentBy }: Route, replicas: number): Promise<void> | undefined {
+  checkMaster({ server, sentBy }: Route, replicas: number): Promise<void> | undefined {
     // A key that has moved ahead of its slot was sent here by the slot's owner.
     if (sentBy || server.replicas.areAll(replicas)) return undefined;
     return this.confirmSince(server, now() - marginOf(this.pool.context.ttl));
@@ -56,16 +56,16 @@ export class ClusterTopology implements Topology {
   refresh(): undefined {}
 
   private async confirmSince(server: Server, since: number): Promise<void> {
-    const standing: Standing = this.standings.get(server) ?? {
+    const confirmation: Confirmation = this.confirmations.get(server) ?? {
       confirmedAt: -Infinity,
       ask: singleFlight(async () => {
         const askedAt = now();
         await this.askMasters(server);
-        standing.confirmedAt = askedAt;
+        confirmation.confirmedAt = askedAt;
       }),
     };
-    this.standings.set(server, standing);
-    while (standing.confirmedAt < since) await standing.ask();
+    this.confirmations.set(server, confirmation);
+    while (confirmation.confirmedAt < since) await confirmation.ask();
   }
 
   private async askMasters(server: Server): Promise<void> {
@@ -85,7 +85,7 @@ export class ClusterTopology implements Topology {
       const owner = await this.ownerOf(hash, await pool.reach(master));
       if ((await pool.reach(owner)) !== server) throw server.replaced();
     });
-    await canvass(opinions, {
+    await collectMajority(opinions, {
       majority: Math.floor(masters.size / 2) + 1,
       patience: 0,
       decisive: () => true,
@@ -93,10 +93,10 @@ export class ClusterTopology implements Topology {
   }
 
   /** Reading the hash needs no right that the store does not have anyway. */
-  private async ownerOf(hash: string, witness: Server): Promise<Address> {
-    const { address } = witness.link;
+  private async ownerOf(hash: string, node: Server): Promise<Address> {
+    const { address } = node.link;
     try {
-      await witness.link.inTime(witness.call('hmget', [hash, '']));
+      await node.link.inTime(node.call('hmget', [hash, '']));
       return address;
     } catch (error) {
       const moved = redirectionIn(error, address);

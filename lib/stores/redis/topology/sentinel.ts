@@ -2,12 +2,12 @@ import { LockConfigError } from '../../../base/errors.js';
 import { singleFlight } from '../../../base/single-flight.js';
 import { messageOf, quote } from '../../../base/text.js';
 import { now, within } from '../../../base/time.js';
-import { type Address, nameOf } from '../address.js';
-import { configFault } from '../faults.js';
-import type { Link } from '../link.js';
-import type { Route, Server } from '../server.js';
-import type { ServerPool } from '../server-pool.js';
-import { marginOf } from '../timing.js';
+import { type Address, nameOf } from '../connection/address.js';
+import { configFault } from '../connection/faults.js';
+import type { Link } from '../connection/link.js';
+import type { Route, Server } from '../connection/server.js';
+import type { ServerPool } from '../connection/server-pool.js';
+import { marginOf } from '../failover/timing.js';
 import type { Topology } from './topology.js';
 
 /** What one sentinel said about the master. */
@@ -38,12 +38,12 @@ export class SentinelTopology implements Topology {
     );
   }
 
-  get term(): number {
+  get failovers(): number {
     return this.latest?.version ?? 0;
   }
 
   /** A majority, as one that is cut off is slow to notice. Of two, one may be down. */
-  private get witnesses(): number {
+  private get enough(): number {
     const { length } = this.sentinels;
     return length > 2 ? Math.floor(length / 2) + 1 : 1;
   }
@@ -74,7 +74,7 @@ export class SentinelTopology implements Topology {
     await within(marginOf(this.pool.context.ttl), Promise.all(opinions)).catch(() => {});
   }
 
-  vouch({ server }: Route, replicas: number): Promise<void> | undefined {
+  checkMaster({ server }: Route, replicas: number): Promise<void> | undefined {
     this.assertNamed(server);
     this.mostReplicas = Math.max(this.mostReplicas, server.replicas.addresses.length);
     return replicas < this.mostReplicas ? this.consult(server) : undefined;
@@ -96,7 +96,7 @@ export class SentinelTopology implements Topology {
     const opinions = (await Promise.all(asked)).flatMap((opinion) => opinion ?? []);
     this.assertNamed(server);
     const informed = opinions.filter((opinion) => opinion.informed);
-    return informed.length >= this.witnesses && !informed.some(({ failingOver }) => failingOver);
+    return informed.length >= this.enough && !informed.some(({ failingOver }) => failingOver);
   }
 
   private assertNamed({ link }: Server): void {

@@ -2,10 +2,10 @@ import { LockConfigError } from '../../../base/errors.js';
 import { singleFlight } from '../../../base/single-flight.js';
 import { messageOf } from '../../../base/text.js';
 import { now } from '../../../base/time.js';
-import { type Address, nameOf } from '../address.js';
-import { readInfo, type Server } from '../server.js';
-import type { ServerPool } from '../server-pool.js';
-import { beatOf, shelfLifeOf } from '../timing.js';
+import { type Address, nameOf } from '../connection/address.js';
+import { readInfo, type Server } from '../connection/server.js';
+import type { ServerPool } from '../connection/server-pool.js';
+import { beatOf, checkLifetimeOf } from '../failover/timing.js';
 import type { Topology } from './topology.js';
 
 /**
@@ -22,7 +22,7 @@ export class SingleTopology implements Topology {
   }
 
   /** What the age of a check may have beyond the margin that holders leave. */
-  overhang(lease: number): number {
+  extraPause(lease: number): number {
     return beatOf(lease);
   }
 
@@ -45,8 +45,8 @@ export class SingleTopology implements Topology {
     this.sawMaster = true;
   }
 
-  verify(server: Server, replicas: number): Promise<void> | undefined {
-    const since = now() - shelfLifeOf(this.pool.context.ttl);
+  checkAddress(server: Server, replicas: number): Promise<void> | undefined {
+    const since = now() - checkLifetimeOf(this.pool.context.ttl);
     if (!this.pool.settings.checked || !server.replicas.possible) return undefined;
     return server.reachedAt < since ? this.reachSince(server, replicas, since) : undefined;
   }

@@ -1,5 +1,5 @@
-import type { Address } from '../address.js';
-import type { Route, Server } from '../server.js';
+import type { Address } from '../connection/address.js';
+import type { Route, Server } from '../connection/server.js';
 
 /**
  * How the master is found, and how it is told from one that was replaced and does not know. A
@@ -9,17 +9,17 @@ export interface Topology {
   /** The hash tags that keys are spread over, if they are. Part of the stored format. */
   readonly tags?: readonly string[];
   /** Counts failovers, where the topology knows of them. */
-  readonly term?: number | undefined;
+  readonly failovers?: number | undefined;
   /** For how much longer than a lease a replaced master's grants may last, in milliseconds. */
-  overhang?(lease: number): number;
+  extraPause?(lease: number): number;
   /** Where to connect, for lack of a working link or a redirection. */
   locate(): Promise<Address>;
   /** Throws if a server that was just reached cannot keep the locks. */
   admit(server: Server): void;
   /** Rejects if the server may have been replaced, given that so many replicas confirm a write. */
-  vouch?(route: Route, replicas: number): Promise<void> | undefined;
+  checkMaster?(route: Route, replicas: number): Promise<void> | undefined;
   /** The same, for a check that is only worth its cost once the write has granted something. */
-  verify?(server: Server, replicas: number): Promise<void> | undefined;
+  checkAddress?(server: Server, replicas: number): Promise<void> | undefined;
   /** Called with the heartbeat while locks are granted, and before a write that ends a lull. */
   refresh(server: Server, beforeWrite: boolean): Promise<void> | undefined;
 }

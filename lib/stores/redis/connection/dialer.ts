@@ -1,10 +1,10 @@
 import { isIP } from 'node:net';
 import { checkServerIdentity, type ConnectionOptions } from 'node:tls';
 import type { RedisOptions } from 'ioredis';
-import { LockConfigError } from '../../base/errors.js';
+import { LockConfigError } from '../../../base/errors.js';
+import type { RedisSettings } from '../settings.js';
 import { type Address, nameOf } from './address.js';
 import { type Driver, Link } from './link.js';
-import type { RedisSettings } from './settings.js';
 
 /** Settings of a user's client that must not reach the store's own connections. */
 const OWN_SETTINGS = {

@@ -12,6 +12,6 @@ export function marginOf(ttl: number): number {
 }
 
 /** For how long the heartbeat's findings are relied on. */
-export function shelfLifeOf(ttl: number): number {
+export function checkLifetimeOf(ttl: number): number {
   return beatOf(ttl) * 1.5;
 }

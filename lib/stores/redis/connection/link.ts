@@ -1,5 +1,5 @@
 import type { Command, Redis } from 'ioredis';
-import { now, within } from '../../base/time.js';
+import { now, within } from '../../../base/time.js';
 import { type Address, nameOf } from './address.js';
 import { classify } from './faults.js';
 

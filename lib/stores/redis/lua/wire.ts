@@ -1,8 +1,8 @@
 // The TypeScript side of what the scripts read and write.
-import { LockConfigError } from '../../base/errors.js';
-import { quote } from '../../base/text.js';
-import type { TicketRecord, TicketRequest, TicketStatus } from '../../core/store/contract.js';
-import type { Pause, PauseReason } from '../../core/store/pause.js';
+import { LockConfigError } from '../../../base/errors.js';
+import { quote } from '../../../base/text.js';
+import type { TicketRecord, TicketRequest, TicketStatus } from '../../../core/store/contract.js';
+import type { Pause, PauseReason } from '../../../core/store/pause.js';
 
 const SHARED = 0;
 const IF_FREE = 65_536;
@@ -77,7 +77,7 @@ export function decodeAnswers(
 }
 
 /** The largest token that a member of a quorum had taken before the batch. */
-export function decodeFence(answers: Answers, count: number): number {
+export function decodeQuorumToken(answers: Answers, count: number): number {
   return Array.isArray(answers) ? decodeNumber(answers[count]) : 0;
 }
 

@@ -1,5 +1,5 @@
-import { LockConfigError } from '../../base/errors.js';
-import { messageOf } from '../../base/text.js';
+import { LockConfigError } from '../../../base/errors.js';
+import { messageOf } from '../../../base/text.js';
 import type { Address } from './address.js';
 
 /** What the server may say that no retry will change, and the cure. */

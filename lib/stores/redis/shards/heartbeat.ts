@@ -1,12 +1,12 @@
-import { clearTimeout, now, setTimeout } from '../../base/time.js';
-import { SWEEP } from './lua/upkeep.js';
-import type { RedisRecords } from './records.js';
-import type { ServerPool } from './server-pool.js';
+import { clearTimeout, now, setTimeout } from '../../../base/time.js';
+import type { ServerPool } from '../connection/server-pool.js';
+import type { Subscriber } from '../connection/subscriber.js';
+import { beatOf } from '../failover/timing.js';
+import { SWEEP } from '../lua/upkeep.js';
+import { decodeNumber, type WireNumber } from '../lua/wire.js';
+import type { RedisRecords } from '../records.js';
 import type { Shard } from './shard.js';
 import type { Shards } from './shards.js';
-import type { Subscriber } from './subscriber.js';
-import { beatOf } from './timing.js';
-import { decodeNumber, type WireNumber } from './wire.js';
 
 /** A hash that has granted this instance nothing for so long is left alone. */
 const AWAKE_FOR = 4000;
@@ -19,7 +19,7 @@ export class Heartbeat {
   private readonly interval: number;
   private readonly underWay = new Set<Shard>();
   private lastVisit = now();
-  private turn = 0;
+  private next = 0;
 
   constructor(
     private readonly shards: Shards,
@@ -56,7 +56,7 @@ export class Heartbeat {
 
     const due = new Set([...awake, ...all.filter((shard) => !shard.server || shard.unanswered)]);
     if (time - this.lastVisit >= IDLE_BEAT) {
-      due.add(all[this.turn++ % all.length]!);
+      due.add(all[this.next++ % all.length]!);
       this.lastVisit = time;
     }
     for (const shard of due) this.visit(shard);

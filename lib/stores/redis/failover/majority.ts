@@ -1,8 +1,8 @@
-import { messageOf } from '../../base/text.js';
-import { clearTimeout, setTimeout } from '../../base/time.js';
-import { configFault } from './faults.js';
+import { messageOf } from '../../../base/text.js';
+import { clearTimeout, setTimeout } from '../../../base/time.js';
+import { configFault } from '../connection/faults.js';
 
-export interface CanvassOptions<Answer> {
+export interface MajorityOptions<Answer> {
   /** The fewest answers that will do. */
   readonly majority: number;
   /** How long to wait for the rest, once that many are in. */
@@ -12,9 +12,9 @@ export interface CanvassOptions<Answer> {
 }
 
 /** Collects the servers' answers without waiting for long on a minority that hangs. */
-export function canvass<Answer>(
+export function collectMajority<Answer>(
   asked: readonly Promise<Answer>[],
-  { majority, patience, decisive }: CanvassOptions<Answer>,
+  { majority, patience, decisive }: MajorityOptions<Answer>,
 ): Promise<Answer[]> {
   return new Promise((resolve, reject) => {
     const answers: Answer[] = [];

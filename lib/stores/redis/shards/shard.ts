@@ -1,15 +1,15 @@
-import { singleFlight } from '../../base/single-flight.js';
-import { messageOf } from '../../base/text.js';
-import { now } from '../../base/time.js';
-import { Epoch } from './epoch.js';
-import type { Script } from './lua/script.js';
-import type { Route, Server } from './server.js';
-import type { ServerPool } from './server-pool.js';
-import { marginOf } from './timing.js';
+import { singleFlight } from '../../../base/single-flight.js';
+import { messageOf } from '../../../base/text.js';
+import { now } from '../../../base/time.js';
+import type { Route, Server } from '../connection/server.js';
+import type { ServerPool } from '../connection/server-pool.js';
+import { Epoch } from '../failover/epoch.js';
+import { marginOf } from '../failover/timing.js';
+import type { Script } from '../lua/script.js';
 
 export const MOST_TRIES = 6;
 
-/** Answers which say that the script did not run, and that it will after a new greeting. */
+/** Answers which say that the script did not run, and that it will once the epoch is joined again. */
 const NOT_RUN = /^(NEWEPOCH|NOSCRIPT|MOVED|ASK) /;
 
 /** Whether to wait for replicas and to check the master, or which answers need every check. */
@@ -52,16 +52,17 @@ export class Shard {
   }
 
   reach(): Route | Promise<Route> {
-    return this.openRoute ?? this.greet();
+    return this.openRoute ?? this.connect();
   }
 
   async run<Answer>(script: Script, args: string[], confirm: Confirm<Answer>): Promise<Answer> {
-    let route = this.openRoute ?? (await this.greet());
+    let route = this.openRoute ?? (await this.connect());
     for (let tries = 1; ; tries++) {
       const { server, sentBy } = route;
       const write = (): Promise<Answer> => {
         const { epoch, pool } = this;
-        if (epoch.term !== pool.topology.term) throw new Error('NEWEPOCH after a failover');
+        if (epoch.failovers !== pool.topology.failovers)
+          throw new Error('NEWEPOCH after a failover');
         const answer = server.run(script, [...epoch.args, ...args], sentBy) as Promise<Answer>;
         if (epoch.guarded || !confirm) return answer;
         return Promise.all([answer, server.identify('server')]).then(() => answer);
@@ -78,19 +79,19 @@ export class Shard {
       } finally {
         this.unanswered--;
       }
-      route = await this.greet();
+      route = await this.connect();
     }
   }
 
   /** Rejects unless the slot's owner still sends the hash's requests to `server`. */
   private async confirmMove(server: Server): Promise<void> {
     const answeredAt = now();
-    while (this.askAgainAt < answeredAt) await this.greet();
+    while (this.askAgainAt < answeredAt) await this.connect();
     if (this.route?.server !== server) throw new Error('the move of a Redis slot was given up');
   }
 
   /** Finds the hash and learns its epoch. If tickets may have been lost, this pauses grants. */
-  private readonly greet = singleFlight(async (): Promise<Route> => {
+  private readonly connect = singleFlight(async (): Promise<Route> => {
     const { pool } = this;
     const startedAt = now();
     const last = this.route?.server;
@@ -99,14 +100,14 @@ export class Shard {
     for (let tries = 1; ; tries++) {
       try {
         const known = this.epoch.name;
-        await route.server.link.inTime(this.epoch.greet(route));
+        await route.server.link.inTime(this.epoch.join(route));
         if (this.epoch.name !== known) this.onNewEpoch();
         pool.routes.set(this.hash, route);
         this.wake();
         this.askAgainAt = startedAt + marginOf(pool.context.ttl);
         return (this.route = route);
       } catch (error) {
-        // Another instance's greeting has come between this one's look and its write.
+        // Another instance has begun an epoch between this one's read and its write.
         const overtaken = messageOf(error).startsWith('NEWEPOCH');
         if (!overtaken) this.route = undefined;
         const next = tries < MOST_TRIES && (overtaken ? route : await pool.retryAt(route, error));

@@ -1,13 +1,13 @@
-import { messageOf } from '../../base/text.js';
-import { now } from '../../base/time.js';
-import type { StoreContext } from '../../core/store/contract.js';
+import { messageOf } from '../../../base/text.js';
+import { now } from '../../../base/time.js';
+import type { StoreContext } from '../../../core/store/contract.js';
+import { checkLifetimeOf } from '../failover/timing.js';
+import type { RedisSettings } from '../settings.js';
+import type { Topology } from '../topology/topology.js';
 import { type Address, nameOf } from './address.js';
 import type { Dialer } from './dialer.js';
 import { redirectionIn } from './faults.js';
 import { type Route, Server } from './server.js';
-import type { RedisSettings } from './settings.js';
-import { shelfLifeOf } from './timing.js';
-import type { Topology } from './topology/topology.js';
 
 /** A replica that takes longer than this to confirm a write has fallen behind. */
 const LONGEST_WAIT = 250;
@@ -60,12 +60,12 @@ export class ServerPool {
    */
   confirm<T>(route: Route, write: () => Promise<T>, matters?: (answer: T) => boolean): Promise<T> {
     const { server } = route;
-    const alone = !server.replicas.possible && this.topology.term === undefined;
+    const alone = !server.replicas.possible && this.topology.failovers === undefined;
     return alone && this.isFresh(server) ? write() : this.replicate(route, write, matters);
   }
 
   private isFresh({ countedAt }: Server): boolean {
-    return now() - countedAt < shelfLifeOf(this.context.ttl);
+    return now() - countedAt < checkLifetimeOf(this.context.ttl);
   }
 
   private async replicate<T>(
@@ -79,21 +79,21 @@ export class ServerPool {
       await Promise.all([server.countReplicas(), topology.refresh(server, true)]);
     // Counted before the others are asked: their answer has to cover a drop in the count.
     const { expected } = server.replicas;
-    const vouching = topology.vouch?.(route, expected);
-    if (vouching) await vouching;
+    const checking = topology.checkMaster?.(route, expected);
+    if (checking) await checking;
 
-    const { term } = topology;
+    const { failovers } = topology;
     const timeout = Math.ceil(Math.min(LONGEST_WAIT, this.context.timeout / 8));
     const [answer, confirmed] = await Promise.all([
       write(),
       expected > 0 ? server.replicas.wait(expected, timeout) : 0,
     ]);
     // Again, as the write may have been long on its way.
-    const vouchingAgain = topology.vouch?.(route, confirmed);
-    if (vouchingAgain) await vouchingAgain;
-    if (topology.term !== term) throw new Error('the Redis master has failed over');
-    const verifying = matters(answer) && topology.verify?.(server, confirmed);
-    if (verifying) await verifying;
+    const checkingAgain = topology.checkMaster?.(route, confirmed);
+    if (checkingAgain) await checkingAgain;
+    if (topology.failovers !== failovers) throw new Error('the Redis master has failed over');
+    const checkingAddress = matters(answer) && topology.checkAddress?.(server, confirmed);
+    if (checkingAddress) await checkingAddress;
     return answer;
   }
 

@@ -1,4 +1,4 @@
-import type { ServerPool } from './server-pool.js';
+import type { ServerPool } from '../connection/server-pool.js';
 import { Shard } from './shard.js';
 
 /** The hashes of one namespace: one, or on a Cluster one for each hash tag. */

@@ -1,13 +1,13 @@
-import { LockConfigError } from '../../base/errors.js';
-import { singleFlight } from '../../base/single-flight.js';
-import { messageOf } from '../../base/text.js';
-import { now } from '../../base/time.js';
-import type { Signs } from '../../core/store/pause.js';
+import { LockConfigError } from '../../../base/errors.js';
+import { singleFlight } from '../../../base/single-flight.js';
+import { messageOf } from '../../../base/text.js';
+import { now } from '../../../base/time.js';
+import type { Signs } from '../../../core/store/pause.js';
+import { type Info, Replicas } from '../failover/replicas.js';
+import type { Script } from '../lua/script.js';
 import { nameOf } from './address.js';
 import { classify } from './faults.js';
 import type { Link } from './link.js';
-import type { Script } from './lua/script.js';
-import { type Info, Replicas } from './replicas.js';
 
 /** The way to a key. */
 export interface Route {
@@ -73,7 +73,7 @@ export class Server {
 
   /**
    * Reads what it says of itself again, as behind a proxy another server may answer by now. That
-   * vouches for the commands that were sent before it, and for no later one.
+   * covers the commands that were sent before it, and no later one.
    */
   async identify(...section: string[]): Promise<void> {
     const info = await readInfo(this.link, ...section);

@@ -1,6 +1,6 @@
-import { messageOf } from '../../base/text.js';
-import type { Address } from './address.js';
-import type { Link } from './link.js';
+import { messageOf } from '../../../base/text.js';
+import type { Address } from '../connection/address.js';
+import type { Link } from '../connection/link.js';
 
 /** The fields of a reply to `INFO`. */
 export type Info = Partial<Record<string, string>>;
