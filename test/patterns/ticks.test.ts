@@ -1,9 +1,7 @@
 import { expect, it } from 'vitest';
 import { LockConfigError } from '../../lib/base/errors.js';
-import { takeTick } from '../../lib/patterns/once/tick.js';
+import { markTick } from '../../lib/patterns/cron/leader-tick.js';
 import { fleet } from './fixture.js';
-
-const run = { job: 'x:Jobs.run', tick: { time: 0, next: 60_000 } };
 
 it.each(['first', 'second'])(
   'gives a scheduled run to one leader, though the %s may not write records',
@@ -11,12 +9,12 @@ it.each(['first', 'second'])(
     const { a, b } = await fleet();
     (which === 'first' ? a : b).link.intercept = (kind, carryOut) =>
       kind === 'write' ? Promise.reject(new LockConfigError('no right')) : carryOut();
+    const tick = { job: 'x:Jobs.run', time: Date.now(), next: Date.now() + 60_000 };
     const taken = [];
     for (const { locker } of [a, b]) {
       await using leadership = await locker.acquire('leader:x');
-      // Two providers of one class both have the job.
-      taken.push(await takeTick(locker, leadership, run), await takeTick(locker, leadership, run));
+      taken.push(await markTick(locker, Object.assign(leadership, { since: 0 }), tick));
     }
-    expect(taken).toEqual([true, true, false, false]);
+    expect(taken).toEqual([true, false]);
   },
 );

@@ -1,12 +1,15 @@
 import * as v from 'valibot';
 import { leaderKey } from '../../patterns/leadership/leadership.js';
-import { CronSchedule } from './cron-schedule.js';
+import { CronMethod, type CronNameOptions, cronNameOptions } from './cron-method.js';
+import { jobOf } from './cron-scheduler.js';
 import { makeDecorator } from './make-decorator.js';
 import { type DecoratorOptions, decoratorOptions, type OptionsSource } from './options.js';
 import { runHeld } from './run-held.js';
 import type { AsyncMethodDecorator } from './wrap-method.js';
 
-const schema = v.strictObject(decoratorOptions);
+const schema = v.strictObject({ ...decoratorOptions, ...cronNameOptions });
+/** Options from a function come too late to name a job. */
+const computedSchema = v.strictObject(decoratorOptions);
 
 /**
  * Runs the method only on the instance that leads `name`, and resolves `undefined` elsewhere. The
@@ -20,19 +23,18 @@ const schema = v.strictObject(decoratorOptions);
  */
 export function LeaderOnly(
   name: string,
-  options: OptionsSource<DecoratorOptions> = {},
+  options: OptionsSource<DecoratorOptions> | (DecoratorOptions & CronNameOptions) = {},
 ): AsyncMethodDecorator {
   return makeDecorator({
     name: '@LeaderOnly',
-    schema,
+    schema: typeof options === 'function' ? computedSchema : schema,
     options,
     prepare: (site) => {
       const key = leaderKey(name);
-      const schedule = new CronSchedule(site);
+      const cron = CronMethod.declare(site, options, `${name}:`);
       return async (call) => {
-        const tick = schedule.fired(call);
-        const run = tick && { job: `${name}:${schedule.nameOf(call)}`, tick };
-        const hold = await call.runtime.leadership.startJob(key, run);
+        const tick = jobOf(cron, call)?.firedTick();
+        const hold = await call.runtime.leadership.startJob(key, tick);
         return hold && runHeld(call, Promise.resolve(hold));
       };
     },

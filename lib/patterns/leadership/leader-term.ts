@@ -8,6 +8,8 @@ import type { Locker } from '../../core/locker.js';
 export class LeaderTerm implements LockHandle {
   /** Resolves once the lock is released. */
   readonly ended: Promise<void>;
+  /** When it began, in milliseconds since 1970. */
+  readonly since: number;
   /** Aborts when the work should wind down: on loss, and when the leader steps down. */
   private readonly ending = new AbortController();
   private readonly lost = new AbortController();
@@ -18,6 +20,7 @@ export class LeaderTerm implements LockHandle {
     private readonly lock: LockHandle,
     private readonly locker: Locker,
   ) {
+    this.since = locker.clock.date();
     this.ended = new Promise<void>((resolve) => (this.letGo = resolve)).then(() => lock.release());
     // Each job that streams listens, and there is no bound on those.
     setMaxListeners(0, this.lost.signal);

@@ -5,7 +5,8 @@ import { parseKey } from '../../core/keys.js';
 import type { Hold } from '../../core/acquire/hold.js';
 import type { Locker } from '../../core/locker.js';
 import { within } from '../../base/time.js';
-import { type ScheduledRun, takeTick } from '../once/tick.js';
+import { markTick } from '../cron/leader-tick.js';
+import type { Tick } from '../cron/tick.js';
 
 /** A leadership is the exclusive lock on this key, apart from an ordinary lock of the same name. */
 export function leaderKey(name: string): string {
@@ -35,7 +36,7 @@ export class Leadership {
    * Lets a job start if this instance leads, or else can become the leader now and stay so. A
    * scheduled run starts only if no earlier leader has started it.
    */
-  async startJob(key: string, run?: ScheduledRun): Promise<Hold | undefined> {
+  async startJob(key: string, tick?: Tick): Promise<Hold | undefined> {
     if (this.stopped) return undefined;
     const election = this.election(key);
     if (!election.term?.open) await election.bid();
@@ -44,7 +45,7 @@ export class Leadership {
     const hold = term.startWork();
     let ours = false;
     try {
-      ours = !run || (await takeTick(this.locker, term, run));
+      ours = !tick || (await markTick(this.locker, term, tick));
     } finally {
       if (!ours) await hold.end();
     }

@@ -1,0 +1,68 @@
+import * as v from 'valibot';
+import { LockConfigError } from '../../base/errors.js';
+import { runOncePerTick } from '../../patterns/cron/once-per-tick.js';
+import { jobKey } from '../../patterns/cron/tick.js';
+import { type ExclusiveOptions, exclusiveOptions } from '../../patterns/options.js';
+import type { MethodSite } from '../keys/method-site.js';
+import type { Call } from './call.js';
+import { CronMethod, type CronNameOptions, cronNameOptions, cronOptionsOf } from './cron-method.js';
+import { jobOf } from './cron-scheduler.js';
+import { makeDecorator } from './make-decorator.js';
+import { type BusyMode, type WaitingOptions, waitingOptions } from './options.js';
+import { runOnce } from './run-once.js';
+import { type AsyncMethodDecorator, wrapMethod } from './wrap-method.js';
+
+/** Options for `@Once` on a `@Cron` method. `wait` has no bound by default. */
+export interface CronOnceOptions<Mode extends BusyMode = BusyMode, Fallback = unknown>
+  extends CronNameOptions, ExclusiveOptions, WaitingOptions<Mode, Fallback> {}
+
+const schema = v.strictObject({ ...cronNameOptions, ...exclusiveOptions, ...waitingOptions });
+
+const EXAMPLE = `@Once('webhook:#<args.id>', { keep: '3d' })`;
+
+/** `@Once` with no key. */
+export function onceForEachTick(options: object | null): AsyncMethodDecorator {
+  if (options && 'keep' in options) {
+    return wrapMethod('@Once', () => {
+      throw new Error(`"keep" needs a key, as in ${EXAMPLE}. A @Cron method needs neither.`);
+    });
+  }
+  return makeDecorator({
+    name: '@Once',
+    schema,
+    options,
+    check: ({ locker }, site) => {
+      assertScheduled(site);
+      locker.records('Running once');
+    },
+    prepare: (site) => {
+      const cron = CronMethod.declare(site, options!);
+      return (call) => {
+        assertScheduled(site);
+        return runOnce(call, (body) => runJob(cron, call, body));
+      };
+    },
+  });
+}
+
+function runJob(
+  cron: CronMethod,
+  call: Call<{ wait?: number | undefined }>,
+  body: () => Promise<unknown>,
+): Promise<unknown> {
+  const { instance, runtime, options, decorated } = call;
+  const job = jobOf(cron, call);
+  const tick = job?.firedTick() ?? job?.tickNear(runtime.locker.clock.date());
+  // The other instances stand by for as long as the run takes, in case it crashes.
+  const settings = { ...call.settings, wait: options.wait ?? Infinity };
+  if (tick) return runOncePerTick(runtime, tick, body, settings, decorated.wrapped);
+  const key = jobKey(cron.nameOf(instance as object));
+  return runtime.once.run(key, body, settings, 0, decorated.wrapped);
+}
+
+function assertScheduled({ target, property }: MethodSite): void {
+  if (cronOptionsOf(target, property)) return;
+  throw new LockConfigError(
+    `@Once() without a key only works on a @Cron method. Give it a key and "keep", as in ${EXAMPLE}.`,
+  );
+}

@@ -1,0 +1,94 @@
+import { Inject, Injectable, type OnApplicationBootstrap } from '@nestjs/common';
+import { DiscoveryService } from '@nestjs/core';
+import { LockConfigError } from '../../base/errors.js';
+import { quote } from '../../base/text.js';
+import { jobKey } from '../../patterns/cron/tick.js';
+import type { LockRuntime } from '../lock-runtime.js';
+import type { Call } from './call.js';
+import { type CronJob, jobNotFound, ScheduledJob, type Scheduler } from './cron-job.js';
+import { CronMethod, cronOptionsOf } from './cron-method.js';
+
+interface SchedulerRegistry {
+  getCronJobs(): Map<string, CronJob>;
+}
+
+/** By the application that each belongs to. */
+const schedulers = new WeakMap<object, CronScheduler>();
+
+/** The job that a call belongs to. There is none where nothing is scheduled, as in a unit test. */
+export function jobOf(method: CronMethod, { instance, runtime }: Call): ScheduledJob | undefined {
+  const scheduler = schedulers.get(runtime.application);
+  if (!scheduler || !instance || !cronOptionsOf(instance, method.site.property)) return undefined;
+  const job = scheduler.jobs.get(method.nameOf(instance));
+  if (job || !scheduler.started) return job;
+  throw jobNotFound(method.site.title);
+}
+
+/** The application's `@nestjs/schedule`, which is found among its providers and never imported. */
+@Injectable()
+export class CronScheduler implements Scheduler, OnApplicationBootstrap {
+  started = false;
+  readonly jobs = new Map<string, ScheduledJob>();
+  private registries: SchedulerRegistry[] = [];
+
+  constructor(@Inject(DiscoveryService) private readonly discovery: DiscoveryService) {}
+
+  onApplicationBootstrap(): void {
+    const turnedOff = this.discovery
+      .getProviders()
+      .filter(({ token }) => token === 'SCHEDULE_MODULE_OPTIONS')
+      .some(({ instance }) => (instance as { cronJobs?: boolean }).cronJobs === false);
+    this.started = this.registries.length > 0 && !turnedOff;
+  }
+
+  /** It throws if two jobs would take each other's ticks. */
+  findJobs({ application }: LockRuntime): void {
+    schedulers.set(application, this);
+    const providers = this.scheduledProviders();
+    this.registries = providers.filter(isRegistry);
+    const named = new Map<string, { provider: object; method: CronMethod }>();
+    for (const provider of providers) {
+      for (const method of CronMethod.of(provider)) {
+        const { property, title } = method.site;
+        const options = cronOptionsOf(provider, property);
+        if (!options) continue;
+        const name = method.nameOf(provider);
+        const other = named.get(name);
+        // A method that overrides another is the same job.
+        if (other && (other.provider !== provider || other.method.site.property !== property)) {
+          throw sameKey(name, other.method, method);
+        }
+        named.set(name, { provider, method });
+        this.jobs.set(name, new ScheduledJob(name, title, options, this));
+      }
+    }
+  }
+
+  cronJobs(): [name: string, job: CronJob][] {
+    return this.registries.flatMap((registry) => [...registry.getCronJobs()]);
+  }
+
+  /** The objects in which `@nestjs/schedule` looks for `@Cron` methods. */
+  private scheduledProviders(): object[] {
+    const instances = [...this.discovery.getControllers(), ...this.discovery.getProviders()]
+      .filter((wrapper) => wrapper.isDependencyTreeStatic())
+      .map(({ instance }): unknown => instance)
+      .filter((instance) => typeof instance === 'object' && instance !== null);
+    return [...new Set(instances)];
+  }
+}
+
+/** By its class, so as not to wake a provider that is a proxy. */
+function isRegistry(provider: object): provider is SchedulerRegistry {
+  const prototype = Object.getPrototypeOf(provider) as Partial<SchedulerRegistry> | null;
+  return typeof prototype?.getCronJobs === 'function';
+}
+
+function sameKey(name: string, first: CronMethod, second: CronMethod): LockConfigError {
+  const key = quote(jobKey(name));
+  return new LockConfigError(
+    first === second
+      ? `${first.site.title}: two providers have this job, and would take each other's runs under the key ${key}. Provide the class once, or tell them apart with an option such as { name: (job) => \`sync:\${job.tenant}\` }.`
+      : `${first.site.title} and ${second.site.title} would take each other's runs, as both have the key ${key}. Give one a name of its own, with an option such as { name: 'billing-cleanup' }.`,
+  );
+}
