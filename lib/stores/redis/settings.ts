@@ -1,34 +1,25 @@
 import type { RedisOptions } from 'ioredis';
 import { LockConfigError } from '../../base/errors.js';
 import { refuseNodeRedis } from '../node-redis.js';
+import { parseSafety, type Safety, SAFETY_OPTIONS } from '../shared-options.js';
 import { parseStoreUrl } from '../store-url.js';
 import type { Address } from './connection/address.js';
 import type { RedisClient, RedisSafetyOptions } from './options.js';
 
 /** Where the servers are and how to talk to them. */
-export interface RedisSettings {
+export interface RedisSettings extends Safety {
   readonly kind: 'single' | 'sentinel' | 'cluster' | 'quorum';
   /** The server, the sentinels, some nodes of the cluster, or the members of the quorum. */
   readonly addresses: readonly Address[];
   /** Read for each new connection, as the password in a user's client may be changed. */
   readonly options: () => RedisOptions;
-  /** Whether the server's identity is checked, so that a failover is noticed. */
-  readonly checked: boolean;
-  readonly throwaway: boolean;
 }
 
 type Servers = Pick<RedisSettings, 'kind' | 'addresses' | 'options'>;
 
 const KINDS = ['', '+sentinel', '+cluster', '+quorum'];
 const SCHEMES = KINDS.flatMap((kind) => [`redis${kind}`, `rediss${kind}`]);
-const PARAMETERS = [
-  'db',
-  'family',
-  'sentinelUsername',
-  'sentinelPassword',
-  'throwaway',
-  'failover',
-];
+const PARAMETERS = ['db', 'family', 'sentinelUsername', 'sentinelPassword', ...SAFETY_OPTIONS];
 
 export function settingsFromUrl(url: string, safety: RedisSafetyOptions = {}): RedisSettings {
   const { scheme, username, password, hosts, path, query } = parseStoreUrl(url, SCHEMES);
@@ -63,10 +54,7 @@ export function settingsFromUrl(url: string, safety: RedisSafetyOptions = {}): R
   return {
     kind,
     addresses: hosts.map(({ host, port = defaultPort }) => ({ host, port })),
-    ...checksOf(
-      safety.throwaway ?? query.get('throwaway'),
-      safety.failover ?? query.get('failover'),
-    ),
+    ...parseSafety(safety, query),
     options: () => ({
       username,
       password,
@@ -85,26 +73,13 @@ type StartupNode = string | number | Partial<Address>;
 
 export function settingsFromClient(
   client: RedisClient,
-  { throwaway, failover }: RedisSafetyOptions = {},
+  safety: RedisSafetyOptions = {},
 ): RedisSettings {
   refuseNodeRedis(client);
   if (typeof client?.isCluster !== 'boolean') {
     throw new LockConfigError('The "client" of a RedisStore must be an ioredis Redis or Cluster.');
   }
-  return { ...serversOf(client), ...checksOf(throwaway, failover) };
-}
-
-function checksOf(throwaway: unknown, failover: unknown): Omit<RedisSettings, keyof Servers> {
-  if (![true, 'true', false, 'false'].includes((throwaway ?? false) as string)) {
-    throw new LockConfigError('The Redis setting "throwaway" must be true or false.');
-  }
-  if (!['checked', 'unchecked'].includes((failover ?? 'checked') as string)) {
-    throw new LockConfigError('The Redis setting "failover" must be checked or unchecked.');
-  }
-  return {
-    throwaway: throwaway === true || throwaway === 'true',
-    checked: failover !== 'unchecked',
-  };
+  return { ...serversOf(client), ...parseSafety(safety) };
 }
 
 function serversOf(client: RedisClient): Servers {

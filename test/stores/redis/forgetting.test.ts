@@ -1,6 +1,7 @@
 // A server that may have lost a ticket grants nothing until that lease has ended.
 import { once } from 'node:events';
 import { connect, createServer, type AddressInfo, type Socket } from 'node:net';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it, onTestFinished } from 'vitest';
 import { LockConfigError } from '../../../lib/base/errors.js';
 import { RedisQuorumStore, RedisStore } from '../../../lib/stores/redis/index.js';
@@ -8,6 +9,7 @@ import { SEND_ONE } from '../../../lib/stores/redis/lua/send.js';
 import { ContractFixture } from '../../../lib/testing/contract-fixture.js';
 import {
   redisCommand,
+  startCluster,
   startQuorum,
   startRedis,
   startRedisWithReplicas,
@@ -201,13 +203,42 @@ describe('an address that leads to another server', () => {
 });
 
 describe('a server that does not show its identity', () => {
-  it('fails start-up, unless the check is turned off', async () => {
-    const proxy = await proxyTo((await serve(startRedis())).nodes[0]);
-    editInfo(proxy, /run_id:\w+/g);
-    const url = urlOf(proxy) + THROWAWAY;
+  it.each(['', 'run_id:0', `run_id:${'0'.repeat(40)}`])(
+    'fails start-up, unless the check is turned off (%s)',
+    async (shown) => {
+      const proxy = await proxyTo((await serve(startRedis())).nodes[0]);
+      editInfo(proxy, /run_id:\w+/g, shown);
+      const url = urlOf(proxy) + THROWAWAY;
+      await expect(open(url)).rejects.toThrow(/shows no run_id.*failover=unchecked/);
+      const locks = await open(`${url}&failover=unchecked`);
+      expect(await locks.withLock('k', () => 'ran')).toBe('ran');
+    },
+  );
+
+  it.each([
+    ['alone', ''],
+    ['in a Cluster', '+cluster'],
+  ])('is treated alike if it has no INFO at all, %s', async (_name, kind) => {
+    const { nodes } = await serve(kind ? startCluster({ replicas: false }) : startRedis());
+    const proxy = await proxyTo(nodes[0]);
+    proxy.rewrite = (chunk) => String(chunk).replaceAll('\r\ninfo\r\n', '\r\nnone\r\n');
+    const url = `redis${kind}://127.0.0.1:${proxy.port}`;
     await expect(open(url)).rejects.toThrow(/shows no run_id.*failover=unchecked/);
-    const locks = await open(`${url}&failover=unchecked`);
-    expect(await locks.withLock('k', () => 'ran')).toBe('ran');
+    const locks = await open(`${url}?failover=unchecked`, 300);
+    expect(await locks.withLock('k', () => sleep(400, 'ran'))).toBe('ran');
+  });
+
+  it('is taken to evict anything if it names no eviction policy', async () => {
+    const [server] = (await serve(startRedis())).nodes;
+    const proxy = await proxyTo(server);
+    editInfo(proxy, /maxmemory_policy:\w+/g);
+    const locks = await open(urlOf(proxy) + THROWAWAY, 1500);
+    await locks.withLock('k', () => {});
+    expect(locks.warnings).toEqual([expect.stringMatching(/may have evicted/)]);
+    await locks.redis.records.write([
+      { name: 'n', expected: undefined, version: 'v', value: '', keep: 60_000 },
+    ]);
+    expect(await redisCommand(server, 'PTTL', 'lock:records:{r}:n')).toBe(-1);
   });
 
   it.each([

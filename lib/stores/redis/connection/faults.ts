@@ -16,6 +16,11 @@ const CONFIG_FAULTS: [RegExp, string][] = [
   ],
 ];
 
+/** Whether the server lacks the command, or its operator has turned it off. */
+export function isUnknownCommand(error: unknown): boolean {
+  return /unknown|unsupported|not (supported|allowed|available)|disabled/i.test(messageOf(error));
+}
+
 export function classify(error: unknown): unknown {
   const message = messageOf(error);
   const cure = CONFIG_FAULTS.find(([pattern]) => pattern.test(message))?.[1];

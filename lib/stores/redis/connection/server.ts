@@ -6,7 +6,7 @@ import type { Signs } from '../../../core/store/pause.js';
 import { type Info, Replicas } from '../failover/replicas.js';
 import type { Script } from '../lua/script.js';
 import { nameOf } from './address.js';
-import { classify } from './faults.js';
+import { classify, isUnknownCommand } from './faults.js';
 import type { Link } from './link.js';
 
 /** The way to a key. */
@@ -31,7 +31,7 @@ export class Server {
     readonly link: Link,
     public info: Info,
   ) {
-    this.id = info.run_id ?? '';
+    this.id = identityIn(info.run_id);
     this.replicas = new Replicas(link, info);
     this.countedAt = this.reachedAt = link.dialedAt;
   }
@@ -45,18 +45,19 @@ export class Server {
 
   /** What it says of itself that bears on whether it may have lost tickets. */
   get signs(): Pick<Signs, 'identity' | 'uptime' | 'mayEvict'> {
-    const { uptime_in_seconds = 0, maxmemory, maxmemory_policy = '', evicted_keys } = this.info;
+    const { uptime_in_seconds = 0, maxmemory, maxmemory_policy: policy, evicted_keys } = this.info;
     const unlimited = maxmemory === '0' && evicted_keys === '0';
     return {
       identity: this.id,
       // It is a difference of whole seconds.
       uptime: Math.max(0, Number(uptime_in_seconds) - 1) * 1000,
-      mayEvict: !unlimited && !/^(noeviction$|volatile-)/.test(maxmemory_policy),
+      mayEvict: !policy || (!unlimited && !/^(noeviction$|volatile-)/.test(policy)),
     };
   }
 
+  /** Whether it may evict just the keys that have an expiry, as one that names no policy may. */
   get evictsExpiring(): boolean {
-    return this.info.maxmemory_policy?.startsWith('volatile-') === true;
+    return this.info.maxmemory_policy?.startsWith('volatile-') ?? true;
   }
 
   /** Whether it once was a replica. */
@@ -77,7 +78,7 @@ export class Server {
    */
   async identify(...section: string[]): Promise<void> {
     const info = await readInfo(this.link, ...section);
-    if ((info.run_id ?? '') !== this.id) throw this.replaced();
+    if (identityIn(info.run_id) !== this.id) throw this.replaced();
     this.info = { ...this.info, ...info };
   }
 
@@ -112,8 +113,19 @@ export class Server {
   }
 }
 
+/** A real `run_id` is 40 random digits. Some hosted servers show a constant such as 0 in its place. */
+export function identityIn(runId = ''): string {
+  return runId.length < 12 || new Set(runId).size === 1 ? '' : runId;
+}
+
+/** A server that has no `INFO` is one that shows nothing. */
 export async function readInfo(link: Link, ...section: string[]): Promise<Info> {
-  const text = await link.ask((client) => client.info(...section));
+  const text = await link.ask((client) =>
+    client.info(...section).catch((error: unknown) => {
+      if (isUnknownCommand(error)) return '';
+      throw error;
+    }),
+  );
   return Object.fromEntries(
     Array.from(text.matchAll(/^(\w+):(.*)$/gm), ([, name, value]) => [name, value]),
   ) as Info;
@@ -126,8 +138,8 @@ function problemWith(info: Info, checked: boolean): string | undefined {
   if (info.role === 'active-replica') {
     return 'is one of several masters, and each would grant the same lock. Use a server with one master.';
   }
-  if (checked && !info.run_id) {
-    return `shows no run_id in INFO, so the lock store cannot notice a failover, after which a lock could have two holders. To accept that, add "failover=unchecked" to the store's URL, or failover: 'unchecked' to its options.`;
+  if (checked && !identityIn(info.run_id)) {
+    return `shows no run_id of its own in INFO, so the lock store cannot notice a failover, after which a lock could have two holders. To accept that, add "failover=unchecked" to the store's URL, or failover: 'unchecked' to its options.`;
   }
   return undefined;
 }

@@ -1,5 +1,6 @@
 import { messageOf } from '../../../base/text.js';
 import type { Address } from '../connection/address.js';
+import { isUnknownCommand } from '../connection/faults.js';
 import type { Link } from '../connection/link.js';
 
 /** The fields of a reply to `INFO`. */
@@ -8,7 +9,6 @@ export type Info = Partial<Record<string, string>>;
 const REPLICA = /ip=([^,]+),port=([1-9]\d*),state=online(?:,offset=(\d+))?(?:,lag=(\d+))?/;
 /** A replica reports once a second, so one that has been silent for longer has stalled. */
 const LONGEST_LAG = 2;
-const NO_WAIT = /^NOPERM|unknown|unsupported|not (supported|allowed|available)|disabled/i;
 
 /**
  * A master's replicas. Waiting for them keeps held locks alive through a failover. Exclusion does
@@ -26,11 +26,13 @@ export class Replicas {
   private leastOffset = 0;
   private fellBehind = false;
   private canWait = true;
+  private readonly replicationId: string | undefined;
 
   constructor(
     private readonly link: Link,
     info: Info,
   ) {
+    this.replicationId = info.master_replid;
     this.learn(info);
   }
 
@@ -54,13 +56,17 @@ export class Replicas {
     this.addresses = online.map(({ host, port }) => ({ host, port }));
     this.most = Math.max(this.most, online.length);
     // A master keeps a backlog from its first replica on, until an hour after the last has gone.
-    this.possible ||= this.most > 0 || info.repl_backlog_active !== '0';
+    // It takes a new replication id at both times, which shows one that came and went unseen.
+    this.possible ||=
+      this.most > 0 ||
+      info.repl_backlog_active !== '0' ||
+      info.master_replid !== this.replicationId;
   }
 
   /** `WAIT` covers the writes of its own connection, so it has to go straight behind them. */
   async wait(count: number, timeout: number): Promise<number> {
     const confirmed = await this.link.client.wait(count, timeout).catch((error: unknown) => {
-      if (!NO_WAIT.test(messageOf(error))) throw error;
+      if (!isUnknownCommand(error) && !messageOf(error).startsWith('NOPERM')) throw error;
       this.canWait = false;
       return 0;
     });

@@ -38,7 +38,7 @@ export class ClusterTopology implements Topology {
   }
 
   admit({ info, link, replicas }: Server): void {
-    if (info.cluster_enabled !== '1') {
+    if (info.cluster_enabled === '0') {
       throw new LockConfigError(
         `The Redis at ${nameOf(link.address)} is not part of a cluster. Use a redis:// URL.`,
       );

@@ -62,7 +62,7 @@ export class SentinelTopology implements Topology {
   }
 
   admit({ info }: Server): void {
-    if (info.role !== 'master') throw new Error('the master that the sentinels name is a replica');
+    if (info.role === 'slave') throw new Error('the master that the sentinels name is a replica');
   }
 
   /** Before a write, those that answered last time get a moment. Without them it still goes ahead. */

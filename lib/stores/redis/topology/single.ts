@@ -47,12 +47,17 @@ export class SingleTopology implements Topology {
 
   checkAddress(server: Server, replicas: number): Promise<void> | undefined {
     const since = now() - checkLifetimeOf(this.pool.context.ttl);
-    if (!this.pool.settings.checked || !server.replicas.possible) return undefined;
-    return server.reachedAt < since ? this.reachSince(server, replicas, since) : undefined;
+    if (!this.mayBeReplaced(server) || server.reachedAt >= since) return undefined;
+    return this.reachSince(server, replicas, since);
   }
 
-  refresh(_server: Server, beforeWrite: boolean): undefined {
-    if (this.pool.settings.checked && !beforeWrite) this.redial().catch(() => {});
+  refresh(server: Server, beforeWrite: boolean): undefined {
+    if (this.mayBeReplaced(server) && !beforeWrite) this.redial().catch(() => {});
+  }
+
+  /** Replicas are counted as often as the address would be checked, so a new one is seen in time. */
+  private mayBeReplaced({ replicas }: Server): boolean {
+    return this.pool.settings.checked && replicas.possible;
   }
 
   private async reachSince(server: Server, replicas: number, since: number): Promise<void> {
