@@ -47,7 +47,7 @@ export class RedisConnection implements StoreConnection {
   private readonly shards: Shards;
   private readonly subscriber: Subscriber;
   private readonly heartbeat: Heartbeat;
-  /** The channel on which instances say that they have left, and their `ttl` with them. */
+  /** The channel on which instances hear that a `ttl` has come into use, or has left with its user. */
   private readonly departures: string;
 
   constructor(private readonly pool: ServerPool) {
@@ -59,7 +59,7 @@ export class RedisConnection implements StoreConnection {
     this.reservations = new RedisReservations(this.shards);
     const listeners = new Map([
       [prefix + context.owner, (notice: string) => this.hear(notice)],
-      [this.departures, () => this.compareTtls()],
+      [this.departures, (notice: string) => this.hearOfTtl(notice)],
     ]);
     this.subscriber = new Subscriber(pool, listeners);
     this.heartbeat = new Heartbeat(this.shards, pool, this.subscriber, this.records);
@@ -165,8 +165,13 @@ export class RedisConnection implements StoreConnection {
     }
   }
 
-  /** The `ttl` that an instance took back may be one to forget, or one that is still in use here. */
-  private compareTtls(): void {
+  /** A notice names a `ttl` and its hash, or is empty if an instance has taken its `ttl` back. */
+  private hearOfTtl(notice: string): void {
+    const [, announced, hash] = /^(\S+) (.*)$/s.exec(notice) ?? [];
+    if (announced) {
+      return this.shards.all.find((shard) => shard.hash === hash)?.epoch.hear(Number(announced));
+    }
+    // That may be one to forget, or one that is still in use here.
     const { ttl } = this.pool.context;
     for (const shard of this.shards.all) {
       if (shard.epoch.longestTtl > ttl || now() - shard.wokenAt < ttl) this.heartbeat.visit(shard);
@@ -180,6 +185,7 @@ function exchange(
   votes?: readonly number[],
 ): Promise<Answers> {
   const count = requests.length;
+  shard.epoch.usedAt = now();
   const grants = (answers: Answers): boolean =>
     [answers].flat().some((answer, index) => index < count && Number(answer) >= 0);
   // A removal that a failover undoes only delays the next holder.

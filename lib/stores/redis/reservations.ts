@@ -1,4 +1,5 @@
 import { LockStoreError } from '../../base/errors.js';
+import { now } from '../../base/time.js';
 import type { ReservationStatus, ReservationStore, Ticket } from '../../core/store/contract.js';
 import { describePause } from '../../core/store/pause.js';
 import { EXTEND, SHORTEN } from './lua/reservations.js';
@@ -10,7 +11,9 @@ export class RedisReservations implements ReservationStore {
 
   async extend({ key, id }: Ticket, duration: number): Promise<ReservationStatus> {
     const args = [key, id, String(Math.ceil(duration))];
-    const [answer, ...rest] = await this.shards.of(key).run<WireNumber[]>(EXTEND, args, true);
+    const shard = this.shards.of(key);
+    shard.epoch.usedAt = now();
+    const [answer, ...rest] = await shard.run<WireNumber[]>(EXTEND, args, true);
     const status = decodeAnswer(answer, 0);
     if (status.state === 'paused') throw new LockStoreError(describePause(decodePause(...rest)));
     if (status.state !== 'granted') return { state: status.state as 'revoked' | 'gone' };

@@ -1,12 +1,10 @@
 // A queue of more than 64 tickets is spread over several fields, behind a summary.
-import { execFileSync } from 'node:child_process';
 import fc from 'fast-check';
-import { afterAll, beforeAll, describe, expect, it, onTestFinished } from 'vitest';
+import { afterAll, beforeAll, expect, it, onTestFinished } from 'vitest';
 import type { Ticket, TicketRequest } from '../../../lib/core/store/contract.js';
 import { countGranted } from '../../../lib/core/store/grant-rule.js';
 import { RedisStore } from '../../../lib/stores/redis/index.js';
 import { ContractFixture } from '../../../lib/testing/contract-fixture.js';
-import { hasHistory, RELEASE } from '../../release/released.js';
 import { redisCommand, startRedis } from '../../servers/redis.js';
 import type { Deployment } from '../../servers/server-process.js';
 
@@ -29,27 +27,12 @@ async function setUp() {
     return { connection, send };
   };
   const fields = async () => Number(await redisCommand(redis.nodes[0], 'HLEN', hash)) - 1;
-  return { ...(await connect()), connect, hash, fields };
-}
-
-/** Runs a command of the released version's own script. */
-function released(hash: string) {
-  const file = String(execFileSync('git', ['show', `${RELEASE}:lib/stores/redis/script.ts`]));
-  const script = /lua \*\/ `([^]*)`;/.exec(file)![1].replaceAll('\\\\', '\\');
-  const run = async (command: string, argument: string) => {
-    const [epoch] = String(await redisCommand(redis.nodes[0], 'HGET', hash, '')).split('\0');
-    return redisCommand(redis.nodes[0], 'EVAL', script, 1, hash, command, epoch, argument);
-  };
-  const send = async (action: 'queue' | 'remove', { key, id, limit }: Ticket) => {
-    const code = action === 'remove' ? -2 : limit === Infinity ? 0 : limit;
-    return Number(await run('send', JSON.stringify([60_000, 1, key, id, code])));
-  };
-  return { run, send };
+  return { ...(await connect()), connect, fields };
 }
 
 const steps = fc.array(
   fc.record({
-    action: fc.constantFrom('queue', 'queue', 'remove', 'remove', 'renew', 'old'),
+    action: fc.constantFrom('queue', 'queue', 'remove', 'remove', 'renew'),
     count: fc.constantFrom(1, 1, 2, 30, 70),
     limit: fc.constantFrom(1, 40, 100, 100, Infinity, Infinity),
     pick: fc.oneof(fc.constant(0), fc.nat()),
@@ -57,9 +40,8 @@ const steps = fc.array(
   { minLength: 6, maxLength: 14 },
 );
 
-it('follows the grant rule as it grows and shrinks, also beside the release', async () => {
-  const { connection, send, hash, fields } = await setUp();
-  const old = hasHistory() ? released(hash) : undefined;
+it('follows the grant rule as it grows and shrinks', async () => {
+  const { connection, send, fields } = await setUp();
   let spread = 0;
   const property = fc.asyncProperty(steps, async (script) => {
     let queue: Ticket[] = [];
@@ -70,14 +52,10 @@ it('follows the grant rule as it grows and shrinks, also beside the release', as
         action === 'queue'
           ? tickets(count, limit)
           : queue.slice(pick % (queue.length || 1)).slice(0, count);
-      if (action === 'old' && old) {
-        queue.push(...tickets(1, limit));
-        const granted = (await old.send('queue', queue.at(-1)!)) > 0;
-        if (granted) expect(stateOf(queue.at(-1)!)).toBe('granted');
-      } else if (action === 'remove') {
+      if (action === 'remove') {
         queue = queue.filter((ticket) => !some.includes(ticket));
         expect(await send(action, some)).toEqual(some.map(() => ({ state: 'removed' })));
-      } else if (action !== 'old') {
+      } else {
         if (action === 'queue') queue.push(...some);
         expect((await send(action, some)).map(({ state }) => state)).toEqual(some.map(stateOf));
       }
@@ -121,27 +99,4 @@ it('is listed as one key, and keeps a reservation and a forced release', async (
     { state: 'revoked' },
     { state: 'waiting' },
   ]);
-});
-
-describe.skipIf(!hasHistory())('the released version', () => {
-  it('can release a long queue by force, and sweeps none of it', async () => {
-    const { send, hash } = await setUp();
-    const queue = tickets(100, 1);
-    await send('queue', queue);
-    await released(hash).run('scan', '["0"]');
-    expect(await released(hash).run('revoke', 'k')).toBe(1);
-    const states = (await send('renew', queue)).map(({ state }) => state);
-    expect(states).toEqual(['revoked', ...queue.slice(1).map(() => 'waiting')]);
-  });
-
-  it('waits behind a reservation, and leaves it one', async () => {
-    const { connection, send, hash } = await setUp();
-    const [reserved, rival] = tickets(2, 1);
-    await send('queue', [reserved]);
-    const { ends } = (await connection.reservations!.extend(reserved, 600_000)) as { ends: number };
-    expect(await released(hash).send('queue', rival)).toBe(-1);
-    expect((await connection.inspect('k'))[0].reservedUntil).toBe(ends);
-    await connection.reservations!.shorten(reserved, ends, 0);
-    expect(await released(hash).send('queue', rival)).toBeGreaterThan(0);
-  });
 });

@@ -42,7 +42,11 @@ export const REVOKE = script(
   QUEUES,
   /* lua */ `
 local queue = load(ARGV[4])
-revoke(queue, ticketsOf(queue))
+local tickets = ticketsOf(queue)
+for _, ticket in ipairs(tickets) do
+  if ticket.state ~= WAITING then ticket.state, changed[ticket] = REVOKED, true end
+end
+arrange(queue, tickets)
 save()
 return queue.holders
 `,

@@ -3,16 +3,15 @@ export const TICKETS = /* lua */ `
 local HEAD, TICKET, HEAD_SIZE = '<Hdddb', '<Hdddbs', 27
 local WAITING, GRANTED, REVOKED, PAUSED, REMOVED, GONE, BUSY, FAR_BACK = -1, -2, -3, -4, -5, -6, -7, -8
 local SHARED, EXCLUSIVE = 0, 1
--- Marks, kept as the fraction of a ticket's start because version 0.1 carries that along unread.
--- Its own tickets have none, and have to stay in their key's field, where it looks for them.
-local MOVABLE, RESERVED = 0.25, 0.5
+-- The kind of ticket is kept as the fraction of its start.
+local LEASED, RESERVED = 0.25, 0.5
 `;
 
 /**
  * Loads, changes and saves queues. A short queue is its tickets, packed end to end in the key's
  * field. A long one is spread over many fields, its parts, so that a request reads and writes only
- * a few tickets. The key's field then holds a summary: an exclusive ticket that keeps version 0.1
- * out, and whose id carries the queue's totals and its line.
+ * a few tickets. The key's field then holds a summary, in the form of one ticket that expires with
+ * the last real one. Its id carries the queue's totals and its line.
  *
  * The line has one letter for each ticket, in order, which names the ticket's part. In memory a
  * short queue has the same shape, with one part.
@@ -79,11 +78,10 @@ end
 -- Builds the queue afresh from those of the tickets that have not expired.
 local function arrange(queue, tickets)
   local live, wasSpread = {}, queue.spread
-  queue.movable = true
   for _, ticket in ipairs(tickets) do
-    if ticket.expires > now then live[#live + 1], queue.movable = ticket, queue.movable and ticket.since % 1 > 0 end
+    if ticket.expires > now then live[#live + 1] = ticket end
   end
-  queue.spread = queue.movable and #live > (wasSpread and GATHER_AT or SPREAD_ABOVE)
+  queue.spread = #live > (wasSpread and GATHER_AT or SPREAD_ABOVE)
   queue.parts = { [WHOLE] = {} }
   for code = FIRST_LETTER, (queue.spread or wasSpread) and FIRST_LETTER + LETTERS - 1 or 0 do
     queue.parts[string.char(code)], queue.edited[string.char(code)] = {}, true
@@ -110,18 +108,11 @@ local function grant(queue)
   end
 end
 
-local function revoke(queue, tickets)
-  for _, ticket in ipairs(tickets) do
-    if ticket.state ~= WAITING then ticket.state, changed[ticket] = REVOKED, true end
-  end
-  arrange(queue, tickets)
-end
-
 -- Takes the key's field too, if that has been read.
 local function load(key, packed)
   if queues[key] then return queues[key] end
   local queue = {
-    key = key, spread = false, movable = true, line = '', parts = {}, edited = {},
+    key = key, spread = false, line = '', parts = {}, edited = {},
     holders = 0, smallest = 0, atSmallest = 0, firstExpiry = 0, lastExpiry = 0,
   }
   queues[key] = queue
@@ -133,12 +124,7 @@ local function load(key, packed)
   else
     queue.spread, queue.line, queue.firstExpiry, queue.lastExpiry = true, line, tonumber(firstExpiry), first.expires
     queue.holders, queue.smallest, queue.atSmallest = tonumber(holders), tonumber(smallest), tonumber(atSmallest)
-    -- A ticket may have expired, or version 0.1 has queued behind the summary or revoked it.
-    if now >= queue.firstExpiry or tickets[2] or first.state == REVOKED then
-      local all = ticketsOf(queue)
-      for index = 2, #tickets do all[#all + 1] = tickets[index] end
-      if first.state == REVOKED then revoke(queue, all) else arrange(queue, all) end
-    end
+    if now >= queue.firstExpiry then arrange(queue, ticketsOf(queue)) end
   end
   grant(queue)
   return queue
@@ -191,7 +177,7 @@ local function save()
   end
 
   for key, queue in pairs(queues) do
-    if queue.movable and queue.spread ~= (#queue.line > (queue.spread and GATHER_AT or SPREAD_ABOVE)) then
+    if queue.spread ~= (#queue.line > (queue.spread and GATHER_AT or SPREAD_ABOVE)) then
       arrange(queue, ticketsOf(queue))
     end
     for letter in pairs(queue.edited) do

@@ -2,7 +2,7 @@ import { QUEUES, TICKETS } from './queue.js';
 import { script } from './script.js';
 import { OPENING } from './state.js';
 
-// A reservation is a granted ticket with a far expiry, so every version respects it as a holder.
+// A reservation is a granted ticket with a far expiry.
 
 const FIND = /* lua */ `
 local queue = load(ARGV[4])

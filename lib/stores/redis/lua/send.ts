@@ -1,6 +1,6 @@
 import { QUEUES, TICKETS } from './queue.js';
 import { script } from './script.js';
-import { GUARD, STATE } from './state.js';
+import { GUARD, NOTE_TTL, STATE } from './state.js';
 
 /** A request's action is the limit of a ticket to queue, perhaps plus IF_FREE, or one of the others. */
 const ACTIONS = /* lua */ `
@@ -23,7 +23,7 @@ const LAYOUT = /* lua */ `
 -- votes. Each of these names what to add to a request's index to find its value.
 local count = batch[1]
 local KEY, ID, ACTION, VOTE = 1, 1 + count, 1 + 2 * count, 1 + 3 * count
-local voting = batch[VOTE + 1]
+local voting, inUse = batch[VOTE + 1], count > 0
 `;
 
 /** To remove tickets that are alone on their keys grants nothing, so it is right in any epoch. */
@@ -40,7 +40,7 @@ end
 `;
 
 const FREE_ONE = /* lua */ `
-local key, id, action = ARGV[4], ARGV[5], tonumber(ARGV[6])
+local key, id, action, inUse = ARGV[4], ARGV[5], tonumber(ARGV[6]), true
 local stored = redis.call('HMGET', KEYS[1], '', key)
 if action == REMOVE and isAlone(stored[2], id) then
   redis.call('HDEL', KEYS[1], key)
@@ -51,7 +51,7 @@ end
 const TAKE_ONE = /* lua */ `
 if not stored[2] and action % IF_FREE == EXCLUSIVE and now >= pausedUntil then
   lastToken = math.max(lastToken + 1, micros)
-  store({ '', packState(), key, struct.pack(TICKET, EXCLUSIVE, lastToken, now + ttl, now + MOVABLE, GRANTED, id) })
+  store({ '', packState(), key, struct.pack(TICKET, EXCLUSIVE, lastToken, now + ttl, now + LEASED, GRANTED, id) })
   return lastToken
 end
 local batch = { 1, key, id, action }
@@ -62,7 +62,7 @@ const LONE_TICKETS = /* lua */ `
 local expires, usual = now + ttl, not voting and now >= pausedUntil
 -- Tokens only have to grow within a key, so all the lone tickets of a batch share one.
 lastToken = math.max(lastToken + 1, micros)
-local newHead = struct.pack(HEAD, EXCLUSIVE, lastToken, expires, now + MOVABLE, GRANTED)
+local newHead = struct.pack(HEAD, EXCLUSIVE, lastToken, expires, now + LEASED, GRANTED)
 
 local answers, firstUse, written, length, freed, crowded, taken = {}, {}, { '', packState() }, 2, nil, nil, 0
 for index = 1, count do
@@ -107,7 +107,7 @@ local function carryOut(queue, id, action, vote)
   if not ticket then
     if action == RENEW or action == POLL or action == REMOVE then return GONE end
     lastToken = lastToken + 1
-    ticket = { limit = action % IF_FREE, token = lastToken, expires = expires, since = now + MOVABLE, state = WAITING, id = id }
+    ticket = { limit = action % IF_FREE, token = lastToken, expires = expires, since = now + LEASED, state = WAITING, id = id }
     local free = #queue.line == queue.holders and queue.holders < math.min(queue.smallest, limitOf(ticket))
     if action >= IF_FREE and not free and now >= pausedUntil then return BUSY end
     queue.line = queue.line .. place(queue, ticket)
@@ -148,7 +148,17 @@ const ANY_BATCH = LONE_TICKETS + QUEUES + QUEUED_TICKETS;
  * what is left of a pause, and its reason. Redis builds every function anew for each call, so the
  * common cases come before most of them.
  */
-export const SEND = script(TICKETS, ACTIONS, READ_BATCH, LAYOUT, FREE_ALL, STATE, GUARD, ANY_BATCH);
+export const SEND = script(
+  TICKETS,
+  ACTIONS,
+  READ_BATCH,
+  LAYOUT,
+  FREE_ALL,
+  STATE,
+  GUARD,
+  NOTE_TTL,
+  ANY_BATCH,
+);
 
 /** The same for one request, given as its key, id and action, which spares both ends the JSON. */
 export const SEND_ONE = script(
@@ -157,6 +167,7 @@ export const SEND_ONE = script(
   FREE_ONE,
   STATE,
   GUARD,
+  NOTE_TTL,
   TAKE_ONE,
   LAYOUT,
   ANY_BATCH,

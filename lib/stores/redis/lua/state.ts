@@ -16,7 +16,7 @@ local longestTtl, pauseReason, sweepAt, sweepCursor = 0, 0, 0, '0'
 if stored[1] then
   local rest
   epoch, server, failovers, epochStart, lastToken, pausedUntil, longestTtlUntil, quorumToken, rest = struct.unpack('<ssdddddd', stored[1])
-  -- Version 0.1 writes no more than that.
+  -- Version 0.1 wrote no more than that.
   longestTtl = longestTtlUntil - now
   if rest <= #stored[1] then longestTtl, pauseReason, sweepAt, sweepCursor = struct.unpack('<dbds', stored[1], rest) end
 end
@@ -41,11 +41,24 @@ export const GUARD = /* lua */ `
 if epoch ~= ARGV[1] or ARGV[2] ~= '' and not string.find(redis.call('INFO', 'server'), ARGV[2], 1, true) then
   return redis.error_reply('NEWEPOCH join the epoch again')
 end
+`;
 
--- Instances learn the longest ttl in use from the state, while it is still there to read. It lapses
--- at the longestTtlUntil, or after five minutes if no instance repeats it.
-if ttl >= longestTtl or now >= math.min(longestTtlUntil, longestTtlUntil - longestTtl + 300000) then
+/**
+ * Keeps the longest `ttl` in use in the state, where instances learn it while it is still there to
+ * read. A new one is announced at once. It lapses with its last lease, or after five minutes if no
+ * instance repeats it. While none is in use, the state has the shortest that an instance would use.
+ *
+ * Needs `STATE`, and `inUse`: whether a lease with the caller's `ttl` may be live.
+ */
+export const NOTE_TTL = /* lua */ `
+local lapsed = now >= longestTtlUntil or now >= longestTtlUntil - longestTtl + 300000
+if inUse and (lapsed or ttl >= longestTtl) then
+  if lapsed or ttl > longestTtl then
+    redis.pcall('PUBLISH', string.match(hash, '^(.*)locks') .. 'departures', ARGV[3] .. ' ' .. hash)
+  end
   longestTtl, longestTtlUntil = ttl, now + ttl
+elseif lapsed and (ttl < longestTtl or longestTtl == 0) then
+  longestTtl, longestTtlUntil = ttl, now
 end
 `;
 

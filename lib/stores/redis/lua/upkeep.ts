@@ -1,6 +1,6 @@
 import { TICKETS } from './queue.js';
 import { script } from './script.js';
-import { OPENING, READ, STATE } from './state.js';
+import { NOTE_TTL, OPENING, READ, STATE } from './state.js';
 
 /** Changes nothing. Not every server lets a script read its `run_id`. */
 export const READ_EPOCH = script(
@@ -18,6 +18,8 @@ export const JOIN_EPOCH = script(
   OPENING,
   /* lua */ `
 local caller = cjson.decode(ARGV[4])
+local inUse = caller.inUse
+${NOTE_TTL}
 if caller.begins then
   server, failovers, epochStart = caller.server, caller.failovers, caller.epochStart
   epoch = string.format('%.8s%.0f', server, micros)
@@ -44,7 +46,8 @@ export const SWEEP = script(
   TICKETS,
   OPENING,
   /* lua */ `
-local interval, dead = tonumber(ARGV[4]), 0
+local interval, inUse, dead = tonumber(ARGV[4]), ARGV[5] == 'true', 0
+${NOTE_TTL}
 local WORTH_GOING_ON = 25
 
 local function isLive(packed)

@@ -65,10 +65,13 @@ export class Heartbeat {
 
   private async sweep(shard: Shard): Promise<void> {
     // A little under a beat, so that a lone instance never finds its own last page too recent.
-    const args = [String(Math.floor(this.interval * 0.9))];
+    const interval = String(Math.floor(this.interval * 0.9));
     for (;;) {
+      const { server } = await shard.reach();
+      const args = [interval, String(shard.epoch.inUse(server))];
+      const askedAt = now();
       const [longestTtl, lastToken, more] = await shard.run<WireNumber[]>(SWEEP, args, false);
-      shard.epoch.learn(longestTtl, lastToken);
+      shard.epoch.learn(askedAt, longestTtl, lastToken);
       if (!decodeNumber(more)) return this.records.sweep(shard);
     }
   }

@@ -60,9 +60,8 @@ export class Shard {
     for (let tries = 1; ; tries++) {
       const { server, sentBy } = route;
       const write = (): Promise<Answer> => {
-        const { epoch, pool } = this;
-        if (epoch.failovers !== pool.topology.failovers)
-          throw new Error('NEWEPOCH after a failover');
+        const { epoch } = this;
+        if (epoch.outdated) throw new Error('NEWEPOCH join the epoch again');
         const answer = server.run(script, [...epoch.args, ...args], sentBy) as Promise<Answer>;
         if (epoch.guarded || !confirm) return answer;
         return Promise.all([answer, server.identify('server')]).then(() => answer);
