@@ -1,6 +1,7 @@
 import { hash } from 'node:crypto';
 import type { Clock } from '../base/clock.js';
-import { TickBatch } from '../base/tick-batch.js';
+import { RequestBatcher } from '../base/request-batcher.js';
+import { sleep } from '../base/time.js';
 import type { StoreConnection } from './store/contract.js';
 import type { RecordChange, StoredRecord } from './store/records.js';
 import { ticketId } from './store/ticket-id.js';
@@ -8,9 +9,19 @@ import { ticketId } from './store/ticket-id.js';
 /** A change to a record, as `RecordChange` describes it. */
 export type Change = Pick<RecordChange, 'expected' | 'version' | 'value' | 'keep'>;
 
+const BATCHES_AT_ONCE = 4;
+/** Few enough that a store writes them well within a request's deadline. */
+const CHARACTERS_PER_BATCH = 500_000;
+
 interface Asker {
   readonly owner: string;
+  readonly connection: StoreConnection;
   ask<T>(request: (connection: StoreConnection) => Promise<T>): Promise<T>;
+}
+
+interface Batchers {
+  readonly reads: RequestBatcher<string, StoredRecord | undefined>;
+  readonly writes: RequestBatcher<RecordChange, boolean>;
 }
 
 /**
@@ -18,22 +29,15 @@ interface Asker {
  * request that fails or takes too long rejects with `LockStoreError`, and is safe to repeat.
  */
 export class Records {
-  private readonly reads: TickBatch<string, StoredRecord | undefined>;
-  private readonly writes: TickBatch<RecordChange, boolean>;
+  /** By the store's partition, so that one that is down holds up no other. */
+  private readonly batchers = new Map<number, Batchers>();
+  private unfinished = 0;
   private serial = 0;
 
   constructor(
     private readonly store: Asker,
-    clock: Clock,
-  ) {
-    const schedule = (flush: () => void): void => clock.setImmediate(flush);
-    this.reads = new TickBatch(schedule, (names) =>
-      store.ask(({ records }) => records!.read(names.map(storedName))),
-    );
-    this.writes = new TickBatch(schedule, (changes) =>
-      store.ask(({ records }) => records!.write(changes)),
-    );
-  }
+    private readonly clock: Clock,
+  ) {}
 
   /** A version that no record has ever had. */
   newVersion(): string {
@@ -41,15 +45,49 @@ export class Records {
   }
 
   read(name: string): Promise<StoredRecord | undefined> {
-    return this.reads.ask(name, name);
+    const stored = storedName(name);
+    return this.batchersFor(stored).reads.ask(stored);
   }
 
   /** Resolves to whether the record had the expected version, and so was changed. */
-  write(name: string, change: Change): Promise<boolean> {
-    const queued = this.writes.has(name);
-    const made = this.writes.ask(name, { ...change, name: storedName(name) });
-    // A batch names a record once, so a second change to it goes in the next.
-    return queued ? made.then(() => this.write(name, change)) : made;
+  write(name: string, { expected, version, value, keep }: Change): Promise<boolean> {
+    const change = { name: storedName(name), expected, version, value, keep };
+    return this.batchersFor(change.name).writes.ask(change, change.name);
+  }
+
+  /** Makes shutdown wait for work that no held lock stands for. */
+  finishBeforeShutdown(work: Promise<unknown>): void {
+    const finished = (): number => this.unfinished--;
+    this.unfinished++;
+    work.then(finished, finished);
+  }
+
+  /** Waits for such work, until `deadline` on the monotonic clock at most. */
+  async drain(deadline: number): Promise<void> {
+    while (this.unfinished > 0 && this.clock.now() < deadline) await sleep(this.clock, 5);
+  }
+
+  private batchersFor(name: string): Batchers {
+    const partition = this.store.connection.partitionOf?.(name) ?? 0;
+    let batchers = this.batchers.get(partition);
+    if (!batchers) this.batchers.set(partition, (batchers = this.newBatchers()));
+    return batchers;
+  }
+
+  private newBatchers(): Batchers {
+    const { store, clock } = this;
+    return {
+      reads: new RequestBatcher(clock, {
+        send: (names) => store.ask(({ records }) => records!.read(names)),
+        concurrency: BATCHES_AT_ONCE,
+        mergesKeys: true,
+      }),
+      writes: new RequestBatcher(clock, {
+        send: (changes) => store.ask(({ records }) => records!.write(changes)),
+        concurrency: BATCHES_AT_ONCE,
+        shareOf: ({ value }) => value.length / CHARACTERS_PER_BATCH,
+      }),
+    };
   }
 }
 

@@ -1,22 +1,89 @@
-import { LockConfigError, LockStoreError } from '../base/errors.js';
-import { backoff, sleep } from '../base/time.js';
+import { unwatch, watch } from '../base/abort.js';
+import { LockConfigError, LockStoreError, toStoreError } from '../base/errors.js';
+import { backoff, sleep, within } from '../base/time.js';
 import type { Hold } from '../core/acquire/hold.js';
 import type { Locker } from '../core/locker.js';
+import { type CallSettings, FIRST_ANSWER } from '../core/options.js';
 
-/** Repeats a request that the store fails, for one `ttl` at most and only while the hold lasts. */
-export async function retry<T>(
-  { clock, ttl }: Locker,
+/** A request to the store fails by itself after this many milliseconds at most. */
+const LONGEST_REQUEST = 5000;
+
+type Patience = Pick<CallSettings, 'wait'> & Partial<Pick<CallSettings, 'signal'>>;
+
+/** The end of one call's `wait`, which all of that call's requests and locks share. */
+export class Deadline {
+  /** On the monotonic clock. */
+  readonly time: number;
+
+  /** A call with no options of its own has the module's `wait`. */
+  constructor(
+    private readonly locker: Locker,
+    private readonly patience: Patience = locker.settings(undefined),
+  ) {
+    this.time = locker.clock.now() + patience.wait;
+  }
+
+  /** Whole milliseconds, for the `wait` of a lock that the call takes. */
+  get left(): number {
+    return Math.max(0, Math.ceil(this.time - this.locker.clock.now()));
+  }
+
+  /**
+   * Repeats a request that the store fails, until the deadline, an abort, or the end of `hold`.
+   * However late it is, the request gets as long as a lock does for its first answer.
+   */
+  async retry<T>(request: () => Promise<T>, hold?: Pick<Hold, 'held'>): Promise<T> {
+    const { clock, ttl } = this.locker;
+    const { signal } = this.patience;
+    const end = Math.max(this.time, clock.now() + FIRST_ANSWER);
+    for (let failures = 1; ; failures++) {
+      signal?.throwIfAborted();
+      try {
+        return await unlessAborted(signal, this.inTime(request(), end));
+      } catch (error) {
+        const left = end - clock.now();
+        if (!isOutage(error) || left <= 0 || hold?.held === false) throw error;
+        await sleep(
+          clock,
+          Math.min(left, backoff(failures, Math.min(500, ttl / 10), clock)),
+          signal,
+        );
+      }
+    }
+  }
+
+  /** A call that asks once takes the answer whenever it comes. */
+  private inTime<T>(answer: Promise<T>, end: number): Promise<T> {
+    const { clock } = this.locker;
+    const left = end - clock.now();
+    if (this.patience.wait === 0 || left >= LONGEST_REQUEST) return answer;
+    const settled = Promise.allSettled([answer]);
+    return within(Math.max(Math.ceil(left), FIRST_ANSWER), settled, clock).then(
+      () => answer,
+      (error: unknown) => Promise.reject(toStoreError(error)),
+    );
+  }
+}
+
+/** For a step that no caller's `wait` covers: one `ttl` at most, and only while the hold lasts. */
+export function retry<T>(
+  locker: Locker,
   hold: Pick<Hold, 'held'>,
   request: () => Promise<T>,
 ): Promise<T> {
-  const deadline = clock.now() + ttl;
-  for (let failures = 1; ; failures++) {
-    try {
-      return await request();
-    } catch (error) {
-      const passing = error instanceof LockStoreError && !(error.cause instanceof LockConfigError);
-      if (!passing || !hold.held || clock.now() >= deadline) throw error;
-      await sleep(clock, backoff(failures, Math.min(500, ttl / 10), clock));
-    }
-  }
+  return new Deadline(locker, { wait: locker.ttl }).retry(request, hold);
+}
+
+/** Whether another try may help. It does not where the store refuses the settings. */
+function isOutage(error: unknown): boolean {
+  return error instanceof LockStoreError && !(error.cause instanceof LockConfigError);
+}
+
+function unlessAborted<T>(signal: AbortSignal | undefined, work: Promise<T>): Promise<T> {
+  if (!signal) return work;
+  return new Promise((resolve, cancel) => {
+    const watcher = { cancel };
+    watch(signal, watcher);
+    void work.then(resolve, cancel).finally(() => unwatch(signal, watcher));
+  });
 }

@@ -1,0 +1,93 @@
+import { Chain } from './chain.js';
+import type { Clock } from './clock.js';
+
+export interface BatchRules<Request, Answer> {
+  /** Answers each request in its place. */
+  send(requests: Request[]): Promise<Answer[]>;
+  /** How many batches may be under way. */
+  readonly concurrency: number;
+  /** The most requests in a batch. Default 128. */
+  readonly size?: number;
+  /** The share of a batch that a large request takes up. One that needs more goes alone. */
+  shareOf?(request: Request): number;
+  /** Whether requests with one key get one answer, as reads can. Else they go in separate batches. */
+  readonly mergesKeys?: boolean;
+}
+
+/**
+ * Sends the requests of one tick together, and only so many batches at once. A burst thus waits
+ * here, and not on a connection where it would use up its own deadlines and hold up renewals. No
+ * request joins a batch that is already under way, which could give it an older answer.
+ */
+export class RequestBatcher<Request, Answer> {
+  private readonly waiting = new Chain<PendingBatch<Request, Answer>>();
+  private underWay = 0;
+  private scheduled = false;
+
+  constructor(
+    private readonly clock: Clock,
+    private readonly rules: BatchRules<Request, Answer>,
+  ) {}
+
+  ask(request: Request, key: unknown = request): Promise<Answer> {
+    const { size = 128, mergesKeys } = this.rules;
+    let batch = this.waiting.last;
+    const same = batch?.answerByKey.get(key);
+    if (same && mergesKeys) return same;
+    const share = this.rules.shareOf?.(request) ?? 0;
+    if (!batch || same || batch.requests.length === size || batch.filled + share > 1) {
+      this.waiting.push((batch = new PendingBatch()));
+      this.schedule();
+    }
+    return batch.add(request, key, share);
+  }
+
+  private schedule(): void {
+    if (this.scheduled || this.waiting.size === 0) return;
+    this.scheduled = true;
+    this.clock.setImmediate(() => {
+      this.scheduled = false;
+      while (this.waiting.first && this.underWay < this.rules.concurrency) {
+        void this.send(this.waiting.first);
+      }
+    });
+  }
+
+  /** A failure also fails those that wait, or an outage would take a deadline for each few of them. */
+  private async send(batch: PendingBatch<Request, Answer>): Promise<void> {
+    this.waiting.remove(batch);
+    this.underWay++;
+    try {
+      batch.resolve(await this.rules.send(batch.requests));
+    } catch (error) {
+      for (const failed of [batch, ...this.waiting.toArray()]) {
+        this.waiting.remove(failed);
+        failed.reject(error);
+      }
+    }
+    this.underWay--;
+    this.schedule();
+  }
+}
+
+class PendingBatch<Request, Answer> {
+  previous: this | undefined;
+  next: this | undefined;
+  readonly requests: Request[] = [];
+  readonly answerByKey = new Map<unknown, Promise<Answer>>();
+  filled = 0;
+  resolve!: (answers: Answer[]) => void;
+  reject!: (error: unknown) => void;
+  private readonly answers = new Promise<Answer[]>((resolve, reject) => {
+    this.resolve = resolve;
+    this.reject = reject;
+  });
+
+  add(request: Request, key: unknown, share: number): Promise<Answer> {
+    const place = this.requests.push(request) - 1;
+    const answer = this.answers.then((answers) => answers[place]!);
+    this.answerByKey.set(key, answer);
+    this.filled += share;
+    return answer;
+  }
+}
