@@ -48,6 +48,19 @@ const LOSSES: Record<LossReason, string> = {
   ended: 'its reservation has run out or was released',
 };
 
+/** A key of `once` was used again for a call with another `fingerprint`. HTTP 422. */
+export class LockMismatchError extends LockError {
+  constructor(
+    /** The key that both calls have. */
+    readonly key: string,
+  ) {
+    super(`The key ${quote(key)} is already in use for a call with another "fingerprint".`, {
+      status: 422,
+      response: 'This key was already used for a different request.',
+    });
+  }
+}
+
 /** No lock can be had now: the store is down, or this process is full or shutting down. HTTP 503. */
 export class LockStoreError extends LockError {
   constructor(message: string, cause?: unknown) {
