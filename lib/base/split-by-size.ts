@@ -17,3 +17,8 @@ export function splitBySize<Item>(
   }
   return runs;
 }
+
+/** The items in order, `size` at a time. */
+export function chunks<Item>(items: readonly Item[], size: number): Item[][] {
+  return splitBySize(items, size, () => 1);
+}

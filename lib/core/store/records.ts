@@ -36,3 +36,12 @@ export interface RecordChange {
   /** Whole milliseconds until it expires, on the store's clock. 0 deletes the record, if any. */
   readonly keep: number;
 }
+
+/** What a store does with a change, given the version of the live record if there is one. */
+export function judgeChange(
+  { expected, version, keep }: RecordChange,
+  current: string | undefined,
+): 'make' | 'repeat' | 'refuse' {
+  if (current === (keep === 0 ? undefined : version)) return 'repeat';
+  return current === expected ? 'make' : 'refuse';
+}

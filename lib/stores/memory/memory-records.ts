@@ -1,4 +1,4 @@
-import type { RecordChange, StoredRecord } from '../../core/store/records.js';
+import { judgeChange, type RecordChange, type StoredRecord } from '../../core/store/records.js';
 import { Sweeper } from './sweeper.js';
 
 /** The records of one namespace. */
@@ -15,11 +15,11 @@ export class MemoryRecords {
     return undefined;
   }
 
-  write({ name, expected, version, value, keep }: RecordChange): boolean {
+  write(change: RecordChange): boolean {
+    const { name, version, value, keep } = change;
     this.sweeper.step();
-    const found = this.read(name)?.version;
-    const repeat = found === (keep === 0 ? undefined : version);
-    if (repeat || found !== expected) return repeat;
+    const verdict = judgeChange(change, this.read(name)?.version);
+    if (verdict !== 'make') return verdict === 'repeat';
     if (keep === 0) this.entries.delete(name);
     else this.entries.set(name, { version, value, expires: this.time() + keep });
     return true;

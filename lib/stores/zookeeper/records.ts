@@ -1,7 +1,12 @@
-import { splitBySize } from '../../base/split-by-size.js';
 import { randomBytes } from 'node:crypto';
+import { chunks, splitBySize } from '../../base/split-by-size.js';
 import { quote } from '../../base/text.js';
-import type { RecordChange, RecordStore, StoredRecord } from '../../core/store/records.js';
+import {
+  judgeChange,
+  type RecordChange,
+  type RecordStore,
+  type StoredRecord,
+} from '../../core/store/records.js';
 import type { Link } from './client/link.js';
 import { create, isConflict, type Operation, remove, write } from './client/protocol.js';
 import type { Namespace } from './namespace.js';
@@ -108,8 +113,7 @@ export class ZooKeeperRecords implements RecordStore {
 
   private async load(link: Link, names: readonly string[]): Promise<(RecordNode | undefined)[]> {
     const records: (RecordNode | undefined)[] = [];
-    for (let start = 0; start < names.length; start += READS_PER_PART) {
-      const part = names.slice(start, start + READS_PER_PART);
+    for (const part of chunks(names, READS_PER_PART)) {
       const nodes = await link.dataOfEach(part.map((name) => this.namespace.layout.recordOf(name)));
       records.push(...nodes.map((node, index) => node && this.parse(part[index]!, node.data)));
     }
@@ -129,13 +133,13 @@ export class ZooKeeperRecords implements RecordStore {
 }
 
 function answerWithoutWriting(
-  { expected, version, keep }: RecordChange,
+  change: RecordChange,
   node: RecordNode | undefined,
   time: number,
 ): boolean | undefined {
-  const current = node && node.expires > time ? node.version : undefined;
-  if (node?.version === version || (keep === 0 && current === undefined)) return true;
-  return current === expected ? undefined : false;
+  if (node?.version === change.version) return true;
+  const verdict = judgeChange(change, node && node.expires > time ? node.version : undefined);
+  return verdict === 'make' ? undefined : verdict === 'repeat';
 }
 
 function partsOf(changes: readonly RecordChange[]): RecordChange[][] {
