@@ -1,13 +1,7 @@
-import { isObservable } from 'rxjs';
 import * as v from 'valibot';
-import { LockConfigError } from '../../base/errors.js';
-import type { CallSettings } from '../../core/options.js';
 import { FEATURE, type OnceOptions, onceOptions } from '../../patterns/once/once.js';
-import { tickKey, tickLife } from '../../patterns/once/tick.js';
-import { type ExclusiveOptions, exclusiveOptions } from '../../patterns/options.js';
 import type { KeySource } from '../keys/method-keys.js';
-import type { Call } from './call.js';
-import { CronSchedule } from './cron-schedule.js';
+import { type CronOnceOptions, onceForEachTick } from './cron-once.js';
 import { makeDecorator } from './make-decorator.js';
 import {
   type BusyMode,
@@ -16,20 +10,16 @@ import {
   type WaitingOptions,
   waitingOptions,
 } from './options.js';
-import { type AsyncMethodDecorator, wrapMethod } from './wrap-method.js';
+import { runOnce } from './run-once.js';
+import type { AsyncMethodDecorator } from './wrap-method.js';
+
+export type { CronOnceOptions };
 
 /** Options for `@Once` with a key. */
 export interface OnceDecoratorOptions<Mode extends BusyMode = BusyMode, Fallback = unknown>
   extends OnceOptions, WaitingOptions<Mode, Fallback> {}
 
-/** Options for `@Once` on a `@Cron` method. `wait` has no bound by default. */
-export interface CronOnceOptions<Mode extends BusyMode = BusyMode, Fallback = unknown>
-  extends ExclusiveOptions, WaitingOptions<Mode, Fallback> {}
-
 const keyedSchema = v.strictObject({ ...onceOptions.entries, ...waitingOptions });
-const cronSchema = v.strictObject({ ...exclusiveOptions, ...waitingOptions });
-
-const EXAMPLE = `@Once('webhook:#<args.id>', { keep: '3d' })`;
 
 /**
  * Runs the method once for each key across all instances. Every other call, at the same time or
@@ -65,62 +55,18 @@ export function Once(first: unknown = {}, options?: unknown): AsyncMethodDecorat
     check: ({ locker }) => void locker.records(FEATURE),
     prepare: () => {
       if (Array.isArray(first)) throw new Error('it takes one key, not a list.');
-      return (call) => runOnce(call, call.keys() as string, call.settings, call.options.keep);
-    },
-  });
-}
-
-function onceForEachTick(options: object | null): AsyncMethodDecorator {
-  if (options && 'keep' in options) {
-    return wrapMethod('@Once', () => {
-      throw new Error(`"keep" needs a key, as in ${EXAMPLE}. A @Cron method needs neither.`);
-    });
-  }
-  return makeDecorator({
-    name: '@Once',
-    schema: cronSchema,
-    options,
-    check: ({ locker }, site) => {
-      assertScheduled(new CronSchedule(site));
-      locker.records(FEATURE);
-    },
-    prepare: (site) => {
-      const schedule = new CronSchedule(site);
       return (call) => {
-        assertScheduled(schedule);
-        const tick = schedule.fired(call) ?? schedule.near(call);
-        // The other instances stand by for as long as the run takes, in case it crashes.
-        const settings = { ...call.settings, wait: call.options.wait ?? Infinity };
-        return runOnce(
-          call,
-          tickKey(schedule.nameOf(call), tick),
+        const {
+          runtime,
           settings,
-          tick ? tickLife(tick) : 0,
+          options: { keep },
+          decorated,
+        } = call;
+        const key = call.keys() as string;
+        return runOnce(call, (body) =>
+          runtime.once.run(key, body, settings, keep, decorated.wrapped),
         );
       };
     },
   });
-}
-
-function assertScheduled(schedule: CronSchedule): void {
-  if (schedule.options()) return;
-  throw new LockConfigError(
-    `@Once() without a key only works on a @Cron method. Give it a key and "keep", as in ${EXAMPLE}.`,
-  );
-}
-
-function runOnce(call: Call, key: string, settings: CallSettings, keep: number): Promise<unknown> {
-  let began = false;
-  const body = async (): Promise<unknown> => {
-    began = true;
-    const result = await call.invoke();
-    if (!isObservable(result)) return result;
-    // Its work has not started, so this must not count as a run.
-    throw new LockConfigError(
-      `${call.decorated.site.title}: a stream cannot be kept. Return lastValueFrom(stream) instead.`,
-    );
-  };
-  const outcome = call.runtime.once.run(key, body, settings, keep, call.decorated.wrapped);
-  if (!call.handlesBusy) return outcome;
-  return outcome.catch((error: unknown) => (began ? Promise.reject(error) : call.ifRefused(error)));
 }
