@@ -82,7 +82,7 @@ if (wrong) {
 async function release(): Promise<Build> {
   const { folder } = await buildRelease();
   process.once('exit', () => rmSync(folder, { recursive: true }));
-  return { name: 'release', folder, ordinaryOnly: true };
+  return { name: 'release', folder };
 }
 
 function builds(text: string, earlier: Build[] = []): Build[] {

@@ -33,8 +33,8 @@ export interface Workload extends Row {
   readonly batch?: boolean;
   /** Whether contenders that do not wait for their release take part. */
   readonly background?: boolean;
-  /** Calls ask for a result that is computed once: one that is there, or one that all miss. */
-  readonly once?: 'kept' | 'stampede';
+  /** Calls ask for a result that is computed once: one that is there, a new one, or one for all. */
+  readonly once?: 'kept' | 'first' | 'stampede';
   /** The only contenders that take part, where the others would add nothing but time. */
   readonly only?: readonly string[];
   /** Milliseconds that the body sleeps, between its read and its write. */
@@ -53,8 +53,8 @@ export interface Workload extends Row {
   readonly nested?: 'same-key' | 'other-key';
   /** Cuts each round into this many short ones, where the machine's moods outweigh the lock. */
   readonly slices?: number;
-  /** Another interface of this library. No peer has `events`. */
-  readonly via?: 'http' | 'acquire' | 'events';
+  /** Another interface of this library. Peers take part only in the first two. */
+  readonly via?: 'http' | 'acquire' | 'events' | 'reservation' | 'transaction';
 }
 
 /** A measurement of this library alone. It runs once, in a new process that has `gc()`. */
@@ -138,7 +138,8 @@ export interface Client {
 
 /** Whether a plain mutex on one key can run the workload. */
 export function isMutex({ keysPerCall, limit, nested, via, once }: Workload): boolean {
-  return !keysPerCall && !limit && nested !== 'same-key' && via !== 'events' && !once;
+  const anyInterface = !via || via === 'http' || via === 'acquire';
+  return !keysPerCall && !limit && nested !== 'same-key' && anyInterface && !once;
 }
 
 export function isContended({ keys }: Workload): boolean {

@@ -75,6 +75,18 @@ export const KEPT: Workload = {
   seconds: 1,
 };
 
+/** Every call brings a new key, as most webhooks do. */
+export const FIRST_RUNS: readonly Workload[] = [
+  { ...ONE_CALLER, name: 'first', title: 'First runs, one caller', once: 'first' },
+  {
+    ...FRESH_KEYS,
+    name: 'first-150',
+    title: 'First runs, 150 callers',
+    callers: 150,
+    once: 'first',
+  },
+];
+
 /** The same row, a millisecond further from the servers. */
 export function withLatency(row: Workload): Workload {
   return {
@@ -93,6 +105,14 @@ export function wide(row: Workload): Workload {
 
 function vary(base: Workload, name: string, title: string, change: Partial<Workload>): Workload {
   return wide({ ...base, name, title, ...change });
+}
+
+/** Fresh keys through another interface, with 10 callers and with ten times as many. */
+function atTwoSizes(via: NonNullable<Workload['via']>, title: string): Workload[] {
+  return [
+    vary(FRESH_KEYS, via, `${title}, 10 callers`, { via, callers: 10 }),
+    vary(FRESH_KEYS, `${via}-x10`, `${title}, 100 callers`, { via, callers: 100 }),
+  ];
 }
 
 export const MANY_KEYS: Workload = {
@@ -114,7 +134,9 @@ export const SLOW_BODY: Workload = {
 /** Other interfaces, features and shapes of load, for any store. */
 export const WIDE: readonly (Workload | Probe)[] = [
   ...HEADLINE.map(withLatency).map(wide),
-  vary(FRESH_KEYS, 'http', 'Over HTTP, 64 connections, fresh keys', { via: 'http', callers: 64 }),
+  ...atTwoSizes('http', 'A locked route over HTTP'),
+  ...atTwoSizes('reservation', 'Reserve, resume, run and release'),
+  ...atTwoSizes('transaction', 'A lock inside a transaction'),
   vary(FRESH_KEYS, 'acquire', 'acquire() and release(), 200 callers', { via: 'acquire' }),
   vary(HOT_KEY, 'shared', 'One key, 90% readers, 3 x 24 callers, 1 ms bodies', {
     readers: 0.9,
@@ -142,6 +164,6 @@ export const WIDE: readonly (Workload | Probe)[] = [
 
 /** `WIDE`, and the rows that are on the page only for Redis. */
 export const WIDE_ELSEWHERE: readonly (Workload | Probe)[] = [
-  ...[SLOW_BODY, MANY_KEYS, BACKGROUND, STAMPEDE, KEPT].map(wide),
+  ...[SLOW_BODY, MANY_KEYS, BACKGROUND, STAMPEDE, KEPT, ...FIRST_RUNS].map(wide),
   ...WIDE,
 ];

@@ -52,7 +52,7 @@ test('filters pick rows by name, and a mistyped name lists the choices', async (
   expect(() => select(suites, { row: ['hto'] })).toThrow(/no row "hto".*hot/);
 });
 
-test('another build runs beside each of our contenders, where it has the feature', async () => {
+test('another build runs beside each of our contenders', async () => {
   const folder = scratch();
   expect(() => parseBuild(folder)).toThrow(/NAME=FOLDER/);
   expect(() => parseBuild(`old=${folder}`)).toThrow(/no dist\/esm/);
@@ -60,12 +60,15 @@ test('another build runs beside each of our contenders, where it has the feature
   writeFileSync(join(folder, 'dist/esm/index.js'), '');
 
   const [redis] = select(await findSuites(), { suite: ['redis'], contender: ['@Locked', '@Once'] });
-  const old = { ...parseBuild(`old=${folder}`), ordinaryOnly: true };
+  const old = parseBuild(`old=${folder}`);
   const { contenders } = withBuilds(redis!, [old]);
   const field = [HOT_KEY, KEPT].map((row) =>
     contenders.filter((contender) => enters(contender, row)).map(({ name }) => name),
   );
-  expect(field).toEqual([['@Locked', '@Locked:old'], ['@Once']]);
+  expect(field).toEqual([
+    ['@Locked', '@Locked:old'],
+    ['@Once', '@Once:old'],
+  ]);
 });
 
 test('a row saved again replaces its figures on the page, and a wrong peer sets no ratio', () => {

@@ -24,7 +24,7 @@ export type Store = string | LockStore;
 export type ModuleOptions = DistributedLockOptions;
 
 @Injectable()
-class LockedService {
+export class LockedService {
   @Locked('#<args.key>')
   async run(key: string, body: Body): Promise<void> {
     await body();

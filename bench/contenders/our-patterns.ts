@@ -1,10 +1,11 @@
 // Apart from `our-clients.ts`, which a build that lacks these features has to load.
+import { AsyncLocalStorage } from 'node:async_hooks';
 import { Injectable } from '@nestjs/common';
-import { Locked, LockedBatch, Once } from 'nestjs-distributed-lock';
+import { Locked, LockedBatch, Once, type OpenTransaction } from 'nestjs-distributed-lock';
 import { sum } from 'simple-statistics';
 import { addTo } from '../harness/counters.js';
 import type { Body, Client, Data, Result, Workload } from '../suite.js';
-import { openApp, type Store } from './our-clients.js';
+import { LockedService, openApp, type Store } from './our-clients.js';
 
 export async function batched(store: Store, { hold }: Workload, data: Data): Promise<Client> {
   @Injectable()
@@ -44,4 +45,36 @@ export async function runningOnce(store: Store): Promise<Client> {
   const { app } = await openApp({ store }, [Cache]);
   const cache = app.get(Cache);
   return { once: (key, body) => cache.get(key, body), close: () => app.close() };
+}
+
+/** The whole life of a reservation, as two requests would lead it. */
+export async function reserving(store: Store): Promise<Client> {
+  const { app, locks } = await openApp({ store });
+  return {
+    async lock(key, body) {
+      const { id } = await locks.reserve(key, { for: '15m' });
+      const reservation = (await locks.resume(id))!;
+      await reservation.run(async () => {
+        await body();
+        await reservation.release();
+      });
+    },
+    close: () => app.close(),
+  };
+}
+
+/** The transactions do nothing, so that the row shows what it costs to follow them. */
+export async function inTransactions(store: Store): Promise<Client> {
+  const open = new AsyncLocalStorage<OpenTransaction>();
+  const { app } = await openApp({ store, transactions: () => open.getStore() }, [LockedService]);
+  const service = app.get(LockedService);
+  return {
+    lock(key, body) {
+      const ended: Promise<void> = Promise.resolve().then(() =>
+        open.run({ ended }, () => service.run(key, body)),
+      );
+      return ended;
+    },
+    close: () => app.close(),
+  };
 }

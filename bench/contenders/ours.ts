@@ -36,13 +36,23 @@ export function ours(storeOf: StoreOf = async (url) => url): Library[] {
       async (store) => (await patterns()).runningOnce(store),
     ),
     through(
+      'reserve',
+      (row) => row.via === 'reservation',
+      async (store) => (await patterns()).reserving(store),
+    ),
+    through(
+      '@Locked+transaction',
+      (row) => row.via === 'transaction',
+      async (store) => (await patterns()).inTransactions(store),
+    ),
+    through(
       '@Locked',
-      (row) => !row.once && !row.limit && !row.readers && (row.via ?? 'http') === 'http',
+      (row) => !row.once && !row.limit && !row.readers && !needsService(row),
       async (store, row) => (await clients()).decorated(store, row),
     ),
     through(
       'withLock',
-      (row) => !row.once && row.via !== 'http' && row.wide,
+      (row) => !row.once && row.wide && (!row.via || needsService(row)),
       async (store, row) => (await clients()).injected(store, row),
     ),
     through(
@@ -51,4 +61,8 @@ export function ours(storeOf: StoreOf = async (url) => url): Library[] {
       async (store, row) => (await clients()).injected(store, row, true),
     ),
   ];
+}
+
+function needsService({ via }: Workload): boolean {
+  return via === 'acquire' || via === 'events';
 }

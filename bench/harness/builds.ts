@@ -1,14 +1,12 @@
 import { existsSync, realpathSync } from 'node:fs';
 import { join } from 'node:path';
-import { type Contender, isOrdinary, type Library } from '../suite.js';
+import type { Contender, Library } from '../suite.js';
 import type { Selection } from './run-suite.js';
 
 /** Another version of this library: a folder with its `package.json` and `dist/esm`. */
 export interface Build {
   readonly name: string;
   readonly folder: string;
-  /** Leaves it out of the rows whose features it does not have. */
-  readonly ordinaryOnly?: boolean;
 }
 
 /** Reads `NAME=FOLDER`. */
@@ -30,12 +28,11 @@ export function withBuilds(suite: Selection, builds: readonly Build[]): Selectio
   return { ...suite, contenders: suite.contenders.flatMap(withTwins) };
 }
 
-function twin(ours: Library, { name, folder, ordinaryOnly }: Build): Library {
+function twin(ours: Library, { name, folder }: Build): Library {
   return {
     ...ours,
     name: `${ours.name}:${name}`,
     role: 'build',
     build: folder,
-    runs: (row) => ours.runs!(row) && (!ordinaryOnly || isOrdinary(row)),
   };
 }

@@ -12,7 +12,7 @@ export async function generateLoad(
   job: Job,
 ): Promise<Sample> {
   if (workload.once === 'stampede') return stampede(client, workload, job);
-  const kept = workload.once ? await keepResults(client) : [];
+  const kept = workload.once === 'kept' ? await keepResults(client) : [];
   const start = performance.now();
   const load = new Load(client, counters, workload, job, kept);
   await (workload.arrivals ? load.onSchedule(workload.arrivals) : load.backToBack());
@@ -72,7 +72,8 @@ class Load {
   }
 
   private call(): Promise<unknown> {
-    if (this.workload.once) return this.callKept();
+    if (this.workload.once === 'kept') return this.callKept();
+    if (this.workload.once === 'first') return this.callFirst();
     return this.workload.keys === 'fresh' ? this.callFresh() : this.callContended();
   }
 
@@ -107,6 +108,12 @@ class Load {
   private async callKept(): Promise<void> {
     const key = this.keptKeys[this.keysUsed++ % this.keptKeys.length]!;
     const result = await this.client.once!(key, async () => ({ key: 'ran again', endedAt: 0 }));
+    if (result.key !== key) this.overlaps++;
+  }
+
+  private async callFirst(): Promise<void> {
+    const key = this.freshKey();
+    const result = await this.client.once!(key, async () => ({ key, endedAt: 0 }));
     if (result.key !== key) this.overlaps++;
   }
 

@@ -31,7 +31,7 @@ export function pageTables(results: readonly Saved[]): Record<string, string> {
     redis: comparison(redis('hot', 'hot-lone', 'slow', 'fresh', 'one', 'keys-100')),
     batches: comparison(redis('batch', 'batch-2ms', 'hot-row', 'batch-alone')),
     background: comparison(redis('background', 'background+1ms')),
-    once: comparison(redis('kept')),
+    once: comparison(redis('kept', 'first', 'first-150')),
     stampede: lastAnswers(redis('stampede').flat()),
     'sql-row': everyContender(pick(['postgres', 'mariadb'], ['hot-row']).map(([newest]) => newest)),
     stores: comparison(pick(others, ['hot', 'fresh', 'one']), true),

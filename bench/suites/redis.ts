@@ -64,6 +64,7 @@ export default {
     rows.withLatency(rows.BACKGROUND),
     rows.STAMPEDE,
     rows.KEPT,
+    ...rows.FIRST_RUNS,
     ...rows.WIDE,
   ],
 } satisfies Suite;
