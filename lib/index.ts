@@ -53,6 +53,7 @@ export {
   Once,
   type OnceDecoratorOptions,
 } from './nest/decorators/once.decorator.js';
+export type { CronNameOptions } from './nest/decorators/cron-method.js';
 export type { OnceOptions } from './patterns/once/once.js';
 export type { Reservation } from './patterns/reservations/reservation.js';
 export type { ReserveOptions } from './patterns/reservations/reservations.js';

@@ -16,6 +16,7 @@ import {
 } from '@nestjs/core';
 import { LockConfigError } from '../base/errors.js';
 import { addApplication, ApplicationLocks, removeApplication } from './applications.js';
+import { CronScheduler } from './decorators/cron-scheduler.js';
 import { LockRuntime } from './lock-runtime.js';
 import { LockService } from './lock.service.js';
 import {
@@ -62,12 +63,15 @@ const { ConfigurableModuleClass } = new ConfigurableModuleBuilder<DistributedLoc
   .build();
 
 /** Provides `LockService`, and makes the decorators work. Import it once; it is global. */
-@Module({ imports: [DiscoveryModule] })
+@Module({ imports: [DiscoveryModule], providers: [CronScheduler] })
 export class DistributedLockModule
   extends ConfigurableModuleClass
   implements OnModuleInit, BeforeApplicationShutdown, OnApplicationShutdown
 {
-  constructor(@Optional() @Inject(LockRuntime) private readonly runtime: LockRuntime) {
+  constructor(
+    @Optional() @Inject(LockRuntime) private readonly runtime: LockRuntime,
+    @Inject(CronScheduler) private readonly scheduler: CronScheduler,
+  ) {
     super();
     if (runtime) return;
     throw new LockConfigError(
@@ -96,6 +100,7 @@ export class DistributedLockModule
   async onModuleInit(): Promise<void> {
     try {
       checkDecorators(this.runtime);
+      this.scheduler.findJobs(this.runtime);
     } catch (error) {
       await this.onApplicationShutdown();
       throw error;
