@@ -90,8 +90,8 @@ export class Outbox {
   private takeSenders(count: number): Sender[] {
     const { urgent, ordinary } = this;
     if (urgent.length === 0) return ordinary.splice(0, count);
-    if (urgent.length < count) urgent.push(...ordinary.splice(0, count - urgent.length));
-    return urgent.splice(0, count);
+    const first = urgent.splice(0, count);
+    return first.concat(ordinary.splice(0, count - first.length));
   }
 
   private readonly flush = (): void => {
