@@ -31,3 +31,10 @@ export const systemClock: Clock = {
   // Jest fakes it on the `process` that it gives a test, however imported. This is Node's own.
   nextTick: runInThisContext('process.nextTick') as Clock['nextTick'],
 };
+
+const hrtime = runInThisContext('process.hrtime.bigint') as () => bigint;
+
+/** Milliseconds on the monotonic clock, from a start that all threads and processes share. */
+export function machineTime(): number {
+  return Number(hrtime()) / 1e6;
+}

@@ -11,6 +11,8 @@ export interface Lender {
   /** Reports a loss to its grants if its time is up. */
   verify(time: number): void;
   takeBack(grant: Grant, inBackground: boolean): Release;
+  /** For a lease: during a stall, this grant is no reason to renew it past `time`. */
+  keepUntil?(grant: Grant, time: number): void;
 }
 
 /** The lock that a grant is part of. */
@@ -36,6 +38,12 @@ export class Grant {
   released = false;
   /** Whether its lender has it back, which waits for the borrowers. */
   returned = false;
+  /** Its place among the `HeldTickets`, or 0. */
+  place = 0;
+  /** When its holder's `maxHold` ends. */
+  private holdEnds: number | undefined;
+  /** The grants that borrow from it, however deep, and whose `maxHold` ends before its own. */
+  private stricter: Set<Grant> | undefined;
 
   constructor(
     readonly key: string,
@@ -57,6 +65,15 @@ export class Grant {
     return this.loss ?? this.parent?.loss;
   }
 
+  /** No timer fires in a stall, so the lease has to know beforehand when `maxHold` ends. */
+  limitHold(ends: number): void {
+    const { root } = this;
+    if (ends >= (root.holdEnds ?? Infinity)) return;
+    this.holdEnds = ends;
+    if (root !== this) (root.stricter ??= new Set()).add(this);
+    root.passOnLimit();
+  }
+
   lose(reason: LossReason): void {
     this.loss ??= reason;
     this.borrowers?.lose(reason);
@@ -72,7 +89,22 @@ export class Grant {
   giveBack(inBackground = false): Release {
     if (this.returned) return undefined;
     this.returned = true;
+    if (this.holdEnds !== undefined && this.root.stricter?.delete(this)) this.root.passOnLimit();
     return this.lender.takeBack(this, inBackground);
+  }
+
+  /** The grant that came from the lease. */
+  private get root(): Grant {
+    let root = this.parent;
+    while (root?.parent) root = root.parent;
+    return root ?? this;
+  }
+
+  /** A nested call that overstays ends the outer lock too. */
+  private passOnLimit(): void {
+    let ends = this.holdEnds ?? Infinity;
+    for (const { holdEnds } of this.stricter ?? []) ends = Math.min(ends, holdEnds!);
+    this.lender.keepUntil?.(this, ends);
   }
 }
 

@@ -1,6 +1,8 @@
 import { Chain } from '../../base/chain.js';
 import type { LockStoreError, LossReason } from '../../base/errors.js';
 import { backoff } from '../../base/time.js';
+import type { HeldTicket } from '../stall/held-tickets.js';
+import type { Renewal } from '../stall/messages.js';
 import type { Ticket, TicketRequest, TicketStatus } from '../store/contract.js';
 import { ticketId } from '../store/ticket-id.js';
 import { CALLERS_PER_TICKET } from '../store/token.js';
@@ -23,6 +25,8 @@ export interface LeaseOwner {
   readonly outboxes: Outboxes;
   /** Whether none of its callers will wait. */
   readonly asksOnce: boolean;
+  /** The id of the reservation's ticket that the lease stands for, if it has none of its own. */
+  readonly reservation?: string;
   leaseChanged(lease: Lease): void;
   /** One of the lease's grants has come back. */
   released(lease: Lease, inBackground: boolean): Release;
@@ -34,7 +38,7 @@ export interface LeaseOwner {
  * This process's knowledge of one ticket: whether it is granted, and until when that is certain.
  * Once it is, callers pass it on among themselves for a **turn** of a few milliseconds.
  */
-export class Lease implements Ticket, Sender, Lender {
+export class Lease implements Ticket, HeldTicket, Sender, Lender {
   previous: Lease | undefined;
   next: Lease | undefined;
   /** The list that its owner keeps it in. */
@@ -54,10 +58,11 @@ export class Lease implements Ticket, Sender, Lender {
   turnEnds: number | undefined;
   /** Whether it leaves with the next batch, unless a caller takes it first. */
   retiring = false;
+  readonly serial: number;
+  token = 0;
+  storedAs = '';
 
-  private readonly serial: number;
   private readonly createdAt: number;
-  private token = 0;
   private served = 0;
   private renewAt = Infinity;
   /** When the store may let it expire. */
@@ -97,6 +102,10 @@ export class Lease implements Ticket, Sender, Lender {
     return this.grants.size > 0;
   }
 
+  get reserved(): boolean {
+    return this.owner.reservation !== undefined;
+  }
+
   /** Whether it is granted, and no holder stands in the way of another. */
   get hasRoom(): boolean {
     return this.state === 'granted' && (this.limit === Infinity || !this.held);
@@ -127,11 +136,17 @@ export class Lease implements Ticket, Sender, Lender {
     const caller = this.limit === Infinity ? 0 : this.served++;
     const grant = new Grant(this.key, this.limit, this, this.token, caller);
     this.grants.push(grant);
+    grant.place = this.owner.store.stalls?.hold(this) ?? 0;
     this.retiring = false;
     return grant;
   }
 
+  keepUntil({ place }: Grant, time: number): void {
+    if (place) this.owner.store.stalls!.tickets.setUntil(place, time);
+  }
+
   takeBack(grant: Grant, inBackground: boolean): Release {
+    this.stopKeeping(grant);
     this.grants.remove(grant);
     this.lastGrant = grant;
     if (this.state === 'lost' && !this.held) this.drop();
@@ -151,6 +166,7 @@ export class Lease implements Ticket, Sender, Lender {
   }
 
   verify(time = this.owner.store.clock.now()): void {
+    if (time >= this.validUntil) this.owner.store.stalls?.catchUp();
     const loss = time >= this.validUntil ? 'expired' : this.owner.verify?.();
     if (loss) this.lose(loss);
   }
@@ -170,6 +186,12 @@ export class Lease implements Ticket, Sender, Lender {
     else this.learn(status);
   }
 
+  renewedInStall(status: TicketStatus, { sentAt, answeredAt, ttl }: Renewal): void {
+    if (this.state !== 'granted' || answeredAt >= this.validUntil) return;
+    if (status.state === 'granted' && status.token === this.token) this.extend(sentAt, ttl);
+    else this.learn(status);
+  }
+
   lose(reason: LossReason): void {
     if (!this.live) return;
     // The ticket stays until its holders let go or its lease ends, so that they wind down alone.
@@ -177,7 +199,10 @@ export class Lease implements Ticket, Sender, Lender {
     else this.drop();
     // All of them first, as one holder's listener may look at another's lock.
     const grants = this.grants.toArray();
-    for (const grant of grants) grant.loss ??= reason;
+    for (const grant of grants) {
+      grant.loss ??= reason;
+      this.stopKeeping(grant);
+    }
     for (const grant of grants) grant.lose(reason);
     this.owner.leaseChanged(this);
   }
@@ -214,7 +239,8 @@ export class Lease implements Ticket, Sender, Lender {
     this.mustAsk = false;
     this.sent = this.state === 'leaving' ? 'remove' : this.state === 'new' ? 'queue' : 'renew';
     const ifFree = this.sent === 'queue' && this.queueings++ === 0 && this.owner.asksOnce;
-    return new Request(this.sent, this, ifFree, this.state === 'waiting');
+    const token = this.state === 'granted' ? this.token : undefined;
+    return new Request(this.sent, this, ifFree, this.state === 'waiting', token);
   }
 
   answered(status: TicketStatus, sentAt: number, time: number): void {
@@ -263,9 +289,7 @@ export class Lease implements Ticket, Sender, Lender {
     // To a holder, "waiting" is either older than its grant or bad news. Neither extends it.
     const queued = status.state === 'waiting' || status.state === 'paused';
     if (status.state === 'granted' || (this.pending && queued)) {
-      // The store starts the lease no earlier than the request left, so count from there.
-      this.validUntil = sentAt + ttl * TRUSTED;
-      this.endsAt = sentAt + ttl;
+      this.extend(sentAt, ttl);
       this.renewAt = sentAt + nextQuestion(status, ttl);
       renewer.wakeBy(this.renewAt);
     }
@@ -274,13 +298,30 @@ export class Lease implements Ticket, Sender, Lender {
     this.earlyNotice = undefined;
   }
 
+  /** The store starts the lease no earlier than the request left, so count from there. */
+  private extend(sentAt: number, ttl: number): void {
+    // An answer that waited out a stall is older than the renewals that were made meanwhile.
+    if (this.state === 'granted' && sentAt + ttl < this.endsAt) return;
+    this.validUntil = sentAt + ttl * TRUSTED;
+    this.endsAt = sentAt + ttl;
+  }
+
+  private stopKeeping(grant: Grant): void {
+    if (grant.place) this.owner.store.stalls!.tickets.remove(grant.place);
+    grant.place = 0;
+  }
+
   private learn(status: TicketStatus): void {
     if (status.state === 'gone' || status.state === 'revoked') return this.lose(status.state);
     if (status.state === 'granted' && this.state === 'granted') {
       if (status.token !== this.token) this.lose('gone');
     } else if (this.pending) {
-      if (status.state === 'granted') this.token = status.token;
-      else this.contended = true;
+      if (status.state === 'granted') {
+        this.token = status.token;
+        this.storedAs = this.owner.reservation ?? status.storedAs ?? '';
+      } else {
+        this.contended = true;
+      }
       this.state =
         status.state === 'granted' ? 'granted' : status.state === 'busy' ? 'declined' : 'waiting';
       this.owner.leaseChanged(this);
@@ -305,6 +346,7 @@ class Request implements TicketRequest {
     readonly ticket: Ticket,
     readonly ifFree: boolean,
     readonly waiting: boolean,
+    readonly token: number | undefined,
   ) {}
 }
 

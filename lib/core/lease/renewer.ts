@@ -1,6 +1,7 @@
 import { ChurnMap } from '../../base/churn-map.js';
 import type { Clock, Timer } from '../../base/clock.js';
 import type { LossReason } from '../../base/errors.js';
+import type { Renewal } from '../stall/messages.js';
 import type { TicketStatus } from '../store/contract.js';
 import { serialOf } from '../store/ticket-id.js';
 
@@ -21,6 +22,8 @@ export interface Renewable {
   poll(): void;
   /** Takes the store's word on it that came unasked. */
   notify(status: TicketStatus): void;
+  /** Takes the store's answer to a renewal that was made for it during a stall. */
+  renewedInStall(status: TicketStatus, renewal: Renewal): void;
   lose(reason: LossReason): void;
   drop(): void;
   /** Renews it or ends it, if that is due. Returns when to look at it again. */
@@ -48,8 +51,12 @@ export class Renewer {
     this.leases.delete(serial);
   }
 
+  get(serial: number): Renewable | undefined {
+    return this.leases.get(serial);
+  }
+
   find(ticketId: string): Renewable | undefined {
-    const lease = this.leases.get(serialOf(ticketId));
+    const lease = this.get(serialOf(ticketId));
     return lease?.id === ticketId ? lease : undefined;
   }
 

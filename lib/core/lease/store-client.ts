@@ -3,6 +3,9 @@ import { LockConfigError, LockStoreError, toStoreError } from '../../base/errors
 import { promised } from '../../base/promised.js';
 import { within } from '../../base/time.js';
 import type { Environment } from '../environment.js';
+import type { Renewal, StallThread } from '../stall/messages.js';
+import { type GuardedStore, StallGuard } from '../stall/stall-guard.js';
+import { systemThread } from '../stall/thread.js';
 import type {
   LockStore,
   StoreConnection,
@@ -22,13 +25,20 @@ export interface Outboxes {
   readonly renewals: Outbox;
 }
 
+export interface ClientSettings extends Pick<StoreContext, 'namespace' | 'ttl' | 'owner'> {
+  readonly maxStall?: number;
+  readonly stallThread?: StallThread | undefined;
+}
+
 /** The core's side of a store connection: every request gets a deadline, and outages get reported. */
-export class StoreClient implements Channel {
+export class StoreClient implements Channel, GuardedStore {
   readonly clock: Clock;
   readonly owner: string;
   readonly timeout: number;
   readonly longestBackoff: number;
   readonly renewer: Renewer;
+  /** Absent if `maxStall` is 0. */
+  readonly stalls: StallGuard | undefined;
   batches = 0;
   private readonly partitions = new Map<number, Outboxes>();
   private pingFailure: LockStoreError | undefined;
@@ -41,33 +51,41 @@ export class StoreClient implements Channel {
     /** What errors call the store. */
     readonly name: string,
     readonly connection: StoreConnection,
-    private readonly context: StoreContext,
+    readonly context: StoreContext,
     private readonly environment: Environment,
+    { maxStall = 0, stallThread = systemThread }: ClientSettings,
   ) {
     this.clock = environment.clock;
     this.renewer = new Renewer(this.clock);
     this.owner = context.owner;
     this.timeout = context.timeout;
     this.longestBackoff = Math.min(500, context.ttl / 10);
+    if (maxStall > 0) this.stalls = new StallGuard(this, maxStall, environment, stallThread);
+    environment.explainExpiry = () => this.stalls?.explainExpiry();
   }
 
   /** Fails on bad configuration. An unreachable store is only reported, and tried again. */
   static async open(
     store: LockStore,
-    settings: Pick<StoreContext, 'namespace' | 'ttl' | 'owner'>,
+    settings: ClientSettings,
     environment: Environment,
   ): Promise<StoreClient> {
     let client: StoreClient | undefined;
+    const { namespace, ttl, owner } = settings;
     const context: StoreContext = {
-      ...settings,
+      namespace,
+      ttl,
+      owner,
       // Short enough to leave a holder a second try at renewing.
-      timeout: Math.round(Math.min(5000, Math.max(500, settings.ttl / 3))),
+      timeout: Math.round(Math.min(5000, Math.max(500, ttl / 3))),
       warn: (message) => environment.events.warn(message),
       notify: (ticketId, status) => client?.renewer.find(ticketId)?.notify(status),
       recheck: (ticketId) => client?.renewer.recheck(ticketId),
+      describeAgain: () => client?.stalls?.sendJob(),
+      catchUp: () => client?.stalls?.catchUp(),
     };
     const connection = await store.connect(context);
-    client = new StoreClient(store.constructor.name, connection, context, environment);
+    client = new StoreClient(store.constructor.name, connection, context, environment, settings);
     await client.start();
     return client;
   }
@@ -103,6 +121,10 @@ export class StoreClient implements Channel {
     void this.environment.inBackground(() =>
       promised(() => this.connection.send(requests)).then(check, fail),
     );
+  }
+
+  renewed(serial: number, status: TicketStatus, renewal: Renewal): void {
+    this.renewer.get(serial)?.renewedInStall(status, renewal);
   }
 
   /** Makes one request that is not about a lease. */
@@ -162,6 +184,7 @@ export class StoreClient implements Channel {
   async close(): Promise<void> {
     this.closed = true;
     this.renewer.stop();
+    this.stalls?.close();
     this.clock.clearTimeout(this.probe);
     for (const outbox of this.outboxes()) outbox.close();
     await this.connection.close();

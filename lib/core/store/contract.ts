@@ -1,5 +1,6 @@
 import type { Pause } from './pause.js';
 import type { RecordStore } from './records.js';
+import type { StallContext, StallSupport } from './stall.js';
 
 /**
  * A place to keep locks. A store holds one queue of leased tickets per key and applies the grant
@@ -15,7 +16,7 @@ export interface LockStore {
 }
 
 /** What the core gives a store. */
-export interface StoreContext {
+export interface StoreContext extends StallContext {
   /** Prefix of everything in the store: ASCII letters, digits and `:_-.`. */
   readonly namespace: string;
   /** How long a ticket lives after the store last queued or renewed it, in milliseconds. */
@@ -37,7 +38,7 @@ export interface StoreContext {
  * retries. It rejects with `LockConfigError` when retrying is of no use. A connection to a server
  * keeps the process alive until it is closed, through outages too.
  */
-export interface StoreConnection {
+export interface StoreConnection extends StallSupport {
   /** The real lease, where the server may grant another than was asked for. */
   readonly ttl?: number | undefined;
   /** The most requests in one `send`. Default 128. */
@@ -97,6 +98,8 @@ export interface TicketRequest {
   readonly ifFree?: boolean;
   /** With `renew`: its owner has not heard of a grant, so a pause may still hold one back. */
   readonly waiting?: boolean;
+  /** With `renew`: the token of a ticket that its owner has held without a break. */
+  readonly token?: number | undefined;
 }
 
 /** Turns granted tickets into reservations, which last for a set time without their owner. */
@@ -142,6 +145,8 @@ export type TicketStatus =
       readonly state: 'granted';
       /** An integer below 2^53, fixed for the ticket, above that of every earlier grant. */
       readonly token: number;
+      /** The ticket's id on the server, if the store has given it another. */
+      readonly storedAs?: string;
     }
   | {
       /** Behind other tickets. */

@@ -54,6 +54,14 @@ export class MemoryQueues {
     return true;
   }
 
+  /** Tickets are dropped only when their queue is loaded, so one that is here has kept its place. */
+  prolong(key: string, id: string, duration: number): number | undefined {
+    const ticket = this.queues.get(key)?.find((one) => one.id === id);
+    if (ticket?.state !== 'granted') return undefined;
+    ticket.expires = Math.max(ticket.expires, Math.ceil(this.time() + duration));
+    return ticket.token;
+  }
+
   revoke(key: string): number {
     return this.change(key, (queue) => queue.revoke());
   }
@@ -78,7 +86,12 @@ export class MemoryQueues {
     (this.lastToken = Math.max(this.lastToken + 1, Math.floor(this.time() * 1000)));
 
   private change<T>(key: string, edit: (queue: TicketQueue) => T): T {
-    const queue = new TicketQueue(this.queues.get(key) ?? [], this.time());
+    const stored = this.queues.get(key) ?? [];
+    const time = this.time();
+    if (stored.some(({ expires }) => expires <= time)) {
+      for (const owner of this.owners.values()) owner.catchUp?.();
+    }
+    const queue = new TicketQueue(stored, time);
     const result = edit(queue);
     if (queue.tickets.length > 0) this.queues.set(key, queue.tickets);
     else this.queues.delete(key);

@@ -33,6 +33,7 @@ export class MemoryStore implements LockStore {
         extend: async (ticket, duration) => queues.extend(ticket, duration),
         shorten: async (ticket, from, to) => queues.shorten(ticket, from, to),
       },
+      prolong: (key, ticketId, duration) => queues.prolong(key, ticketId, duration),
       revoke: async (key) => queues.revoke(key),
       inspect: async (key) => queues.read(key).tickets,
       async *list(prefix) {

@@ -9,11 +9,13 @@ import type {
   TicketRequest,
   TicketStatus,
 } from '../../core/store/contract.js';
+import type { StoreDescription } from '../../core/store/stall.js';
 import { ownerOf } from '../../core/store/ticket-id.js';
 import { Inspection } from './inspection.js';
 import type { Link } from './client/link.js';
 import type { ConnectionOptions } from './options.js';
 import { ZooKeeperRecords } from './records.js';
+import type { SessionsDescription } from './renewing-connection.js';
 import { Sweeper } from './sweeper.js';
 import { TicketNode } from './ticket-node.js';
 import { SessionTickets } from './session-tickets.js';
@@ -83,6 +85,14 @@ export class ZooKeeperConnection implements StoreConnection {
     );
     if (this.sessions.length > 1) this.closeEmptySessions();
     return statuses;
+  }
+
+  describe(): StoreDescription {
+    const { hosts, credentials, namespace } = this.options;
+    const sessions = this.sessions.flatMap(({ session }) => session.key ?? []);
+    const { chroot } = namespace.layout;
+    const settings: SessionsDescription = { hosts, credentials, chroot, sessions };
+    return { kind: 'zookeeper', settings };
   }
 
   revoke(key: string): Promise<number> {
@@ -178,10 +188,12 @@ export class ZooKeeperConnection implements StoreConnection {
   }
 
   private closeEmptySessions(): void {
+    const before = this.sessions.length;
     this.sessions = this.sessions.filter((candidate) => {
       if (candidate === this.main || candidate.nodes.size > 0) return true;
       void candidate.session.close();
       return false;
     });
+    if (this.sessions.length < before) this.context.describeAgain?.();
   }
 }

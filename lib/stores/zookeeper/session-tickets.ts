@@ -81,6 +81,7 @@ export class SessionTickets implements SessionObserver {
   }
 
   async connected(link: Link): Promise<void> {
+    this.context.describeAgain?.();
     await this.tokens.connected(link);
     this.waiters.connected(link);
     // If this fails, the next sweep does it.

@@ -36,8 +36,9 @@ const CLOSE_TIMEOUT = 500;
 export class Session {
   /** How long the session is sure to outlive a transaction on a link from `ready`. */
   lease: number | undefined;
+  /** Absent until the first link, and after the session has expired. */
+  key: SessionKey | undefined;
 
-  private key: SessionKey | undefined;
   private link: Link | undefined;
   private heartbeat: Heartbeat | undefined;
   /** The latest attempt to connect. It stays rejected during the pause before the next. */

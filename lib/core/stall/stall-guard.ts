@@ -1,0 +1,177 @@
+import type { Timer } from '../../base/clock.js';
+import { messageOf } from '../../base/text.js';
+import type { Environment } from '../environment.js';
+import type { StoreConnection, TicketStatus } from '../store/contract.js';
+import { ticketId } from '../store/ticket-id.js';
+import { type HeldTicket, HeldTickets } from './held-tickets.js';
+import type { Renewal, StallChannel, StallJob, StallThread } from './messages.js';
+import { BEAT, MISSED_BEATS } from './stall-renewer.js';
+
+/** What the guard needs from the client of its store. */
+export interface GuardedStore {
+  readonly name: string;
+  readonly ttl: number;
+  readonly connection: StoreConnection;
+  readonly context: StallJob['context'];
+  /** Hands a lease the store's answer to a renewal that was made for it. */
+  renewed(serial: number, status: TicketStatus, renewal: Renewal): void;
+}
+
+/**
+ * Keeps one locker's locks while its event loop is blocked. It shows the thread which tickets are
+ * held and that the loop still turns, and afterwards hands the leases what the store confirmed.
+ */
+export class StallGuard {
+  readonly tickets = new HeldTickets();
+  private channel: StallChannel | undefined;
+  /** The memory that the thread knows of. */
+  private shared = this.tickets.memory;
+  /** Why no thread renews for this locker, if none does. */
+  private unavailable: string | undefined;
+  /** The next beat. There is none while no lock is held. */
+  private timer: Timer | undefined;
+  private beatAt = 0;
+  private prolongedAt = -Infinity;
+  /** Since the last beat: whether anything was renewed, and why the latest try failed, if it did. */
+  private renewed = false;
+  private failure: string | undefined;
+  private lastStall: { readonly endedAt: number; readonly story: string } | undefined;
+
+  constructor(
+    private readonly store: GuardedStore,
+    private readonly maxStall: number,
+    private readonly environment: Environment,
+    private readonly thread: StallThread,
+  ) {}
+
+  /** Returns the ticket's place in `tickets`. */
+  hold(ticket: HeldTicket): number {
+    const place = this.tickets.add(ticket);
+    if (!this.timer) this.environment.inBackground(() => this.beat());
+    else if (this.shared !== this.tickets.memory) this.sendJob();
+    return place;
+  }
+
+  sendJob(): void {
+    const { store, tickets, maxStall } = this;
+    const { connection, ttl, name } = store;
+    this.shared = tickets.memory;
+    if (!this.timer || this.unavailable || connection.prolong) return;
+    try {
+      if (!connection.describe) throw new Error(`${name} is not a built-in store`);
+      const { namespace, timeout, owner } = store.context;
+      const context = { namespace, ttl: store.context.ttl, timeout, owner };
+      this.channel ??= this.thread((reason) => this.threadDied(reason));
+      this.channel.send({
+        store: connection.describe(),
+        context,
+        ttl,
+        maxStall,
+        tickets: this.shared,
+      });
+    } catch (error) {
+      this.unavailable = messageOf(error);
+      this.closeChannel();
+      this.environment.events.warn(
+        `Locks will be lost if the event loop is blocked for most of a "ttl", as no thread can renew them: ${this.unavailable}. Set "maxStall: 0" to accept that.`,
+      );
+    }
+  }
+
+  /** Brings the leases up to date. It has to come before any of them is taken for expired. */
+  catchUp(): void {
+    if (this.store.connection.prolong) return this.prolongAll();
+    const others: Parameters<GuardedStore['renewed']>[] = [];
+    for (let report; (report = this.channel?.receive());) {
+      this.failure = 'failure' in report ? report.failure : undefined;
+      if ('failure' in report) continue;
+      this.renewed = true;
+      for (const [serial, status] of report.statuses) {
+        if (status.state === 'granted') this.store.renewed(serial, status, report);
+        else others.push([serial, status, report]);
+      }
+    }
+    // Losses come last, as one holder's listener may look at another's lock.
+    for (const answer of others) this.store.renewed(...answer);
+  }
+
+  /** For the error of a lock that has just expired: the stall that may be to blame. */
+  explainExpiry(): string | undefined {
+    const time = this.environment.clock.now();
+    if (this.isStalled(time)) return this.storyOfStall(time);
+    const { lastStall } = this;
+    return lastStall && time - lastStall.endedAt < this.store.ttl ? lastStall.story : undefined;
+  }
+
+  close(): void {
+    this.environment.clock.clearTimeout(this.timer);
+    this.timer = undefined;
+    this.closeChannel();
+  }
+
+  private beat(): void {
+    const { clock } = this.environment;
+    this.beatAt = clock.now();
+    this.tickets.beat();
+    this.timer = clock.setTimeout(this.nextBeat, Math.ceil(this.store.ttl * BEAT)).unref();
+    this.sendJob();
+  }
+
+  private readonly nextBeat = (): void => {
+    const { clock, events } = this.environment;
+    this.catchUp();
+    const time = clock.now();
+    if (this.isStalled(time)) {
+      this.lastStall = { endedAt: time, story: this.storyOfStall(time) };
+      if (this.renewed || this.failure) events.warn(this.lastStall.story);
+    }
+    this.renewed = false;
+    this.failure = undefined;
+    if (this.timer && this.tickets.count > 0) this.beat();
+    else this.timer = undefined;
+  };
+
+  private isStalled(time: number): boolean {
+    return this.timer !== undefined && time - this.beatAt >= this.store.ttl * BEAT * MISSED_BEATS;
+  }
+
+  private storyOfStall(time: number): string {
+    const length = time - this.beatAt;
+    const blocked = `blocked for ${(length / 1000).toFixed(1)} s`;
+    const obstacle = this.unavailable ?? this.failure;
+    if (obstacle)
+      return `The event loop was ${blocked}, and no thread could renew its locks: ${obstacle}.`;
+    if (!this.renewed) return `The process was frozen or ${blocked}.`;
+    const limit = length > this.maxStall ? `only for "maxStall"` : 'meanwhile';
+    return `The event loop was ${blocked}. Its locks were renewed ${limit}.`;
+  }
+
+  /** A store in this process stood still too, so the renewals can be made up for afterwards. */
+  private prolongAll(): void {
+    const { store, beatAt } = this;
+    const { ttl, connection, context } = store;
+    const time = this.environment.clock.now();
+    if (!this.isStalled(time) || time - this.prolongedAt < ttl * BEAT) return;
+    this.prolongedAt = time;
+    for (const { serial, storedAs, key, until } of this.tickets.read()) {
+      const sentAt = Math.min(time, until, beatAt + this.maxStall);
+      const id = storedAs || ticketId(context.owner, serial);
+      const token = connection.prolong!(key, id, sentAt + ttl - time);
+      if (token === undefined) continue;
+      this.renewed = true;
+      store.renewed(serial, { state: 'granted', token }, { sentAt, answeredAt: beatAt, ttl });
+    }
+  }
+
+  /** The next beat asks for another. */
+  private threadDied(reason: string): void {
+    this.catchUp();
+    this.closeChannel();
+    this.environment.events.warn(`The thread that renews locks during a stall has died: ${reason}`);
+  }
+
+  private closeChannel(): void {
+    this.channel?.close();
+    this.channel = undefined;
+  }
+}
