@@ -1,0 +1,54 @@
+import type { Scheduler } from '../acquire/scheduler.js';
+import type { StoreClient } from '../lease/store-client.js';
+import { Rounds } from './rounds.js';
+
+const KEYS_PER_ROUND = 64;
+const MOST_REFUSED = 4096;
+
+/** Twice a `ttl`, has the keys checked that other processes have kept from this one's callers. */
+export class BlockedKeys {
+  /** It may fail, as a key that stays blocked comes up again. */
+  check: ((key: string) => Promise<void>) | undefined;
+  private readonly rounds: Rounds;
+  private readonly refusedKeys = new Set<string>();
+  private offset = 0;
+
+  constructor(
+    private readonly scheduler: Scheduler,
+    store: StoreClient,
+  ) {
+    this.rounds = new Rounds(scheduler.environment, store.ttl / 2, () =>
+      Promise.resolve(this.run()),
+    );
+  }
+
+  refused(key: string): void {
+    if (this.refusedKeys.size < MOST_REFUSED) this.refusedKeys.add(key);
+    this.rounds.wake();
+  }
+
+  wake(): void {
+    if (this.scheduler.calls.size > 0) this.rounds.wake();
+  }
+
+  close(): Promise<void> {
+    return this.rounds.stop();
+  }
+
+  private run(): boolean {
+    const { calls, queues } = this.scheduler;
+    const waitedFor = calls
+      .toArray()
+      .flatMap((call) => (call.swept ? call.queues().map(({ key }) => key) : []));
+    const keys = [...new Set([...this.refusedKeys, ...waitedFor])].filter(
+      (key) => !queues.get(key)?.heldLeases().length,
+    );
+    this.refusedKeys.clear();
+    // When there are too many for one round, each gets its chance in a later one.
+    this.offset = this.offset + KEYS_PER_ROUND < keys.length ? this.offset + KEYS_PER_ROUND : 0;
+    for (const key of keys.slice(this.offset, this.offset + KEYS_PER_ROUND)) {
+      this.check?.(key).catch(() => {});
+    }
+    return calls.size > 0;
+  }
+}
