@@ -45,7 +45,11 @@ export class Records {
   }
 
   read(name: string): Promise<StoredRecord | undefined> {
-    const stored = storedName(name);
+    return this.readStored(storedName(name));
+  }
+
+  /** For a record of which only the `storedName` is known. */
+  readStored(stored: string): Promise<StoredRecord | undefined> {
     return this.batchersFor(stored).reads.ask(stored);
   }
 
@@ -91,6 +95,6 @@ export class Records {
   }
 }
 
-function storedName(name: string): string {
+export function storedName(name: string): string {
   return hash('sha256', name, 'base64url');
 }
