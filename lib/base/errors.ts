@@ -19,9 +19,11 @@ export class LockLostError extends LockError {
     readonly reason: LossReason,
     /** What the body returned, when this error rejects a call. */
     readonly result?: unknown,
+    /** More about the cause, such as a blocked event loop. The message ends with it. */
+    readonly detail?: string,
   ) {
     super(
-      `The lock ${quote(key)} was lost: ${LOSSES[reason]}.`,
+      `The lock ${quote(key)} was lost: ${LOSSES[reason]}.${detail ? ` ${detail}` : ''}`,
       reason === 'ended' ? ENDED : INTERRUPTED,
     );
   }
