@@ -4,6 +4,7 @@ export {
   LockDeadlockError,
   LockKeyError,
   LockLostError,
+  LockMismatchError,
   LockStoreError,
   type LossReason,
 } from './base/errors.js';

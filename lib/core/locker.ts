@@ -94,6 +94,11 @@ export class Locker {
     return this.client.ttl;
   }
 
+  /** Whether shutdown is over, after which every request fails. */
+  get closed(): boolean {
+    return this.client.closed;
+  }
+
   get keepsRecords(): boolean {
     return this.recordClient !== undefined;
   }
@@ -162,6 +167,11 @@ export class Locker {
   /** Keeps a lock that was taken in a transaction past the end of that, until `work` has settled. */
   keepUntil(lock: Lock, work: Promise<unknown>): void {
     lock.keeper?.keepUntil(work);
+  }
+
+  /** Writes to the application's log. */
+  warn(message: string): void {
+    this.environment.events.warn(message);
   }
 
   /** The store's records. If it has none, the error says that `feature` needs them. */
@@ -260,7 +270,9 @@ export class Locker {
   }
 
   private async shutDown(): Promise<void> {
+    const deadline = this.clock.now() + this.shutdownTimeout;
     await this.scheduler.close(this.shutdownTimeout);
+    await this.recordClient?.drain(deadline);
     await Promise.all([this.client.removals(), this.diagnosis.close()]);
     await this.client.close();
   }

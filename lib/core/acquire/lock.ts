@@ -61,6 +61,8 @@ export class Lock implements LockHandle, Hold, Holder {
   #ended = false;
   /** Whether it has let go. Nested calls may still keep its keys. */
   #released = false;
+  #keepsKeys = false;
+  #watched = false;
 
   /** `grants` are in the order of `keys`. */
   constructor(
@@ -125,7 +127,13 @@ export class Lock implements LockHandle, Hold, Holder {
   get held(): boolean {
     if (this.#released) return false;
     this.verify();
+    if (this.#loss) this.#markWatched();
     return !this.#loss;
+  }
+
+  /** Whether a body may know of a loss: it has taken the signal, or has seen `held` turn false. */
+  get watched(): boolean {
+    return this.#watched || this.#lenders.some((lender) => lender.watched);
   }
 
   get signal(): AbortSignal {
@@ -134,6 +142,7 @@ export class Lock implements LockHandle, Hold, Holder {
       return lender.signal;
     }
     this.verify();
+    this.#markWatched();
     // Made on demand: most callers never look, and a signal costs more than the rest of a lock.
     this.#controller ??= new AbortController();
     if (this.#loss) this.#controller.abort(this.#loss);
@@ -164,7 +173,12 @@ export class Lock implements LockHandle, Hold, Holder {
   }
 
   async release(): Promise<void> {
-    await this.end();
+    if (!this.#keepsKeys) await this.end();
+  }
+
+  /** From now on only `end` frees the keys: `release` does nothing, and `maxHold` only loses it. */
+  keepKeysUntilEnd(): void {
+    this.#keepsKeys = true;
   }
 
   [Symbol.asyncDispose](): Promise<void> {
@@ -245,7 +259,17 @@ export class Lock implements LockHandle, Hold, Holder {
       const lender = grant.returned ? undefined : Lock.holding(grant.parent);
       if (lender) lender.#overstay();
     }
-    for (const grant of this.#grants) void grant.giveBack();
+    if (!this.#keepsKeys) for (const grant of this.#grants) void grant.giveBack();
+  }
+
+  get #lenders(): Lock[] {
+    return this.#grants.flatMap(({ parent }) => Lock.holding(parent) ?? []);
+  }
+
+  #markWatched(): void {
+    if (this.#watched) return;
+    this.#watched = true;
+    for (const lender of this.#lenders) lender.#markWatched();
   }
 
   #describe(): LockCallEvent & { holdTime: number } {
