@@ -7,6 +7,7 @@ import type {
   TicketRequest,
   TicketStatus,
 } from '../../core/store/contract.js';
+import type { StoreDescription } from '../../core/store/stall.js';
 import { nameOf } from './connection/address.js';
 import { configFault } from './connection/faults.js';
 import type { ServerPool } from './connection/server-pool.js';
@@ -28,6 +29,7 @@ import {
 } from './lua/wire.js';
 import { RedisRecords } from './records.js';
 import { RedisReservations } from './reservations.js';
+import { portableSettings } from './settings.js';
 import { Heartbeat } from './shards/heartbeat.js';
 import type { Shard } from './shards/shard.js';
 import { Shards } from './shards/shards.js';
@@ -69,6 +71,10 @@ export class RedisConnection implements StoreConnection {
   get serverId(): string | undefined {
     const { server } = this.shards.all[0]!;
     return server && (server.id || nameOf(server.link.address));
+  }
+
+  describe(): StoreDescription {
+    return { kind: 'redis', settings: portableSettings(this.pool.settings) };
   }
 
   partitionOf(key: string): number {
@@ -126,8 +132,9 @@ export class RedisConnection implements StoreConnection {
     this.heartbeat.stop();
     // Its own departure must not prompt it to put its `ttl` back.
     this.subscriber.close();
+    // The connection that the thread renewed for still uses that `ttl`.
     const leaving = this.shards.all
-      .filter(({ server }) => server)
+      .filter(({ server }) => server && !this.pool.context.renewsOnly)
       .map((shard) => shard.run(LEAVE, [this.departures], false));
     await within(LONGEST_CLOSE, Promise.allSettled(leaving)).catch(() => {});
     this.pool.dialer.close();

@@ -69,6 +69,16 @@ export function settingsFromUrl(url: string, safety: RedisSafetyOptions = {}): R
   };
 }
 
+/** Settings that can be copied to another thread, unless they have a function that matters. */
+export type PortableSettings = Omit<RedisSettings, 'options'> & { readonly options: RedisOptions };
+
+export function portableSettings(settings: RedisSettings): PortableSettings {
+  // The store reconnects, and chooses among servers, by itself.
+  const unused = /Strategy$|^reconnectOnError$|^preferredSlaves$/;
+  const used = Object.entries(settings.options()).filter(([name]) => !unused.test(name));
+  return { ...settings, options: Object.fromEntries(used) };
+}
+
 type StartupNode = string | number | Partial<Address>;
 
 export function settingsFromClient(

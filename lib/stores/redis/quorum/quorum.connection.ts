@@ -9,6 +9,7 @@ import type {
   TicketRequest,
   TicketStatus,
 } from '../../../core/store/contract.js';
+import type { StoreDescription } from '../../../core/store/stall.js';
 import { configFault } from '../connection/faults.js';
 import { collectMajority } from '../failover/majority.js';
 import { type RedisConnection, RENEWALS } from '../redis.connection.js';
@@ -62,7 +63,9 @@ export class QuorumConnection implements StoreConnection {
       const candidate = candidates[index];
       if (!candidate) return { action, ticket };
       // Renewing by queueing puts the ticket back on a server that missed it.
-      return { action: action === 'remove' ? action : 'queue', ticket: candidate.ticket };
+      // The thread may not, as its request could overtake the owner's removal.
+      const queues = action !== 'remove' && !this.context.renewsOnly;
+      return { action: queues ? 'queue' : action, ticket: candidate.ticket };
     });
 
     const sentAt = now();
@@ -89,12 +92,17 @@ export class QuorumConnection implements StoreConnection {
       if (!won(index)) return this.withoutMajority(ticket.id, candidate, votes, index);
       if (candidate.token || winners[index]) {
         candidate.grantedUntil = Math.max(candidate.grantedUntil, sentAt + this.context.ttl);
-        return { state: 'granted', token: (candidate.token ??= token) };
+        const granted = { state: 'granted', token: (candidate.token ??= token) } as const;
+        return candidate.tries > 1 ? { ...granted, storedAs: candidate.ticket.id } : granted;
       }
       // It won only the second round, so its token may already have been passed.
       this.context.recheck(ticket.id);
       return { state: 'waiting' };
     });
+  }
+
+  describe(): StoreDescription {
+    return { kind: 'quorum', settings: this.members.map((member) => member.describe().settings) };
   }
 
   async revoke(key: string): Promise<number> {
@@ -154,12 +162,13 @@ export class QuorumConnection implements StoreConnection {
     await Promise.all(this.members.map((member) => member.close()));
   }
 
-  private candidateFor({ action, ticket }: TicketRequest): Candidate | undefined {
-    if (action === 'queue' && !this.candidates.has(ticket.id)) {
+  private candidateFor({ action, ticket, token }: TicketRequest): Candidate | undefined {
+    if ((action === 'queue' || this.context.renewsOnly) && !this.candidates.has(ticket.id)) {
       this.candidates.set(ticket.id, { ticket, tries: 1, grantedUntil: 0 });
     }
     const candidate = this.candidates.get(ticket.id);
-    if (candidate && now() >= candidate.grantedUntil) candidate.token = undefined;
+    // The core gives a token only for a ticket that it knows to be kept, as by the thread in a stall.
+    if (candidate && now() >= candidate.grantedUntil) candidate.token = token;
     return candidate;
   }
 
