@@ -24,7 +24,7 @@ export class LockError extends HttpException {
    */
   override getResponse(): string | object {
     const status = this.getStatus();
-    if (status === 500) void logger().then((log) => log.error(this.message, this.stack));
+    if (status === 500) logError(this);
     if (status === 400) void logger().then((log) => log.debug(this.message));
     return super.getResponse();
   }
@@ -32,6 +32,10 @@ export class LockError extends HttpException {
 
 /** The name under which the package logs. */
 export const LOG_CONTEXT = 'DistributedLock';
+
+export function logError({ message, stack }: Error): void {
+  void logger().then((log) => log.error(message, stack));
+}
 
 async function logger(): Promise<Logger> {
   return new (await import('@nestjs/common')).Logger(LOG_CONTEXT);

@@ -40,8 +40,10 @@ program
   .argument('<key>')
   .option('--json', 'print JSON')
   .action(async (key: string, { json }: OutputFlags) => {
-    const lock = await withLocker(program.opts(), (locker) => locker.inspect(key));
+    const lock = await withLocker(program.opts(), (locker) => new Once(locker).inspect(key));
     console.log(json ? toJson(lock) : (toTable([lock]) ?? notHeld(key)));
+    if (lock.resultKept && !json)
+      console.log('A result of "once" is kept for it, until it expires or you run "forget".');
   });
 
 program

@@ -1,6 +1,12 @@
 import { unwatch, watch } from '../base/abort.js';
 import type { Chain } from '../base/chain.js';
 import type { Clock, Timer } from '../base/clock.js';
+import { LockStoreError } from '../base/errors.js';
+
+const MAX_WAITING = 100_000;
+
+/** In all groups together. */
+let waiting = 0;
 
 /** A call that waits in this process while another call deals with the lock on its behalf. */
 export class Caller<Outcome, Detail> {
@@ -21,6 +27,10 @@ export class Caller<Outcome, Detail> {
     readonly deadline: number,
     private readonly signal: AbortSignal | undefined,
   ) {
+    if (waiting >= MAX_WAITING) {
+      throw new LockStoreError(`This process is at its limit of ${MAX_WAITING} waiting callers.`);
+    }
+    waiting++;
     group.callers.push(this);
     if (signal) watch(signal, this);
   }
@@ -43,7 +53,10 @@ export class Caller<Outcome, Detail> {
 
   /** From here on neither its signal nor its deadline counts. */
   leave(): this {
-    this.group.callers.remove(this);
+    const { callers } = this.group;
+    const before = callers.size;
+    callers.remove(this);
+    waiting -= before - callers.size;
     if (this.timer) this.group.clock.clearTimeout(this.timer);
     if (this.signal) unwatch(this.signal, this);
     return this;

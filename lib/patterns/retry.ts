@@ -29,8 +29,8 @@ export class Deadline {
   }
 
   /**
-   * Repeats a request that the store fails, until the deadline, an abort, or the end of `hold`.
-   * However late it is, the request gets as long as a lock does for its first answer.
+   * Repeats a request that the store fails, until the deadline, an abort, shutdown or the end of
+   * `hold`. However late it is, the request gets as long as a lock does for its first answer.
    */
   async retry<T>(request: () => Promise<T>, hold?: Pick<Hold, 'held'>): Promise<T> {
     const { clock, ttl } = this.locker;
@@ -39,10 +39,11 @@ export class Deadline {
     for (let failures = 1; ; failures++) {
       signal?.throwIfAborted();
       try {
-        return await unlessAborted(signal, this.inTime(request(), end));
+        return await this.tryOnce(request());
       } catch (error) {
         const left = end - clock.now();
-        if (!isOutage(error) || left <= 0 || hold?.held === false) throw error;
+        const isOver = left <= 0 || hold?.held === false || this.locker.closed;
+        if (isOver || !isOutage(error)) throw error;
         await sleep(
           clock,
           Math.min(left, backoff(failures, Math.min(500, ttl / 10), clock)),
@@ -52,13 +53,17 @@ export class Deadline {
     }
   }
 
+  /** Gives up on a request's answer at the deadline or on an abort. The request itself goes on. */
+  tryOnce<T>(answer: Promise<T>): Promise<T> {
+    return unlessAborted(this.patience.signal, this.inTime(answer));
+  }
+
   /** A call that asks once takes the answer whenever it comes. */
-  private inTime<T>(answer: Promise<T>, end: number): Promise<T> {
-    const { clock } = this.locker;
-    const left = end - clock.now();
+  private inTime<T>(answer: Promise<T>): Promise<T> {
+    const { left } = this;
     if (this.patience.wait === 0 || left >= LONGEST_REQUEST) return answer;
     const settled = Promise.allSettled([answer]);
-    return within(Math.max(Math.ceil(left), FIRST_ANSWER), settled, clock).then(
+    return within(Math.max(left, FIRST_ANSWER), settled, this.locker.clock).then(
       () => answer,
       (error: unknown) => Promise.reject(toStoreError(error)),
     );

@@ -1,4 +1,5 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
+import { expect } from 'vitest';
 import { parseOptions } from '../../lib/base/parse-options.js';
 import type { LockHandle } from '../../lib/core/acquire/lock.js';
 import type { OpenTransaction } from '../../lib/core/acquire/transaction-hook.js';
@@ -23,6 +24,15 @@ export class Link implements LockStore {
   connection!: StoreConnection;
 
   constructor(private readonly store: LockStore) {}
+
+  /** Fails the requests of these kinds, or all, until the returned function is called. */
+  refuse(...kinds: Request[]) {
+    this.intercept = (kind, carryOut) =>
+      kinds.length === 0 || kinds.includes(kind)
+        ? Promise.reject(new Error('refused'))
+        : carryOut();
+    return () => void (this.intercept = (_kind, carryOut) => carryOut());
+  }
 
   argsOf(kind: Request) {
     return this.requests.filter((request) => request.kind === kind).map(({ args }) => args[0]);
@@ -81,8 +91,9 @@ export async function openPatterns(store: LockStore, options: LockerOptions = {}
     body: (lock: LockHandle) => T | Promise<T>,
     given: Partial<OnceOptions> = {},
   ) => {
-    const { keep, ...rest } = parseOptions(onceOptions, { keep: '1m', ...given });
-    return pattern.run(key, body, locker.settings(rest), keep);
+    const parsed = parseOptions(onceOptions, { keep: '1m', ...given });
+    const { keep, fingerprint, revive, ...rest } = parsed;
+    return pattern.run(key, body, locker.settings(rest), keep, undefined, { fingerprint, revive });
   };
   const reservations = new Reservations(locker);
   const reserve = (key: string, given: Partial<ReserveOptions> = {}) => {
@@ -104,6 +115,8 @@ export async function fleet(options: LockerOptions = {}, store: LockStore = new 
   const open = () => openPatterns(store, options);
   return { store, a: await open(), b: await open(), c: await open() };
 }
+
+export const never = () => expect.unreachable('the body ran again');
 
 export const errorOf = (call: Promise<unknown>) => call.then(null, (error: unknown) => error);
 

@@ -4,9 +4,8 @@ import { LockBusyError, LockLostError, LockStoreError } from '../../lib/base/err
 import { MemoryStore } from '../../lib/stores/memory/memory.store.js';
 import { untilEmpty, untilWaiting } from '../../lib/testing/contract-fixture.js';
 import { gate } from '../core/fixture.js';
-import { errorOf, fleet, inTransaction, openPatterns, slowBody } from './fixture.js';
+import { errorOf, fleet, inTransaction, never, openPatterns, slowBody } from './fixture.js';
 
-const never = () => expect.unreachable('the body ran again');
 const times = <T>(count: number, make: () => T) => Array.from({ length: count }, make);
 
 describe('a result', () => {
@@ -164,13 +163,6 @@ describe('a holder that lost its lock', () => {
     expect(await b.once('k', second)).toBe('new');
     expect(await outcome).toBeInstanceOf(LockLostError);
     expect(await a.once('k', never)).toBe('new');
-  });
-
-  it('records nothing, as its body may have stopped halfway', async () => {
-    const { a, b } = await fleet();
-    const first = a.once('k', async () => (await a.locker.forceRelease('k'), 'half'));
-    expect(await errorOf(first)).toMatchObject({ reason: 'revoked', result: 'half' });
-    expect(await b.once('k', () => 'whole')).toBe('whole');
   });
 });
 

@@ -1,9 +1,11 @@
 import { hash } from 'node:crypto';
+import { Logger } from '@nestjs/common';
+import { Exclude, Expose, Transform } from 'class-transformer';
 import fc from 'fast-check';
-import { describe, expect, it, vi } from 'vitest';
+import { describe, expect, it, onTestFinished, vi } from 'vitest';
 import { LockConfigError } from '../../lib/base/errors.js';
-import { takeTick } from '../../lib/patterns/once/tick.js';
-import { errorOf, fleet } from './fixture.js';
+import { markTick } from '../../lib/patterns/cron/leader-tick.js';
+import { errorOf, fleet, never } from './fixture.js';
 
 describe('a copy of a result', () => {
   it('equals it, whatever plain data it is', async () => {
@@ -11,7 +13,9 @@ describe('a copy of a result', () => {
     const leaves = [
       fc.string({ unit: 'binary' }),
       fc.constantFrom(undefined, null, true, '\0', '\ud800'),
-      fc.double({ noNaN: true, noDefaultInfinity: true }).filter((one) => !Object.is(one, -0)),
+      fc.double(),
+      fc.constantFrom(NaN, Infinity, -Infinity, -0),
+      fc.uint8Array().map((bytes) => Buffer.from(bytes)),
       fc.bigInt(),
       fc.date({ noInvalidDate: true }),
       fc.uint8Array(),
@@ -19,8 +23,8 @@ describe('a copy of a result', () => {
     const values = fc.anything({ values: leaves, withMap: true, withSet: true, maxDepth: 3 });
     let serial = 0;
     const property = fc.asyncProperty(values, async (value) => {
-      await a.once(`k${++serial}`, () => value);
-      expect(await b.once(`k${serial}`, () => 'again')).toEqual(value);
+      expect(await a.once(`k${++serial}`, () => value)).toEqual(value);
+      expect(await b.once(`k${serial}`, never)).toEqual(value);
     });
     await fc.assert(property, { seed: 20_270_104, numRuns: 200 });
   });
@@ -34,24 +38,105 @@ describe('a copy of a result', () => {
   });
 });
 
-class User {}
+/** What the caller that ran the body gets, after a check that a later caller gets the same. */
+async function copyOf(value: unknown, options = {}): Promise<any> {
+  const { a, b } = await fleet();
+  const first = await a.once('k', () => value, options);
+  expect(await b.once('k', never, options)).toStrictEqual(first);
+  return first;
+}
+
+class Money {
+  readonly #cents: number;
+  readonly digits = [1];
+  constructor(cents: number) {
+    this.#cents = cents;
+  }
+  toJSON() {
+    return (this.#cents / 100).toFixed(2);
+  }
+}
+
+class User {
+  name = 'ada';
+  @Exclude() password: unknown = 'secret';
+  @Expose({ groups: ['admin'] }) salary = 1;
+  boss?: User;
+}
+
+describe('every caller', () => {
+  it('gets a Buffer as a Buffer, and an array without its extra properties', async () => {
+    const value = [Buffer.from([0, 255]), Uint8Array.of(1), Object.assign([1], { count: 1 })];
+    expect(await copyOf(value)).toStrictEqual([Buffer.from([0, 255]), Uint8Array.of(1), [1]]);
+  });
+
+  it('gets what toJSON gives, and the shown fields of any other instance', async () => {
+    const value = { total: new Money(1050), users: new Map([[1, new User()]]) };
+    expect(await copyOf(value)).toEqual({ total: '10.50', users: new Map([[1, { name: 'ada' }]]) });
+  });
+
+  it('gets masked fields masked, and exposed getters, with other parts left whole', async () => {
+    class Card {
+      @Transform(({ value }) => `**${value.slice(-2)}`) number = '4242';
+      @Transform(({ value: { name } }) => ({ name })) owner = { name: 'ada', toJSON: () => 'all' };
+      limits = [new Money(100), new Set([Buffer.of(1)])];
+      @Expose() get brand() {
+        return 'visa';
+      }
+    }
+    expect(await copyOf(new Card())).toEqual({
+      number: '**42',
+      owner: { name: 'ada' },
+      limits: ['1.00', new Set([Buffer.of(1)])],
+      brand: 'visa',
+    });
+  });
+
+  it('gets no hidden field through toJSON, or through a cycle', async () => {
+    class Team {
+      @Exclude() budget = 1;
+      members = new Set([new User()]);
+      toJSON() {
+        return { budget: 1, members: [...this.members].map((user) => Object.assign({}, user)) };
+      }
+    }
+    expect(await copyOf(new Team())).toEqual({ members: [{ name: 'ada' }] });
+    const user = new User();
+    user.boss = user;
+    user.password = () => {};
+    const copy = await copyOf(user);
+    expect([Object.keys(copy), copy.boss === copy]).toEqual([['name', 'boss'], true]);
+  });
+
+  it('gets what revive makes of its copy', async () => {
+    const revive = (copy: unknown) => Object.assign(new User(), copy, { password: undefined });
+    expect(await copyOf(new User(), { revive })).toBeInstanceOf(User);
+  });
+});
+
+class Page {
+  constructor(readonly rows: unknown[]) {}
+}
+
+const TOO_LARGE = 'it takes more than the limit of 262144 bytes';
 
 it.each([
-  ['result["users"][1] is an instance of User', { users: [1, new User()] }],
-  ['result is an instance of Buffer', Buffer.from('x')],
+  ['result["rows"][1] is an instance of Error', new Page([1, new Error()])],
+  ['result is an instance of Float32Array', new Float32Array(1)],
   ['result[0][1] is a function', new Map([[1, () => {}]])],
-  ['result["total"] is NaN', { total: NaN }],
+  ['result["rows"][0]["end"] is a function', new Page([{ end: never }])],
   ['it takes 270008 bytes, and the limit is 262144', '€'.repeat(90_000)],
-])('says that %s, and counts the run', async (cause, value) => {
+  [TOO_LARGE, new Page(Array(1_000_000).fill({ toJSON: never }))],
+])('says that %s, but only to those who did not run the body', async (cause, value) => {
   const { a, b } = await fleet();
-  const body = vi.fn(() => value);
-  for (const { once } of [a, b]) {
-    const error = await errorOf(once('k', body));
-    expect(error).toBeInstanceOf(LockConfigError);
-    expect(String(error)).toContain(`cannot be stored: ${cause}.`);
-    expect(String(error)).toContain('locks.forget("k")');
-  }
-  expect(body).toHaveBeenCalledOnce();
+  const logged = vi.spyOn(Logger.prototype, 'error').mockImplementation(() => {});
+  onTestFinished(() => logged.mockRestore());
+  expect(await a.once('k', () => value, { revive: never })).toBe(value);
+  const error = await errorOf(b.once('k', never));
+  expect(error).toBeInstanceOf(LockConfigError);
+  expect(String(error)).toContain(`cannot be stored: ${cause}.`);
+  expect(String(error)).toContain('locks.forget("k")');
+  await expect.poll(() => logged.mock.calls[0]?.[0]).toContain(cause);
 });
 
 describe('the stored format', () => {
@@ -63,7 +148,10 @@ describe('the stored format', () => {
     const { a } = await fleet();
     await a.once('k', () => ({ at: new Date(0), sum: 1n, map: new Map([['a', undefined]]) }));
     await a.once('j', () => 1, { keep: 0 });
-    await errorOf(a.once('i', () => NaN));
+    vi.spyOn(Logger.prototype, 'error').mockImplementationOnce(() => {});
+    await a.once('i', () => Symbol());
+    await a.once('h', () => [NaN, Buffer.of(255)], { fingerprint: 1 });
+    const fingerprint = `"fingerprint":"${hash('sha256', '1', 'base64url')}"`;
     const result =
       '[[2,[[1,2],[3,4],[5,6]]],[0,"at"],[3,"1970-01-01T00:00:00.000Z"],[0,"sum"],[8,"1"],[0,"map"],[5,[[7,8]]],[0,"a"],[-1]]';
     expect(a.link.argsOf('write')).toEqual([
@@ -72,17 +160,24 @@ describe('the stored format', () => {
       change('once:j', '{"running":true}', 604_800_000),
       change('once:j', '{"result":[[0,1]],"overlapOnly":true}', 10_000),
       change('once:i', '{"running":true}', 604_800_000),
-      change('once:i', '{"refused":"result is NaN"}', 60_000),
+      change('once:i', '{"refused":"result is a symbol"}', 60_000),
+      change('once:h', `{"running":true,${fingerprint}}`, 604_800_000),
+      change(
+        'once:h',
+        `{"extendedResult":[[1,[1,2]],["Number","NaN"],["Buffer","/w=="]],"refused":"only version 0.3 or later can read it",${fingerprint}}`,
+        60_000,
+      ),
     ]);
   });
 
   it("of a leader's scheduled run is too", async () => {
     const { a } = await fleet();
-    const lock = await a.locker.acquire('leader:x');
-    await takeTick(a.locker, lock, { job: 'x:Jobs.run', tick: { time: 0, next: 60_000 } });
-    const value = `{"result":[[-1]],"term":"${lock.fencingToken}"}`;
+    const leader = Object.assign(await a.locker.acquire('leader:x'), { since: 0 });
+    const time = Date.now();
+    await markTick(a.locker, leader, { job: 'x:Jobs.run', time, next: time + 60_000 });
+    const value = `{"result":[[-1]],"term":"${leader.fencingToken}"}`;
     expect(a.link.argsOf('write')).toEqual([
-      change('once:cron:x:Jobs.run:1970-01-01T00:00:00.000Z', value, 360_000),
+      change(`once:cron:x:Jobs.run:${new Date(time).toISOString()}`, value, 360_000),
     ]);
   });
 });

@@ -19,6 +19,8 @@ export interface LockInfo {
   readonly waiters: TicketInfo[];
   /** How many callers wait, in all processes. It may lag by a second or two. */
   readonly waiting: number;
+  /** From `inspect` only: `once` keeps a result for the key, so its body will not run. */
+  readonly resultKept?: true;
 }
 
 /** One process's place in a key's queue. Only a holder has `label`, `note` and `heldFor`. */

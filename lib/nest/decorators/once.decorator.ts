@@ -1,6 +1,7 @@
 import * as v from 'valibot';
 import { FEATURE, type OnceOptions, onceOptions } from '../../patterns/once/once.js';
 import type { KeySource } from '../keys/method-keys.js';
+import type { Call } from './call.js';
 import { type CronOnceOptions, onceForEachTick } from './cron-once.js';
 import { makeDecorator } from './make-decorator.js';
 import {
@@ -17,9 +18,19 @@ export type { CronOnceOptions };
 
 /** Options for `@Once` with a key. */
 export interface OnceDecoratorOptions<Mode extends BusyMode = BusyMode, Fallback = unknown>
-  extends OnceOptions, WaitingOptions<Mode, Fallback> {}
+  extends OnceOptions, WaitingOptions<Mode, Fallback> {
+  /**
+   * A function of the method's arguments that gives what the call asks for. A call whose fingerprint
+   * differs from that of the kept or running call gets `LockMismatchError`.
+   */
+  fingerprint?: ((...args: never[]) => unknown) | undefined;
+}
 
-const keyedSchema = v.strictObject({ ...onceOptions.entries, ...waitingOptions });
+const keyedSchema = v.strictObject({
+  ...onceOptions.entries,
+  fingerprint: v.optional(v.function('a function of the arguments')),
+  ...waitingOptions,
+});
 
 /**
  * Runs the method once for each key across all instances. Every other call, at the same time or
@@ -55,18 +66,20 @@ export function Once(first: unknown = {}, options?: unknown): AsyncMethodDecorat
     check: ({ locker }) => void locker.records(FEATURE),
     prepare: () => {
       if (Array.isArray(first)) throw new Error('it takes one key, not a list.');
-      return (call) => {
-        const {
-          runtime,
-          settings,
-          options: { keep },
-          decorated,
-        } = call;
-        const key = call.keys() as string;
-        return runOnce(call, (body) =>
-          runtime.once.run(key, body, settings, keep, decorated.wrapped),
-        );
-      };
+      return runForKey;
     },
   });
+}
+
+function runForKey(call: Call<v.InferOutput<typeof keyedSchema>>): Promise<unknown> {
+  const { runtime, settings, options, decorated, instance, args } = call;
+  const key = call.keys() as string;
+  const extras = {
+    // A function that finds nothing must not match every other call.
+    fingerprint: options.fingerprint && (options.fingerprint.apply(instance, args) ?? null),
+    revive: options.revive?.bind(instance),
+  };
+  return runOnce(call, (body) =>
+    runtime.once.run(key, body, settings, options.keep, decorated.wrapped, extras),
+  );
 }

@@ -2,24 +2,31 @@ import { deserialize, serialize } from '@ungap/structured-clone';
 import { LockConfigError } from '../../base/errors.js';
 import { messageOf, quote } from '../../base/text.js';
 import type { StoredRecord } from '../../core/store/records.js';
-import { assertPlainData } from './plain-data.js';
+import { withoutInstances } from './instances.js';
+import { MAX_RESULT_BYTES } from './plain-data.js';
 
-const MAX_RESULT_BYTES = 256 * 1024;
+/** A value as `serialize` gives it: a list of its parts, each with its type. */
+type Parts = [type: string | number, content?: unknown][];
+
+/** The type of a part whose content `deserialize` takes as it is. */
+const AS_IT_IS = 0;
 
 /** The JSON in a key's record. docs/internals/records.md describes it. */
 export interface Entry {
   /** A run has begun, and has yet to end or has crashed. */
   readonly running?: true;
-  readonly result?: ReturnType<typeof serialize>;
+  readonly result?: Parts;
+  /** A result with parts that version 0.2 would misread. It comes with a `refused` for that version. */
+  readonly extendedResult?: Parts;
   /** Why the run's result could not be stored. */
   readonly refused?: string;
+  /** The hash of the run's `fingerprint`. */
+  readonly fingerprint?: string | undefined;
   /** The run had `keep: 0`, so its result is only for callers that came before it ended. */
   readonly overlapOnly?: true;
   /** For a scheduled run by a leader: the fencing token of its leadership. */
   readonly term?: string;
 }
-
-export const RUNNING = JSON.stringify({ running: true } satisfies Entry);
 
 export function recordName(key: string): string {
   return `once:${key}`;
@@ -33,29 +40,57 @@ export function entryOf(record: StoredRecord): Entry {
   return latest.entry;
 }
 
-/** The entry of a run that returned `value`. */
-export function finished(value: unknown): Entry {
+/** Whether the record answers any call that comes now. */
+export function isKept(record: StoredRecord): boolean {
+  const { running, overlapOnly } = entryOf(record);
+  return !running && !overlapOnly;
+}
+
+/** The entry of a run that returned `value`. It never rejects. */
+export async function entryForResult(value: unknown): Promise<Entry> {
   try {
-    assertPlainData(value);
-    const result = serialize(value);
-    const bytes = Buffer.byteLength(JSON.stringify(result));
-    if (bytes <= MAX_RESULT_BYTES) return { result };
-    return { refused: `it takes ${bytes} bytes, and the limit is ${MAX_RESULT_BYTES}` };
+    return finished(await withoutInstances(value));
   } catch (error) {
     return { refused: messageOf(error).slice(-500) };
   }
 }
 
-export function assertStored({ refused }: Entry, key: string): void {
-  if (refused === undefined) return;
-  throw new LockConfigError(
-    `The body for ${quote(key)} has run, but its result cannot be stored: ${refused}. Return plain data of up to 256 kB, such as an id or the fields that callers need. Calls get this error until "keep" is over, or until locks.forget(${quote(key)}) lets the body run again.`,
+/** The entry of a run that returned what `copyAsPlainData` gives. */
+export function finished(data: unknown): Entry {
+  const parts = serialize(data) as Parts;
+  const stored = parts.map(toStoredPart);
+  const bytes = Buffer.byteLength(JSON.stringify(stored));
+  if (bytes > MAX_RESULT_BYTES) {
+    return { refused: `it takes ${bytes} bytes, and the limit is ${MAX_RESULT_BYTES}` };
+  }
+  if (stored.every((part, index) => part === parts[index])) return { result: stored };
+  return { extendedResult: stored, refused: 'only version 0.3 or later can read it' };
+}
+
+/** The error for callers of a finished run whose result was not stored, if that is so. */
+export function refusalOf(entry: Entry, key: string): LockConfigError | undefined {
+  if (entry.result ?? entry.extendedResult) return undefined;
+  return new LockConfigError(
+    `The body for ${quote(key)} has run, but its result cannot be stored: ${entry.refused}. Return data of up to 256 kB, such as an id or the fields that callers need. Later calls get this error until "keep" is over, or until locks.forget(${quote(key)}) lets the body run again.`,
   );
 }
 
 /** A new copy of a finished run's result. */
-export function copyOf(record: StoredRecord, key: string): unknown {
-  const entry = entryOf(record);
-  assertStored(entry, key);
-  return deserialize(entry.result!);
+export function copyOf(entry: Entry, key: string): unknown {
+  const parts = entry.result ?? entry.extendedResult?.map(fromStoredPart);
+  if (!parts) throw refusalOf(entry, key);
+  return deserialize(parts as ReturnType<typeof serialize>);
+}
+
+function toStoredPart(part: Parts[number]): Parts[number] {
+  const [type, content] = part;
+  if (type === 'String') return ['Buffer', content];
+  if (typeof content === 'number' && !Number.isFinite(content)) return ['Number', String(content)];
+  return part;
+}
+
+function fromStoredPart(part: Parts[number]): Parts[number] {
+  const [type, content] = part;
+  if (type === 'Buffer') return [AS_IT_IS, Buffer.from(content as string, 'base64')];
+  return type === 'Number' ? [AS_IT_IS, Number(content)] : part;
 }

@@ -1,28 +1,32 @@
-import { LockBusyError, LockStoreError } from '../../base/errors.js';
-import { type Exits, runUnder } from '../../core/acquire/hold.js';
+import { LockBusyError, LockMismatchError, LockStoreError } from '../../base/errors.js';
+import { logError } from '../../base/lock-error.js';
+import { promised } from '../../base/promised.js';
+import { backoff, sleep } from '../../base/time.js';
+import { type Exits, resultOf, runUnder } from '../../core/acquire/hold.js';
 import type { Lock, LockHandle } from '../../core/acquire/lock.js';
-import type { Locker } from '../../core/locker.js';
-import type { Records } from '../../core/records.js';
-import type { CallSettings } from '../../core/options.js';
+import { type CallSettings, FIRST_ANSWER } from '../../core/options.js';
 import type { StoredRecord } from '../../core/store/records.js';
-import { retry } from '../retry.js';
-import { Claim } from './claim.js';
-import { assertStored, copyOf, entryOf, finished, recordName } from './entry.js';
+import type { Deadline } from '../retry.js';
+import { copyOf, entryForResult, entryOf, isKept, recordName, refusalOf } from './entry.js';
+import { type RunContext, RunMark } from './run-mark.js';
 
 export type Body<T = unknown> = (lock: LockHandle) => T | PromiseLike<T>;
 
-export interface OnceRequest extends Pick<Exits<Lock>, 'method'> {
-  readonly locker: Locker;
-  readonly records: Records;
+/** Long enough for an instance to give up a request on a dead connection, and to send another. */
+const LONGEST_GRACE = 5000;
+
+export interface OnceRequest extends RunContext {
   readonly key: string;
   readonly body: Body;
   readonly settings: CallSettings;
   readonly keep: number;
-  /** The key's record when the call began. */
-  readonly first: StoredRecord | undefined | 'unknown';
+  readonly method: object | undefined;
+  /** The hash of its `fingerprint`. */
+  readonly fingerprint: string | undefined;
+  readonly keepsOnRollback: boolean;
   /** Its place among this process's calls. */
   readonly number: number;
-  readonly deadline: number;
+  readonly deadline: Deadline;
 }
 
 /** The record of a finished run, and the number of the newest call when the store was asked. */
@@ -31,49 +35,77 @@ export interface Found {
   readonly asOf: number;
 }
 
-/** A call that found no result: it gets one from whoever is running the body, or runs it itself. */
-export class OnceCall {
+/** One call: it finds a kept result, gets one from whoever is running the body, or runs it itself. */
+export class OnceCall implements Exits<Lock> {
   found: Found | undefined;
+  /** Whether it answers with what its own body returned, rather than with a copy. */
+  givesOriginal = false;
+  /** The key's record when the call began. */
+  private first: StoredRecord | undefined | 'unknown' = 'unknown';
   /** The key's record at the latest look. */
   private seen: StoredRecord | undefined;
+  /** Settles once a result that the store has failed to take needs the lock no longer. */
+  private storing: Promise<void> | undefined;
 
   constructor(
     readonly request: OnceRequest,
     private readonly counter: { readonly calls: number },
-  ) {
-    this.seen = request.first === 'unknown' ? undefined : request.first;
+  ) {}
+
+  get method(): object | undefined {
+    return this.request.method;
+  }
+
+  /** Resolves to the kept result's record, if there is one. */
+  async readFirst(): Promise<StoredRecord | undefined> {
+    try {
+      this.first = this.seen = await this.request.deadline.tryOnce(this.read());
+    } catch {
+      // The lock waits out an outage, or else gives the right error for it.
+      return undefined;
+    }
+    if (!this.seen || isKept(this.seen)) return this.seen;
+    if (entryOf(this.seen).running && this.differsFrom(this.seen)) {
+      if (await this.isOthersRun(this.seen)) throw new LockMismatchError(this.request.key);
+    }
+    return undefined;
   }
 
   /** A call must not get a result that was forgotten, or meant for others, before it began. */
   mayShare({ record, asOf }: Found): boolean {
-    const { first, number } = this.request;
+    const { first } = this;
     const { running, overlapOnly } = entryOf(record);
-    if (running || number > asOf) return false;
+    if (running || this.request.number > asOf) return false;
     return !overlapOnly || (first !== 'unknown' && first?.version !== record.version);
   }
 
+  copyFrom(record: StoredRecord): unknown {
+    if (this.differsFrom(record)) throw new LockMismatchError(this.request.key);
+    return copyOf(entryOf(record), this.request.key);
+  }
+
   /**
-   * Acts for this process. Behind another instance's run it waits for a shared lock, so that all
-   * instances wake together. Only if that run left no result do they queue one by one.
+   * Behind another instance's run it waits for a shared lock, so that all instances wake together.
+   * Only if that run left no result do they queue one by one.
    */
-  async lead(lookFirst: boolean): Promise<unknown> {
-    const { locker, key, settings, first } = this.request;
-    if (lookFirst && (await this.look().catch(() => false))) return this.copy();
-    if (this.seen ? !entryOf(this.seen).running : first !== 'unknown') {
+  async waitOrRun(lookFirst: boolean): Promise<unknown> {
+    const { locker, key, settings, deadline } = this.request;
+    if (lookFirst && (await this.lookOnce())) return this.copyFrom(this.found!.record);
+    if (this.seen ? !entryOf(this.seen).running : this.first !== 'unknown') {
       const explainsBusy = settings.explainsBusy && settings.wait === 0;
       const lock = await locker
         .enter(key, { ...settings, wait: 0, explainsBusy })
         .catch((error: unknown) => {
           const passing = error instanceof LockBusyError || error instanceof LockStoreError;
-          if (!passing || this.timeLeft() === 0) throw error;
+          if (!passing || deadline.left === 0) throw error;
         });
       if (lock) return await this.runUnder(Promise.resolve(lock));
     }
     const reading = { ...this.remaining(), limit: Infinity, release: 'background' } as const;
     const share = await locker.acquire(key, reading);
-    const ready = await this.look().catch(() => false);
+    const ready = await this.lookOnce();
     void share.release();
-    return ready ? this.copy() : await this.queue();
+    return ready ? this.copyFrom(this.found!.record) : await this.queue();
   }
 
   /** Waits for the exclusive lock. */
@@ -82,56 +114,125 @@ export class OnceCall {
     return this.runUnder(locker.enter(key, this.remaining()));
   }
 
+  /** The caller need not wait for a store that fails, but other callers must. */
+  takeOver(result: unknown, lock: Lock): Promise<unknown> | undefined {
+    if (!this.storing) return undefined;
+    void this.storing.then(() => lock.end());
+    return promised(() => Promise.resolve(resultOf(lock, result)));
+  }
+
   private runUnder(taking: Promise<Lock>): Promise<unknown> {
-    return runUnder(taking, (lock) => this.runUnlessDone(lock), this.request);
+    return runUnder(taking, (lock) => this.runUnlessDone(lock), this);
   }
 
   private async runUnlessDone(lock: Lock): Promise<unknown> {
-    const { locker, records, key, body, keep } = this.request;
-    const claim = new Claim(locker, records, recordName(key), lock);
-    const uncommitted = await claim.uncommitted();
-    if (uncommitted) return copyOf(uncommitted, key);
-    while (!(await claim.stake(this.seen?.version))) {
-      if (await retry(locker, lock, () => this.look())) return this.copy();
+    const { key, body, marks, fingerprint } = this.request;
+    if (marks.get(key)?.encloses(lock)) {
+      this.givesOriginal = true;
+      return await body(lock);
     }
+    lock.keepKeysUntilEnd();
+    const mark = new RunMark(this.request, key, lock, fingerprint);
+    if (!(await this.placeUnlessDone(mark, lock))) return this.copyFrom(this.found!.record);
 
     let result: unknown;
     try {
       lock.assertHeld();
       result = await body(lock);
     } catch (error) {
-      await claim.withdraw();
+      await mark.withdraw();
       throw error;
     }
     // A body that heard of the loss may have stopped halfway. Its caller gets a `LockLostError`.
-    if (!lock.held) return claim.withdraw().then(() => result);
+    if (lock.watched && !lock.held) return mark.withdraw().then(() => result);
+    return this.record(mark, result);
+  }
 
-    const entry = finished(result);
-    const asOf = this.counter.calls;
-    const record = await claim.fulfil(entry, keep);
-    if (record) this.found = { record, asOf };
-    assertStored(entry, key);
+  /** Resolves to `false` if it finds a result instead. */
+  private async placeUnlessDone(mark: RunMark, lock: Lock): Promise<boolean> {
+    const { locker, deadline } = this.request;
+    const { clock } = locker;
+    const grace = Math.min(locker.ttl / 2, LONGEST_GRACE, Math.max(deadline.left, FIRST_ANSWER));
+    const graceEnds = clock.now() + grace;
+    for (let looks = 0; ; looks++) {
+      if (!this.resultMayFollow() || clock.now() >= graceEnds) {
+        if (await mark.place(this.seen?.version, deadline)) return true;
+      } else if (looks > 0) {
+        await sleep(clock, backoff(looks, grace / 10, clock));
+      }
+      if (await deadline.retry(() => this.look(), lock)) return false;
+    }
+  }
+
+  /** A mark with no lock behind it is that of a crash, or of a run that an outage has cut off. */
+  private resultMayFollow(): boolean {
+    if (!this.seen || !entryOf(this.seen).running) return false;
+    const state = this.ownMark(this.seen)?.state;
+    return state !== 'withdrawn' && state !== 'uncommitted';
+  }
+
+  /** Stores the result, and resolves to what the caller gets. */
+  private async record(mark: RunMark, result: unknown): Promise<unknown> {
+    const { locker, key, keep, keepsOnRollback } = this.request;
+    const entry = await entryForResult(result);
+    const record = mark.finish(entry, keep);
+    const transaction = locker.transaction();
+    if (transaction) {
+      mark.storeAfter(transaction, keepsOnRollback);
+    } else {
+      const asOf = this.counter.calls;
+      const { firstTry, done } = mark.store();
+      const made = await firstTry;
+      if (made) this.found = { record, asOf };
+      if (made === undefined) this.storing = done;
+    }
+    const refusal = refusalOf(entry, key);
+    if (!refusal) return copyOf(entry, key);
+    logError(refusal);
+    this.givesOriginal = true;
     return result;
+  }
+
+  private differsFrom(record: StoredRecord): boolean {
+    const [ours, theirs] = [this.request.fingerprint, entryOf(record).fingerprint];
+    return ours !== undefined && theirs !== undefined && ours !== theirs;
+  }
+
+  /** Whether the mark is of a run that is still under way, and that this call is no part of. */
+  private async isOthersRun(record: StoredRecord): Promise<boolean> {
+    const { locker, key, deadline } = this.request;
+    const own = this.ownMark(record);
+    if (own) return own.state !== 'withdrawn' && !own.encloses(locker.current());
+    const use = await deadline.tryOnce(locker.inspect(key)).catch(() => undefined);
+    return use?.holders.some(({ local }) => !local) ?? false;
+  }
+
+  private ownMark({ version }: StoredRecord): RunMark | undefined {
+    const mark = this.request.marks.get(this.request.key);
+    return mark?.version === version ? mark : undefined;
+  }
+
+  /** The key's record, where a result that this process has yet to store stands in for its mark. */
+  private async read(): Promise<StoredRecord | undefined> {
+    const { records, key } = this.request;
+    const record = await records.read(recordName(key));
+    const own = record && this.ownMark(record);
+    return own?.showsResult && isKept(own.result!) ? own.result : record;
   }
 
   /** Reads the record, and says whether it has a result for this call. */
   private async look(): Promise<boolean> {
-    const { records, key } = this.request;
     const asOf = this.counter.calls;
-    const record = (this.seen = await records.read(recordName(key)));
+    const record = (this.seen = await this.read());
     if (record && this.mayShare({ record, asOf })) this.found = { record, asOf };
     return this.found !== undefined;
   }
 
-  private copy(): unknown {
-    return copyOf(this.found!.record, this.request.key);
+  private lookOnce(): Promise<boolean> {
+    return this.request.deadline.tryOnce(this.look()).catch(() => false);
   }
 
   private remaining(): CallSettings {
-    return { ...this.request.settings, wait: this.timeLeft() };
-  }
-
-  private timeLeft(): number {
-    return Math.max(0, Math.ceil(this.request.deadline - this.request.locker.clock.now()));
+    return { ...this.request.settings, wait: this.request.deadline.left };
   }
 }

@@ -2,34 +2,55 @@ import * as v from 'valibot';
 import { Chain } from '../../base/chain.js';
 import { ChurnMap } from '../../base/churn-map.js';
 import { type Duration, duration } from '../../base/parse-options.js';
-import { within } from '../../base/time.js';
+import type { LockInfo } from '../../core/diagnosis/inspection.js';
 import { parseKey } from '../../core/keys.js';
 import type { Locker } from '../../core/locker.js';
-import { type CallSettings, FIRST_ANSWER } from '../../core/options.js';
+import type { CallSettings } from '../../core/options.js';
 import type { StoredRecord } from '../../core/store/records.js';
 import { Caller, type Group } from '../caller.js';
 import { type ExclusiveOptions, exclusiveOptions, LONGEST_KEEP } from '../options.js';
-import { copyOf, entryOf, recordName } from './entry.js';
+import { Deadline } from '../retry.js';
+import { isKept, recordName } from './entry.js';
+import { hashFingerprint } from './fingerprint.js';
 import { type Body, OnceCall } from './once-call.js';
+import type { RunMark } from './run-mark.js';
 
 /** Options for `LockService.once`. */
 export interface OnceOptions extends ExclusiveOptions {
   /** How long later callers get the result too. With `0`, only callers that overlap share it. */
   keep: Duration;
+  /**
+   * What the call asks for, such as a request's body. A call whose fingerprint differs from that of
+   * the kept or running call gets `LockMismatchError`.
+   */
+  fingerprint?: unknown;
+  /** Makes what each caller gets, such as a class's instance, from its plain copy of the result. */
+  revive?(copy: unknown): unknown;
 }
 
-export const onceOptions = v.strictObject({ keep: duration(0, LONGEST_KEEP), ...exclusiveOptions });
+/** What only some runs have. */
+export interface RunExtras extends Pick<OnceOptions, 'fingerprint'> {
+  readonly revive?: OnceOptions['revive'] | undefined;
+  /** Whether the run counts even if the caller's transaction rolls back. */
+  readonly keepsOnRollback?: boolean;
+}
+
+export const onceOptions = v.strictObject({
+  keep: duration(0, LONGEST_KEEP),
+  fingerprint: v.optional(v.unknown()),
+  revive: v.optional(v.function('a function of the copy')),
+  ...exclusiveOptions,
+});
 
 export const FEATURE = 'Running once';
 
-const SHORT_WAIT = 5000;
-
-/** What a caller that waits in this process is told: the result, to take over, or that time is up. */
-type News = StoredRecord | 'lead' | 'late';
+/** What a caller that waits in this process is told: the result, to act next, or that time is up. */
+type News = StoredRecord | 'next' | 'late';
 
 /** Runs a body once in the fleet. Of this process's callers for a key, one acts and the rest wait. */
 export class Once {
   private readonly waiting = new ChurnMap<string, Group<News, OnceCall>>();
+  private readonly marks = new ChurnMap<string, RunMark>();
   private readonly counter = { calls: 0 };
 
   constructor(private readonly locker: Locker) {}
@@ -41,53 +62,71 @@ export class Once {
     settings: CallSettings,
     keep: number,
     method?: object,
+    { fingerprint, revive, keepsOnRollback = false }: RunExtras = {},
   ): Promise<T> {
-    const { locker } = this;
-    const records = locker.records(FEATURE);
-    const name = recordName(parseKey(key));
+    const { locker, marks, counter } = this;
+    const request = {
+      locker,
+      records: locker.records(FEATURE),
+      marks,
+      key: parseKey(key),
+      body,
+      settings,
+      keep,
+      method,
+      fingerprint: fingerprint === undefined ? undefined : hashFingerprint(fingerprint),
+      keepsOnRollback,
+      number: ++counter.calls,
+      deadline: new Deadline(locker, settings),
+    };
     settings.signal?.throwIfAborted();
-    const start = { number: ++this.counter.calls, deadline: locker.clock.now() + settings.wait };
-    let first: StoredRecord | undefined | 'unknown';
-    try {
-      first = await this.inTime(records.read(name), settings.wait);
-    } catch {
-      // The lock waits out an outage, or else gives the right error for it.
-      first = 'unknown';
-    }
-    if (typeof first === 'object' && isKept(first)) return copyOf(first, key) as T;
-
-    const call = new OnceCall(
-      { locker, records, key, body, settings, keep, method, first, ...start },
-      this.counter,
-    );
-    // Those that it would wait for may be waiting for its own lock or transaction.
-    if (locker.isInside([key])) return (await call.queue()) as T;
-
-    const news = await this.follow(call);
-    if (typeof news === 'object') return copyOf(news, key) as T;
-    if (news === 'late') return (await call.queue()) as T;
-    try {
-      return (await call.lead(news === 'lead')) as T;
-    } finally {
-      this.passOn(call);
-    }
+    const call = new OnceCall(request, counter);
+    const kept = await call.readFirst();
+    const result = kept ? call.copyFrom(kept) : await this.obtain(call);
+    return (revive && !call.givesOriginal ? revive(result) : result) as T;
   }
 
   /** Drops the key's result, also that of a run under way. Resolves to whether there was one. */
   async forget(key: string): Promise<boolean> {
     const records = this.locker.records(FEATURE);
     const name = recordName(parseKey(key));
-    for (let found = await records.read(name); found; found = await records.read(name)) {
+    const deadline = new Deadline(this.locker);
+    for (;;) {
+      const found = await deadline.retry(() => records.read(name));
+      if (!found) return false;
       const change = { expected: found.version, version: records.newVersion(), value: '', keep: 0 };
-      if (await records.write(name, change)) return isKept(found);
+      if (await deadline.retry(() => records.write(name, change))) return isKept(found);
     }
-    return false;
   }
 
-  /** The store's own deadline comes before any but a short wait's. */
-  private inTime<T>(reading: Promise<T>, wait: number): Promise<T> {
-    if (wait === 0 || wait >= SHORT_WAIT) return reading;
-    return within(Math.max(wait, FIRST_ANSWER), reading, this.locker.clock);
+  /** `Locker.inspect`, which also says if a result is kept for the key. */
+  async inspect(key: string): Promise<LockInfo> {
+    const { locker } = this;
+    const info = await locker.inspect(key);
+    if (!locker.keepsRecords) return info;
+    // A store that can lock may still refuse records, for want of a right.
+    const record = await locker
+      .records(FEATURE)
+      .read(recordName(info.key))
+      .catch(() => undefined);
+    return record && isKept(record) ? { ...info, resultKept: true } : info;
+  }
+
+  private async obtain(call: OnceCall): Promise<unknown> {
+    const { locker } = this;
+    // Those that it would wait for may be waiting for its own lock or transaction.
+    if (locker.isInside([call.request.key])) return await call.queue();
+    // A holder waits for a lock and not in memory, where the search for deadlocks cannot see it.
+    if (locker.current()) return await call.waitOrRun(false);
+
+    const news = await this.follow(call);
+    if (typeof news === 'object') return call.copyFrom(news);
+    if (news === 'late') return await call.queue();
+    try {
+      return await call.waitOrRun(news === 'next');
+    } finally {
+      this.passOn(call);
+    }
   }
 
   /** Waits behind the caller that acts for the key. If there is none, this one is it. */
@@ -99,12 +138,12 @@ export class Once {
       this.waiting.set(key, { clock: this.locker.clock, callers: new Chain() });
       return 'first';
     }
-    const caller = new Caller(group, call, deadline, settings.signal);
+    const caller = new Caller(group, call, deadline.time, settings.signal);
     caller.expireWith(() => 'late');
     return caller.outcome;
   }
 
-  /** Hands the result to those that may have it, and the lead to the first of the rest. */
+  /** Hands the result to those that may have it. The first of the rest acts next. */
   private passOn({ request: { key }, found }: OnceCall): void {
     const { callers } = this.waiting.get(key)!;
     if (found) {
@@ -112,12 +151,7 @@ export class Once {
         if (caller.detail.mayShare(found)) caller.leave().resolve(found.record);
       }
     }
-    if (callers.first) callers.first.leave().resolve('lead');
+    if (callers.first) callers.first.leave().resolve('next');
     else this.waiting.delete(key);
   }
-}
-
-function isKept(record: StoredRecord): boolean {
-  const { running, overlapOnly } = entryOf(record);
-  return !running && !overlapOnly;
 }

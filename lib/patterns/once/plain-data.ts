@@ -1,30 +1,124 @@
+import { types } from 'node:util';
 import { quote } from '../../base/text.js';
 
-/** By name, since under Jest each of these classes exists twice. */
-const COPIED_WHOLE = new Set(['Date', 'RegExp', 'Uint8Array']);
+export const MAX_RESULT_BYTES = 256 * 1024;
+
+/** The least that an item or a field takes when it is stored. */
+const BYTES_PER_PART = 2;
+
+/** Gives what stands in a copy for an object that has `toJSON` or is a class's instance. */
+export type StandIn = (instance: object) => unknown;
+
+/** Whether a copy keeps it as it is, although it is neither a plain object nor an array. */
+export function isBuiltIn(value: unknown): boolean {
+  return isCopiedWhole(value) || ((types.isMap(value) || types.isSet(value)) && !hasToJson(value));
+}
+
+export function hasToJson(value: unknown): value is { toJSON(): unknown } {
+  return typeof (value as { toJSON?: unknown } | null | undefined)?.toJSON === 'function';
+}
+
+/** By the prototype's prototype, since under Jest `Object` exists twice. */
+export function isPlainObject(value: unknown): value is Record<string, unknown> {
+  if (typeof value !== 'object' || value === null) return false;
+  const prototype = Object.getPrototypeOf(value) as object | null;
+  return prototype === null || Object.getPrototypeOf(prototype) === null;
+}
 
 /**
- * Throws unless a copy can stand in for the value. A copy of a class's instance would lack its
- * methods, and would show a client the fields that the class's serialiser hides.
+ * A deep copy for `serialize`. That has no type for a `Buffer`, which becomes a `String` object of
+ * its base64. It throws, naming the part, as soon as it is clear that there can be no copy.
  */
-export function assertPlainData(value: unknown, path = 'result', seen = new Set<object>()): void {
-  if (typeof value === 'number' && !Number.isFinite(value)) throw new Error(`${path} is ${value}`);
-  if (typeof value === 'function' || typeof value === 'symbol') {
-    throw new Error(`${path} is a ${typeof value}`);
-  }
-  if (typeof value !== 'object' || value === null || seen.has(value)) return;
-  seen.add(value);
+export function copyAsPlainData(value: unknown, standIn: StandIn): unknown {
+  return new Copier(standIn).copy(value);
+}
 
-  const kind = (Object.getPrototypeOf(value) as object | null)?.constructor?.name ?? 'Object';
-  if (kind === 'Object') {
-    for (const [name, part] of Object.entries(value)) {
-      assertPlainData(part, `${path}[${quote(name)}]`, seen);
+function isCopiedWhole(value: unknown): boolean {
+  return types.isDate(value) || types.isRegExp(value) || types.isUint8Array(value);
+}
+
+class Copier {
+  /** Equal strings are stored once, and so is an object that appears twice. */
+  private readonly copies = new Map<unknown, unknown>();
+  private readonly path: (string | number)[] = [];
+  private bytes = 0;
+
+  constructor(private readonly standIn: StandIn) {}
+
+  copy(value: unknown): unknown {
+    if (this.copies.has(value)) return this.copies.get(value);
+    const isInstance =
+      typeof value === 'object' &&
+      value !== null &&
+      !isBuiltIn(value) &&
+      (hasToJson(value) || !(Array.isArray(value) || isPlainObject(value)));
+    if (isInstance && !hasToJson(value)) this.assertHasFields(value);
+    return this.copyContent(isInstance ? this.standIn(value) : value, value);
+  }
+
+  private copyContent(content: unknown, original: unknown): unknown {
+    const remember = <T>(copy: T): T => (this.copies.set(original, copy), copy);
+    if (typeof content === 'function' || typeof content === 'symbol') {
+      this.refuse(`a ${typeof content}`);
     }
-  } else if (kind === 'Array' || kind === 'Map' || kind === 'Set') {
-    let index = 0;
-    for (const part of value as Iterable<unknown>)
-      assertPlainData(part, `${path}[${index++}]`, seen);
-  } else if (!COPIED_WHOLE.has(kind)) {
-    throw new Error(`${path} is an instance of ${kind || 'a class'}`);
+    if (typeof content === 'string' || types.isUint8Array(content)) {
+      this.count(content.length);
+      return remember(Buffer.isBuffer(content) ? Object(content.toString('base64')) : content);
+    }
+    if (typeof content !== 'object' || content === null || isCopiedWhole(content)) return content;
+
+    if (Array.isArray(content)) {
+      const list = remember<unknown[]>([]);
+      this.count(content.length * BYTES_PER_PART);
+      for (const item of content) list.push(this.copyPart(list.length, item));
+      return list;
+    }
+    if (types.isSet(content)) {
+      const set = remember(new Set());
+      this.count(content.size * BYTES_PER_PART);
+      for (const item of content) set.add(this.copyPart(set.size, item));
+      return set;
+    }
+    if (types.isMap(content)) {
+      const map = remember(new Map());
+      this.count(content.size * BYTES_PER_PART);
+      for (const pair of content) map.set(...(this.copyPart(map.size, pair) as [unknown, unknown]));
+      return map;
+    }
+    // With no prototype, a field that is named "__proto__" is like any other.
+    const fields = remember(Object.create(null) as Record<string, unknown>);
+    const names = Object.keys(content);
+    this.count(names.length * BYTES_PER_PART);
+    for (const name of names) fields[name] = this.copyPart(name, Reflect.get(content, name));
+    return fields;
+  }
+
+  private copyPart(name: string | number, part: unknown): unknown {
+    this.path.push(name);
+    const copy = this.copy(part);
+    this.path.pop();
+    return copy;
+  }
+
+  /** What an error, a promise or an `ArrayBuffer` holds is not in its fields. */
+  private assertHasFields(instance: object): void {
+    const { isNativeError, isPromise, isAnyArrayBuffer, isBoxedPrimitive, isWeakMap } = types;
+    const tests = [isNativeError, isPromise, isAnyArrayBuffer, isBoxedPrimitive, isWeakMap];
+    const isStream = Symbol.asyncIterator in instance;
+    if (isStream || Symbol.iterator in instance || tests.some((test) => test(instance))) {
+      this.refuse(`an instance of ${instance.constructor?.name || 'a class'}`);
+    }
+  }
+
+  private count(bytes: number): void {
+    this.bytes += bytes;
+    if (this.bytes > MAX_RESULT_BYTES) {
+      throw new Error(`it takes more than the limit of ${MAX_RESULT_BYTES} bytes`);
+    }
+  }
+
+  private refuse(what: string): never {
+    const steps = this.path.map((name) => `[${typeof name === 'string' ? quote(name) : name}]`);
+    throw new Error(`result${steps.join('')} is ${what}`);
   }
 }
