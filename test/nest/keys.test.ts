@@ -141,6 +141,8 @@ describe('a key template', () => {
     [10n ** 20n, '100000000000000000000'],
     [new Date(0), '1970-01-01T00:00:00.000Z'],
     [new ObjectId(), '65ab'],
+    [Buffer.from('café'), 'café'],
+    [Uint8Array.of(0, 128), '0,128'],
   ])('takes %s as a value', async (value, text) => {
     expect(await shop.named(0, value)).toBe(`k:${text}`);
   });
@@ -158,6 +160,9 @@ describe('a key template', () => {
     [new Date(NaN)],
     [Symbol()],
     [() => 1],
+    [Buffer.from([0, 0, 0, 1])],
+    [Buffer.from([97, 128])],
+    [{ toString: () => Buffer.from([129]).toString() }],
   ])('refuses the value %o, and does not run the method', async (value) => {
     const ran = vi.fn();
     const call = shop.named(0, value, ran);

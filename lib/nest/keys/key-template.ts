@@ -11,8 +11,13 @@ const PATH = /^args(?:\.[\p{ID_Continue}$-]+)+$/u;
 /** What is left of a mistyped placeholder. As literal text it would put all callers on one key. */
 const NEAR_MISS = /#<|[#$]\{|[<{#]\s*args[.[]/;
 
+/** What shows that bytes were read as text. Different ones then give one key, or soon will. */
+// oxlint-disable-next-line no-control-regex
+const BINARY = /[\0-\x08\ufffd]/;
+
 const VALUE_ADVICE =
   'It must be a string, a finite number, a bigint, a boolean, a date or an id with its own toString().';
+const BINARY_ADVICE = `Different ids would share one key. Use a key function that calls toString('hex').`;
 const EMPTY_ADVICE = 'All callers that leave it empty would share one key.';
 
 /** What a decorator asks of the values in its templates. */
@@ -63,14 +68,15 @@ function compile(
     for (const slot of slots) {
       const value = read(args, slot.steps);
       const text = textOf(value);
-      if (text === undefined || (text === '' && rules.refuseEmptyValues)) {
-        const message = `${site.title}: ${slot.placeholder} is ${describe(value)}. ${text === '' ? EMPTY_ADVICE : VALUE_ADVICE}`;
+      const fault = faultOf(value, text, rules);
+      if (fault) {
+        const message = `${site.title}: ${slot.placeholder} is ${fault}`;
         // A misspelt property looks like a bad request. Once is enough, or clients could fill the log.
         if (!slot.warned) logger.warn(`${message} If the caller is right, check the template.`);
         slot.warned = true;
         throw new LockKeyError(message);
       }
-      key += text + slot.after;
+      key += text! + slot.after;
     }
     return key;
   };
@@ -105,10 +111,20 @@ function textOf(value: unknown): string | undefined {
   return typeof text === 'string' && !text.startsWith('[object ') ? text : undefined;
 }
 
+function faultOf(
+  value: unknown,
+  text: string | undefined,
+  rules: TemplateRules,
+): string | undefined {
+  if (text === undefined) return `${describe(value)}. ${VALUE_ADVICE}`;
+  if (text === '' && rules.refuseEmptyValues) return `empty. ${EMPTY_ADVICE}`;
+  if (typeof value === 'object' && BINARY.test(text)) return `binary data. ${BINARY_ADVICE}`;
+  return undefined;
+}
+
 function describe(value: unknown): string {
   if (value === COMPUTED) return 'undefined, and its default is computed rather than written out';
   if (value === undefined || value === null || typeof value === 'number') return String(value);
-  if (textOf(value) === '') return 'empty';
   if (Array.isArray(value)) return 'an array';
   if (types.isDate(value)) return 'an invalid date';
   return typeof value === 'object' ? 'a plain object' : `a ${typeof value}`;
