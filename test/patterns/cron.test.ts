@@ -1,4 +1,4 @@
-import { Injectable } from '@nestjs/common';
+import { Injectable, Module } from '@nestjs/common';
 import { Cron, type CronOptions, ScheduleModule, SchedulerRegistry } from '@nestjs/schedule';
 import { CronTime } from 'cron';
 import { afterEach, beforeEach, describe, expect, it, vi } from 'vitest';
@@ -98,6 +98,68 @@ describe.each([
     }
   });
 
+  it('runs once with an empty time zone, as from an unset variable', async () => {
+    const { state, visit } = job(decorator(), '0 * * * * *', { timeZone: '' });
+    await visit(THREE);
+    await visit(THREE);
+    expect(state.runs).toBe(1);
+  });
+
+  it('counts a run that throws, and gives the error to its own instance alone', async () => {
+    const { state, start, settled } = job(decorator(), '0 * * * * *');
+    state.body = () => Promise.reject(new Error('broken'));
+    for (const _ of [1, 2, 3]) await start(THREE - 300);
+    vi.advanceTimersByTime(300);
+    const failed = (await settled()).filter(({ status }) => status === 'rejected');
+    expect([state.runs, failed]).toMatchObject([1, [{ reason: { message: 'broken' } }]]);
+  });
+
+  it('runs only the latest of the ticks that it missed in an outage', async () => {
+    const { state, shared, start, settled } = job(decorator(), '*/5 * * * * *');
+    const link = new FlakyStore(shared);
+    await start(THREE - 300, link);
+    link.down = true;
+    vi.advanceTimersByTime(350_300);
+    link.down = false;
+    const skipped = (await settled()).filter(({ status }) => status === 'rejected');
+    expect([state.runs, skipped.length]).toEqual([1, 70]);
+    expect(String(skipped[0].reason)).toContain('skips the scheduled run');
+  });
+
+  it('fails a call whose job cannot be found', async () => {
+    const { state, start, settled } = job(decorator(), '0 3 * * *');
+    const { app } = await start(THREE);
+    const [[, unnamed]] = app.get(SchedulerRegistry).getCronJobs();
+    unnamed.setTime(new CronTime('* * * * * *'));
+    vi.advanceTimersByTime(1000);
+    const reason = { message: expect.stringContaining('not in the SchedulerRegistry') };
+    expect([await settled(), state.runs]).toMatchObject([[{ reason }], 0]);
+  });
+
+  it.each([
+    ['no scheduler', []],
+    ['cron jobs turned off', [ScheduleModule.forRoot({ cronJobs: false })]],
+    ['a scheduler that has yet to start', [ScheduleModule.forRoot()]],
+  ])('runs a direct call with %s', async (situation, imports) => {
+    let runs = 0;
+    const early = situation.includes('yet');
+    @Injectable()
+    class Jobs {
+      async onModuleInit() {
+        if (early) await this.run();
+      }
+
+      @Cron('0 3 * * *')
+      @decorator()
+      async run() {
+        runs++;
+      }
+    }
+    const { app } = await startApp({ imports, providers: [Jobs] });
+    if (!early) await app.get(Jobs).run();
+    expect(runs).toBe(1);
+  });
+
   it("runs a call from the application's own code, and the scheduled run all the same", async () => {
     const { state, start, settled } = job(decorator(), '0 3 * * *', { timeZone: 'UTC' });
     const { jobs } = await start(THREE - 60_000);
@@ -108,6 +170,64 @@ describe.each([
     await jobs.run();
     await jobs.run();
     expect(state.runs).toBe(4);
+  });
+});
+
+describe.each([
+  ['@Once()', (options: object) => Once(options) as MethodDecorator],
+  ['@LeaderOnly', (options: object) => LeaderOnly('jobs', options) as MethodDecorator],
+])('two jobs with %s', (_name, decorator) => {
+  function tasks(ran: string[], options = {}) {
+    @Injectable()
+    class TasksService {
+      tenant = 'own';
+
+      @Cron('0 * * * * *')
+      @decorator(options)
+      async handleCron() {
+        ran.push(this.tenant);
+      }
+    }
+    return TasksService;
+  }
+  const inTwoModules = (ran: string[], options = {}) =>
+    [tasks(ran), tasks(ran, options)].map((provider) => {
+      @Module({ providers: [provider] })
+      class Feature {}
+      return Feature;
+    });
+  const fromFactories = (Tasks: any) =>
+    ['a', 'b'].map((tenant) => ({
+      provide: tenant,
+      useFactory: () => Object.assign(new Tasks(), { tenant }),
+    }));
+  const start = (imports: any[], providers: any[] = []) => {
+    vi.setSystemTime(THREE - 300);
+    return startApp({ imports: [ScheduleModule.forRoot(), ...imports], providers });
+  };
+
+  it('fail start-up if their classes have one name, or one class is provided twice', async () => {
+    await expect(start(inTwoModules([]))).rejects.toThrow(
+      /both have the key.*TasksService.handleCron/,
+    );
+    await expect(start([], fromFactories(tasks([])))).rejects.toThrow(
+      'two providers have this job',
+    );
+  });
+
+  it('each get their tick once they have names', async () => {
+    const ran: string[] = [];
+    const named = tasks(ran, { name: (provider: any) => `sync:${provider.tenant}` });
+    const alias = { provide: 'alias', useExisting: 'a' };
+    await start(inTwoModules(ran, { name: 'second' }), [...fromFactories(named), alias]);
+    vi.advanceTimersByTime(300);
+    vi.useRealTimers();
+    vi.setSystemTime(THREE);
+    await expect.poll(() => ran.toSorted()).toEqual(['a', 'b', 'own', 'own']);
+  });
+
+  it.each(['', 7, () => undefined])('cannot be named %s', async (name) => {
+    await expect(async () => start([], [tasks([], { name })])).rejects.toThrow('"name"');
   });
 });
 
