@@ -10,7 +10,7 @@ import {
   scratchDirectory,
   ServerProcess,
 } from './server-process.js';
-import { Pair } from './sql-pair.js';
+import { Pair, type PairOptions } from './sql-pair.js';
 
 /** Runs statements on a connection of their own. */
 export async function mariaDbQuery(url: string, sql: string): Promise<Record<string, unknown>[]> {
@@ -70,34 +70,39 @@ const REPLICATION = MYSQLD
   : { status: 'SHOW MASTER STATUS', change: 'CHANGE MASTER', prefix: 'MASTER' };
 
 /** A primary and a replica, behind an address that moves when the replica is promoted. */
-export async function startMariaDbPair(): Promise<Pair> {
+export async function startMariaDbPair(options: PairOptions = {}): Promise<Pair> {
   const start = (id: number) =>
     startMariaDb([`--server-id=${id}`, '--log-bin=log', '--relay-log=relay', '--skip-slave-start']);
   const [first, second] = await Promise.all([start(1), start(2)]);
   const urlAt = (port: number): string => `mysql://root@127.0.0.1:${port}/locks`;
-  return Pair.of(first.nodes[0]!, second.nodes[0]!, {
-    urlAt,
-    async follow(replica, port) {
-      // Clients that are still connected must not write to it.
-      await replica.kill();
-      await replica.start();
-      const { script, file, position } = await snapshot(urlAt(port));
-      const { change, prefix } = REPLICATION;
-      await mariaDbQuery(
-        urlAt(replica.port),
-        `SET GLOBAL read_only = 1; DROP DATABASE locks; CREATE DATABASE locks; USE locks; ${script}
+  return Pair.of(
+    first.nodes[0]!,
+    second.nodes[0]!,
+    {
+      urlAt,
+      async follow(replica, port) {
+        // Clients that are still connected must not write to it.
+        await replica.kill();
+        await replica.start();
+        const { script, file, position } = await snapshot(urlAt(port));
+        const { change, prefix } = REPLICATION;
+        await mariaDbQuery(
+          urlAt(replica.port),
+          `SET GLOBAL read_only = 1; DROP DATABASE locks; CREATE DATABASE locks; USE locks; ${script}
          ${change} TO ${prefix}_HOST = '127.0.0.1', ${prefix}_PORT = ${port}, ${prefix}_USER = 'root',
            ${prefix}_LOG_FILE = '${file}', ${prefix}_LOG_POS = ${position};
          START REPLICA`,
-      );
+        );
+      },
+      promote: (replica) =>
+        mariaDbQuery(
+          urlAt(replica.port),
+          'STOP REPLICA; RESET REPLICA ALL; SET GLOBAL read_only = 0',
+        ),
+      query: mariaDbQuery,
     },
-    promote: (replica) =>
-      mariaDbQuery(
-        urlAt(replica.port),
-        'STOP REPLICA; RESET REPLICA ALL; SET GLOBAL read_only = 0',
-      ),
-    query: mariaDbQuery,
-  });
+    options,
+  );
 }
 
 /** The statements that rebuild a database, and the place in its log at which they were true. */

@@ -4,7 +4,7 @@ import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { promisify } from 'node:util';
 import pg from 'pg';
-import { Pair } from './sql-pair.js';
+import { Pair, type PairOptions } from './sql-pair.js';
 import {
   type Deployment,
   deployment,
@@ -114,23 +114,31 @@ export async function startPostgres(settings: readonly string[] = []): Promise<D
 }
 
 /** A primary and a streaming standby, behind an address that moves when the standby is promoted. */
-export async function startPostgresPair(settings: readonly string[] = []): Promise<Pair> {
+export async function startPostgresPair(
+  settings: readonly string[] = [],
+  options: PairOptions = {},
+): Promise<Pair> {
   // A standby that has lost its primary would otherwise take 5 s to see that it is promoted.
   const all = ['wal_retrieve_retry_interval=100ms', ...settings];
   const { nodes } = await startPostgres(all);
   const standby = serverIn(workplace('postgres'), await freePort(), all);
-  return Pair.of(nodes[0]!, standby, {
-    urlAt,
-    async follow(replica, port) {
-      await replica.kill();
-      rmSync(join(replica.spec.directory, 'data'), { recursive: true, force: true });
-      const copy = ['-D', 'data', '-d', urlAt(port), '-R', '--checkpoint=fast', '--no-sync'];
-      await promisify(execFile)('pg_basebackup', copy, { ...replica.spec.spawn });
-      await replica.start();
+  return Pair.of(
+    nodes[0]!,
+    standby,
+    {
+      urlAt,
+      async follow(replica, port) {
+        await replica.kill();
+        rmSync(join(replica.spec.directory, 'data'), { recursive: true, force: true });
+        const copy = ['-D', 'data', '-d', urlAt(port), '-R', '--checkpoint=fast', '--no-sync'];
+        await promisify(execFile)('pg_basebackup', copy, { ...replica.spec.spawn });
+        await replica.start();
+      },
+      promote: (replica) => postgresQuery(urlAt(replica.port), 'SELECT pg_promote()'),
+      query: postgresQuery,
     },
-    promote: (replica) => postgresQuery(urlAt(replica.port), 'SELECT pg_promote()'),
-    query: postgresQuery,
-  });
+    options,
+  );
 }
 
 function urlAt(port: number): string {

@@ -10,6 +10,11 @@ export interface Replication {
   query(url: string, sql: string): Promise<Record<string, unknown>[]>;
 }
 
+export interface PairOptions {
+  /** With `false`, the primary has no replica until `rebuildReplica`. */
+  attached?: boolean;
+}
+
 /** A primary and its asynchronous replica. `url` leads to whichever is the primary. */
 export class Pair implements Deployment {
   readonly url: string;
@@ -29,7 +34,12 @@ export class Pair implements Deployment {
     this.nodes = [primary, replica];
   }
 
-  static async of(primary: ServerProcess, replica: ServerProcess, replication: Replication) {
+  static async of(
+    primary: ServerProcess,
+    replica: ServerProcess,
+    replication: Replication,
+    { attached = true }: PairOptions,
+  ) {
     const [address, feed] = [
       await FaultyProxy.to(primary.port),
       await FaultyProxy.to(primary.port),
@@ -37,7 +47,7 @@ export class Pair implements Deployment {
     const pair = new Pair(primary, replica, address, feed, replication);
     try {
       await replication.query(pair.url, 'CREATE TABLE beats (beat integer PRIMARY KEY)');
-      await pair.rebuildReplica();
+      if (attached) await pair.rebuildReplica();
     } catch (error) {
       await pair.stop();
       throw error;
@@ -59,10 +69,15 @@ export class Pair implements Deployment {
     this.feed.silence();
   }
 
-  /** Promotes the replica and moves the address. What becomes of the old primary is left open. */
-  async promote(): Promise<void> {
+  /** From now on the primary does not see the replica either. */
+  cutOffReplica(): void {
     this.feed.cut();
     this.feed.filter = () => false;
+  }
+
+  /** Promotes the replica and moves the address. What becomes of the old primary is left open. */
+  async promote(): Promise<void> {
+    this.cutOffReplica();
     await this.replication.promote(this.replica);
     [this.primary, this.replica] = [this.replica, this.primary];
     this.address.target = this.primary.port;
@@ -80,7 +95,7 @@ export class Pair implements Deployment {
     await Promise.all([this.address, this.feed, ...this.nodes].map((part) => part.stop()));
   }
 
-  private ask({ port }: ServerProcess, sql: string) {
+  ask({ port }: ServerProcess, sql: string) {
     return this.replication.query(this.replication.urlAt(port), sql);
   }
 }

@@ -13,6 +13,7 @@ import {
   parseTable,
   quoteTable,
   type SqlOptions,
+  withCurrentCredentials,
 } from './settings/sql-options.js';
 import type { TypeOrmDataSource } from './settings/data-source.js';
 
@@ -60,7 +61,7 @@ export class MySqlStore implements LockStore {
     const statements = new MySqlStatements(quoteTable(table, '`'), fullName);
     const settings = {
       driver,
-      login: this.#login,
+      login: () => withCurrentCredentials(this.#login, loginOf(this.#options)),
       statements,
       lockTimeout: lockTimeoutFor(context.timeout),
     };

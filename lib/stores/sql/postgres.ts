@@ -15,6 +15,7 @@ import {
   parseTable,
   quoteTable,
   type SqlOptions,
+  withCurrentCredentials,
 } from './settings/sql-options.js';
 import type { TypeOrmDataSource } from './settings/data-source.js';
 
@@ -53,7 +54,8 @@ export class PostgresStore implements LockStore {
   async connect(context: StoreContext): Promise<StoreConnection> {
     const driver = await loadPg();
     const createClient = (onEnd: () => void): PostgresClient => {
-      return new PostgresClient(new driver.Client(this.#login), onEnd);
+      const login = withCurrentCredentials(this.#login, loginOf(this.#options));
+      return new PostgresClient(new driver.Client(login), onEnd);
     };
     const timeout = Math.ceil(context.timeout);
     const sql = new PostgresStatements(qualify(this.#options.table), lockTimeoutFor(timeout));

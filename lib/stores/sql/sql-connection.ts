@@ -22,6 +22,9 @@ import { Sweeper } from './sweeper.js';
 import { SqlRecords } from './table/records.js';
 import { Table } from './table/table.js';
 
+/** An instance with no ticket goes quiet after three `ttl`s, within these bounds in milliseconds. */
+const IDLE_AFTER = { least: 3000, most: 25_000 };
+
 /** The SQL store: one row for each key in use, which holds the key's whole queue. */
 export class SqlConnection implements StoreConnection {
   /** Not left to the default: on PostgreSQL each key takes a place in the server's lock table. */
@@ -62,14 +65,17 @@ export class SqlConnection implements StoreConnection {
       paused: () => table.marker.pause !== undefined,
       look: (names, whole) => this.look(names, whole),
     });
-    this.sweeper = new Sweeper(table, this.queues, context.ttl, (drafts) => this.saveAll(drafts));
+    this.sweeper = new Sweeper(table, this.queues, context.ttl, {
+      save: (drafts) => this.saveAll(drafts),
+      idle: () => this.restIfIdle(),
+    });
   }
 
   async send(requests: readonly TicketRequest[]): Promise<TicketStatus[]> {
     const sentAt = now();
     const batch = ++this.batches;
     const leases = requests.some(({ action }) => action !== 'remove');
-    const confirmed = leases ? this.table.confirmAddress() : undefined;
+    const confirmed = leases ? this.table.beforeLease() : undefined;
     if (confirmed) await confirmed;
     const inCrowd = requests.filter((request) => this.renewsInCrowd(request));
     const answered = inCrowd.length > 0 ? await this.renewOutside(inCrowd) : undefined;
@@ -115,7 +121,7 @@ export class SqlConnection implements StoreConnection {
   }
 
   ping(): Promise<void> {
-    return this.table.probe();
+    return this.table.ping();
   }
 
   close(): Promise<void> {
@@ -124,6 +130,18 @@ export class SqlConnection implements StoreConnection {
     this.stopListening?.();
     this.watcher.close();
     return this.table.close();
+  }
+
+  /** Stops listening if the instance has been without a ticket for a while, and says whether it has. */
+  private restIfIdle(): boolean {
+    const time = now();
+    const after = Math.min(IDLE_AFTER.most, Math.max(IDLE_AFTER.least, 3 * this.context.ttl));
+    if (time < this.table.usedAt + after || this.known.hasAny(time) || this.watcher.busy)
+      return false;
+    this.stopListening?.();
+    this.stopListening = undefined;
+    this.watcher.listening(false);
+    return true;
   }
 
   /** No namespace has a slash, so no two namespaces share a name. */
@@ -195,7 +213,7 @@ export class SqlConnection implements StoreConnection {
   }
 
   private async editKey<T>(key: string, change: (draft: Draft) => T): Promise<T> {
-    await this.table.confirmAddress();
+    await this.table.beforeEdit();
     return this.shared.edit(this.nameOf(key), change);
   }
 

@@ -13,19 +13,23 @@ import {
 } from './session/rows.js';
 import type { Session } from './session/session.js';
 import { EXPIRING } from './table/expiring.js';
-import { pagesOf, type Table } from './table/table.js';
+import { pagesOf, type Table, upkeepInterval } from './table/table.js';
 
 /** The row whose stamp says when the last sweep was, and whose text says where it stopped. */
 const PROGRESS = `${APART}sweep`;
 
-/** A sweep is due about once a `ttl`, but within these bounds, in milliseconds. */
-const SHORTEST_PAUSE = 1000;
-const LONGEST_PAUSE = 60_000;
 /** The pause while there is more to delete than one sweep takes. */
-const HURRIED_PAUSE = 50;
+const SHORT_PAUSE = 50;
 /** How many rows of each kind the server looks at in one sweep. */
 const STRETCH = 20_000;
 const ROWS_PER_WRITE = 128;
+
+export interface SweeperHost {
+  /** Saves queues that have lost tickets. */
+  save(drafts: Draft[]): Promise<void>;
+  /** Whether the instance is to leave the database alone, so that a hosted one can be suspended. */
+  idle(): boolean;
+}
 
 interface Found {
   readonly rows: Row[];
@@ -46,10 +50,9 @@ export class Sweeper {
     private readonly table: Table,
     private readonly queues: Queues,
     private readonly ttl: number,
-    /** Saves queues that have lost tickets. */
-    private readonly save: (drafts: Draft[]) => Promise<void>,
+    private readonly host: SweeperHost,
   ) {
-    this.pause = Math.min(LONGEST_PAUSE, Math.max(SHORTEST_PAUSE, ttl));
+    this.pause = upkeepInterval(ttl);
     this.sweepAfter(this.pause);
   }
 
@@ -61,10 +64,11 @@ export class Sweeper {
   private sweepAfter(pause: number): void {
     if (this.stopped) return;
     const sweep = (): void => {
+      if (pause !== SHORT_PAUSE && this.host.idle()) return this.sweepAfter(pause);
       // A sweep that fails leaves its work to the next.
       void this.sweep()
         .catch(() => false)
-        .then((behind) => this.sweepAfter(behind ? HURRIED_PAUSE : this.pause));
+        .then((behind) => this.sweepAfter(behind ? SHORT_PAUSE : this.pause));
     };
     // This also keeps the process alive while no socket does, as in an outage.
     this.timer = setTimeout(sweep, pause * (0.5 + Math.random()));
@@ -72,10 +76,9 @@ export class Sweeper {
 
   /** Resolves to whether more is waiting to be deleted. */
   private async sweep(): Promise<boolean> {
-    const { reader, marker } = this.table;
+    const { reader } = this.table;
     // The check comes first: after a failover it needs the rows that a sweep would delete.
-    await reader.use((session) => marker.greet(session));
-    await reader.use((session) => marker.enrol(session));
+    await this.table.checkServer();
     const progress = (await this.table.read([PROGRESS], reader))[0]!;
     const [keysFrom = '', othersFrom = '', behind] = progress.queue.split(',');
     const rested = progress.version === 0 || progress.now - progress.stamp >= this.pause * 500;
@@ -99,7 +102,7 @@ export class Sweeper {
     const [claimed] = await reader.use((session) => session.swap([changeOf(progress, text)]));
     if (!claimed) return hurry;
 
-    for (const drafts of pagesOf(dead, ROWS_PER_WRITE)) await this.save(drafts);
+    for (const drafts of pagesOf(dead, ROWS_PER_WRITE)) await this.host.save(drafts);
     for (const rows of pagesOf(others.rows, ROWS_PER_WRITE)) {
       await reader.use((session) => session.write(rows.map((row) => changeOf(row, ''))));
     }

@@ -1,4 +1,4 @@
-import { afterAll, beforeAll, describe, expect, it, onTestFinished } from 'vitest';
+import { afterEach, beforeEach, describe, expect, it, onTestFinished } from 'vitest';
 import { LockError } from '../../../lib/base/lock-error.js';
 import { MySqlStore } from '../../../lib/stores/sql/mysql.js';
 import { PostgresStore } from '../../../lib/stores/sql/postgres.js';
@@ -9,15 +9,41 @@ import type { Pair } from '../../servers/sql-pair.js';
 import { openInstance } from '../../support/instance.js';
 
 describe.each([
-  { name: 'PostgreSQL', start: () => startPostgresPair(), Store: PostgresStore },
-  { name: 'MariaDB', start: startMariaDbPair, Store: MySqlStore },
+  {
+    name: 'PostgreSQL',
+    start: () => startPostgresPair([], { attached: false }),
+    Store: PostgresStore,
+  },
+  { name: 'MariaDB', start: () => startMariaDbPair({ attached: false }), Store: MySqlStore },
 ])('$name, when a replica that is behind is promoted', ({ start, Store }) => {
   let pair: Pair;
-  beforeAll(async () => void (pair = await start()));
-  afterAll(() => pair?.stop());
+  beforeEach(async () => void (pair = await start()));
+  afterEach(() => pair?.stop());
+
+  it('leaves the old primary in time for a replica that was added later, and then cut off', async () => {
+    const open = () => openInstance(new Store({ url: pair.url, table: 'later' }), { ttl: 2000 });
+    const holder = await open();
+    const early = await holder.acquire('early');
+    const marked = () =>
+      pair.ask(pair.primary, `SELECT 1 FROM later WHERE queue LIKE '%"replicated"%'`);
+    expect(await marked()).toEqual([]);
+    await pair.rebuildReplica();
+    await expect.poll(marked).toHaveLength(1);
+    await pair.catchUp();
+    expect(early.held).toBe(true);
+
+    // To an instance that starts now, the primary shows no replica.
+    pair.cutOffReplica();
+    const late = await open();
+    const locks = [await holder.acquire('a'), await late.acquire('b')];
+    await pair.promote();
+    await (await open()).acquire(['a', 'b']);
+    expect(locks.map(({ held }) => held)).toEqual([false, false]);
+  });
 
   // One failover serves all the promises, as a replica takes seconds to build.
   it('lets nobody in beside a holder that it has not heard of', async () => {
+    await pair.rebuildReplica();
     const storeAt = (table: string, query = '') => new Store({ url: pair.url + query, table });
     const clientsOf = (table: string, query?: string) => {
       const fixture = new ContractFixture(storeAt(table, query), 0);
@@ -28,7 +54,9 @@ describe.each([
     const [survivor, exited] = [await raw(600_000), await raw(3_600_000)];
     const survived = await survivor.send('queue', 1, 'replicated');
     await survivor.connection.reservations!.extend(survivor.ticket(1, 'replicated'), 86_400_000);
+    await exited.send('queue', 1, 'exited');
     await exited.connection.close();
+    const unused = await raw(3_600_000);
     await unchecked(600_000);
     const [moving, staying] = [await clientsOf('both')(1000), await clientsOf('both')(600_000)];
     await moving.send('queue', 1, 'k');
@@ -63,7 +91,8 @@ describe.each([
     expect((await staying.send('queue', 1, 'k')).state).toBe('paused');
     await old.kill();
 
-    // The pause is as long as the leases of instances that were running, and no reservation counts.
+    // The pause is as long as the leases of instances that were in use, and no reservation counts.
+    await expect.poll(() => unused.connection.ping().then(() => 'up')).toBe('up');
     const status = await (await raw(1000)).send('queue', 1, 'k');
     expect(status).toMatchObject({ state: 'paused', pause: { reason: 'failover' } });
     const remaining = status.state === 'paused' ? status.pause!.remaining : 0;

@@ -30,7 +30,12 @@ export function formatCases(database: Database) {
       [`\xff/instance/lock/${id.slice(0, -2)}`, '60000'],
       [`\xff/lease/${id}`, '60000'],
       ['\xff/record/lock/r', 'v1 a b'],
-      ['\xffmarker', expect.stringMatching(/^\{"server":"[^"]+","since":\d{13},"leases":\[\]\}$/)],
+      [
+        '\xffmarker',
+        expect.stringMatching(
+          /^\{"server":"[^"]+","since":\d{13},"leases":\[\](,"run":"[\d.]+")?\}$/,
+        ),
+      ],
     ]);
     expect(Math.abs(rows[3].stamp / 1000 - Date.now() - DAY)).toBeLessThan(60_000);
   });
@@ -48,8 +53,24 @@ export function formatCases(database: Database) {
     const { token, ends } = reserved as { token: number; ends: number };
     expect(text).toBe(JSON.stringify({ floor, issued, tickets }));
     expect(tickets).toEqual([
-      [a.ticket(1, 'k').id, 1, 'granted', token, time, ends, -1],
-      [b.ticket(1, 'k').id, null, 'waiting', Math.max(floor, stamp) + issued, time, time, 1],
+      [
+        a.ticket(1, 'k').id,
+        1,
+        'granted',
+        token,
+        time,
+        ends,
+        expect.toSatisfy((batch) => batch < 0),
+      ],
+      [
+        b.ticket(1, 'k').id,
+        null,
+        'waiting',
+        Math.max(floor, stamp) + issued,
+        time,
+        time,
+        expect.any(Number),
+      ],
     ]);
     expect(tickets[1][3]).toBeGreaterThan(token);
   });

@@ -63,7 +63,8 @@ const database: Database = {
       const run = async (sql: string) => (await connection.query(sql))[0] as any[];
       return { query: run, release: () => connection.release() };
     };
-    return { pool, take };
+    const { connectionConfig } = pool.pool.config as any;
+    return { pool, take, setPassword: (next) => void (connectionConfig.password = next) };
   },
   createUser: (name, password) =>
     query(`CREATE USER ${name} IDENTIFIED BY '${password}'; GRANT EXECUTE ON locks.* TO ${name}`),
@@ -104,7 +105,7 @@ async function restartWith(...settings: string[]) {
 
 describe('setting up', () => setupCases(database));
 describe('what it stores', () => formatCases(database));
-describe('when it cannot open a connection', () => addressCases(database));
+describe('its connections', () => addressCases(database));
 describe('when its table is wiped', () => wipeCases(database));
 describe('beside others', () => contentionCases(database));
 describe('under faults', () => faultCases(database));
@@ -129,6 +130,7 @@ it("takes a tick's keys in one statement, frees them in one, and polls them in o
   const locks = await openInstance(new MySqlStore({ url: proxy.url, table }), { ttl: 600_000 });
   const keys = Array.from({ length: 20 }, (_, index) => `k${index}`);
   const sent: string[] = [];
+  await locks.withLock('first', () => {});
   proxy.filter = (chunk, direction) => (direction === 'request' && sent.push(String(chunk)), true);
 
   await Promise.all(keys.map((name) => locks.withLock(name, () => {})));
@@ -142,6 +144,28 @@ it("takes a tick's keys in one statement, frees them in one, and polls them in o
   expect(polls().map(keysIn)).toEqual(polls().map(() => 20));
   await holder.release();
   await waiting;
+});
+
+it('works on a cluster that refuses named locks with an error of its own', async () => {
+  const [{ raw }, proxy] = [ownTable(database), await proxyTo(server)];
+  const refusal = `SIGNAL SQLSTATE 'HY000' SET MYSQL_ERRNO = 1105`;
+  proxy.rewrite = (chunk) => {
+    if (!/(GET|IS_USED)_LOCK/.test(String(chunk))) return chunk;
+    return Buffer.concat([chunk.subarray(0, 5), Buffer.from(refusal.padEnd(chunk.length - 5))]);
+  };
+  expect((await (await raw(60_000, proxy.url)).send('queue', 1, 'k')).state).toBe('granted');
+});
+
+it('polls less and less often behind a long hold', async () => {
+  const [{ table, raw }, proxy] = [ownTable(database), await proxyTo(server)];
+  await (await raw()).send('queue', 1, 'k');
+  await (await raw(60_000, proxy.url)).send('queue', 1, 'k');
+  await sleep(2000);
+  let polls = 0;
+  proxy.filter = (chunk) => ((polls += Number(chunk.includes(`FROM \`${table}`))), true);
+  await sleep(1000);
+  expect(polls).toBeGreaterThan(0);
+  expect(polls).toBeLessThan(10);
 });
 
 it('holds a lock on a server that closes connections after an idle second', async () => {

@@ -17,7 +17,16 @@ import { faultCases } from './fault-cases.js';
 import { formatCases } from './format-cases.js';
 import { setupCases } from './setup-cases.js';
 import { wipeCases } from './wipe-cases.js';
-import { type Database, keyRows, ownTable, proxyTo, useCertificate, useServer } from './support.js';
+import {
+  asUser,
+  uniqueName,
+  type Database,
+  keyRows,
+  ownTable,
+  proxyTo,
+  useCertificate,
+  useServer,
+} from './support.js';
 
 const { cert, key } = useCertificate();
 // Every default that could break a lock is set against the store.
@@ -74,7 +83,7 @@ const database: Database = {
       const run = async (sql: string) => (await client.query(sql)).rows;
       return { query: run, release: () => client.release() };
     };
-    return { pool, take };
+    return { pool, take, setPassword: (next) => void (pool.options.password = next) };
   },
   createUser: (name, password) => query(`CREATE USER ${name} PASSWORD '${password}'`),
   slowDownInserts: (table) =>
@@ -228,6 +237,20 @@ it('locks the rows of a batch in order, whether it updates or deletes them', asy
   expect(await sent).toMatchObject([{ state: 'removed' }, { state: 'granted' }]);
 });
 
+it.each([0, 1])('does not pause when only user %i may ask for the identity', async (allowed) => {
+  const [{ table, raw }, user] = [ownTable(database), uniqueName()];
+  await query(`${PostgresStore.createTableSql(table)}; CREATE USER ${user} PASSWORD 'pw';
+    GRANT ALL ON ${table} TO ${user}; REVOKE EXECUTE ON FUNCTION pg_control_system FROM PUBLIC`);
+  onTestFinished(async () => {
+    await query('GRANT EXECUTE ON FUNCTION pg_control_system TO PUBLIC');
+  });
+  const urlOf = (at: number) => (at === allowed ? server.url : asUser(server.url, `${user}:pw`));
+  const clients = [await raw(60_000, urlOf(0)), await raw(60_000, urlOf(1))];
+  for (const [at, client] of clients.entries()) {
+    expect((await client.send('queue', 1, `k${at}`)).state).toBe('granted');
+  }
+});
+
 it('finds one table whatever the search path is', async () => {
   await query('CREATE SCHEMA tenant');
   const tenant = `${server.url}?options=-c search_path=tenant`;
@@ -332,7 +355,7 @@ it('refuses a server without TLS when the URL asks for it', async () => {
 });
 
 describe('what it stores', () => formatCases(database));
-describe('when it cannot open a connection', () => addressCases(database));
+describe('its connections', () => addressCases(database));
 describe('when its table is wiped', () => wipeCases(database));
 describe('beside others', () => contentionCases(database));
 describe('under faults', () => faultCases(database));

@@ -32,7 +32,11 @@ export interface Database {
   /** As the administrator, on a new connection. */
   readonly query: Query;
   /** An application's pool of two connections, with settings that would trip up the store. */
-  createPool(url: string): { pool: unknown; take: () => Promise<Connection> };
+  createPool(url: string): {
+    pool: unknown;
+    take: () => Promise<Connection>;
+    setPassword: (password: string) => void;
+  };
   /** Creates a user who may not create tables. */
   createUser(name: string, password: string): Promise<unknown>;
   /** Makes the insert of a ticket with serial 777 sleep after it has worked out its values. */
@@ -88,6 +92,12 @@ export async function proxyTo({ url, nodes }: Deployment) {
   const proxy = await FaultyProxy.to(nodes[0].port);
   onTestFinished(() => proxy.stop());
   return Object.assign(proxy, { url: url.replace(`:${nodes[0].port}`, `:${proxy.port}`) });
+}
+
+/** Notes in the table's marker that a replica was seen, as an instance would. */
+export function markAsReplicated({ query }: Database, table: string) {
+  return query(`UPDATE ${table} SET version = 1, queue = replace(queue, '{"server"', '{"replicated":true,"server"')
+    WHERE queue LIKE '{"server"%'`);
 }
 
 export function asUser(url: string, login: string): string {

@@ -47,6 +47,21 @@ export function wipeCases(database: Database) {
     expect(await remaining(2)).toBeGreaterThan(500_000);
   });
 
+  it('does not lengthen the pause for an instance that has asked for no lease', async () => {
+    const { table, raw } = ownTable(database);
+    const [earlier, short] = [await raw(600_000), await raw(30_000)];
+    await query(`TRUNCATE TABLE ${table}`);
+    // This one is first to see the wipe, and the earlier one learns of it from the marker.
+    const first = await raw(600_000);
+    expect(await short.send('queue', 1, 'k')).toMatchObject(paused);
+    for (const { connection } of [earlier, first]) await connection.inspect('k');
+    const status = await short.send('queue', 2, 'j');
+    expect(status.state === 'paused' && status.pause?.remaining).toBeLessThan(30_100);
+    // Its own callers wait for what instances like it may have held.
+    const own = await first.send('queue', 1, 'i');
+    expect(own.state === 'paused' && own.pause?.remaining).toBeGreaterThan(500_000);
+  });
+
   it('pauses from when a marker was written, however long its writer took over it', async () => {
     const { table, raw } = ownTable(database);
     await raw(30_000);

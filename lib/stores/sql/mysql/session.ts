@@ -5,12 +5,18 @@ import { now } from '../../../base/time.js';
 import { type DriverError, hasCode } from '../session/driver-error.js';
 import type { Bind, Patch } from '../session/patch.js';
 import { absentRow, type Change, nameOf, type Outcome, type Row } from '../session/rows.js';
-import { among, type ServerSigns, Session, type TableFault } from '../session/session.js';
+import {
+  among,
+  type ReplicaSigns,
+  type ServerSigns,
+  Session,
+  type TableFault,
+} from '../session/session.js';
 import { CLOCK, hex, MySqlStatements, NOW, TIME } from './statements.js';
 
 export interface MySqlSettings {
   readonly driver: typeof mysql;
-  readonly login: mysql.ConnectionOptions;
+  readonly login: () => mysql.ConnectionOptions;
   readonly statements: MySqlStatements;
   /** How many milliseconds a statement waits for a locked row. */
   readonly lockTimeout: number;
@@ -26,8 +32,11 @@ type Columns = [
   Origin,
 ];
 type Setting = [name: string, value: string];
+type Switch = number | string;
 
 const LOST_RACE = ['ER_LOCK_DEADLOCK', 'ER_CHECKREAD'];
+/** The classes of SQL states for a broken connection and for a statement that was cut short. */
+const INTERRUPTED = /^(08|70)/;
 
 /** A login, database or right is wrong. */
 export function isRefusal({ code = '' }: DriverError): boolean {
@@ -38,6 +47,8 @@ export function isRefusal({ code = '' }: DriverError): boolean {
 export class MySqlSession extends Session {
   private readonly connection: mysql.Connection & { stream: Duplex };
   private readonly sql: MySqlStatements;
+  /** Whether the server has replicas of a kind that needs no binary log. */
+  private clustered = false;
 
   constructor(
     private readonly settings: MySqlSettings,
@@ -46,7 +57,7 @@ export class MySqlSession extends Session {
     super(settings.statements.table, TIME);
     this.sql = settings.statements;
     this.connection = settings.driver.createConnection({
-      ...settings.login,
+      ...settings.login(),
       multipleStatements: true,
       rowsAsArray: true,
       flags: ['-LOCAL_FILES'],
@@ -61,29 +72,30 @@ export class MySqlSession extends Session {
     await this.prepareTable(MySqlStatements.createTable(this.table));
   }
 
-  async probe(): Promise<void> {
-    type Results = [[[number | string]]];
-    const [[[readOnly]]] = await this.run<Results>('SELECT @@read_only', ...this.sql.rehearsal());
+  async ping(): Promise<void> {
+    const [[[readOnly]]] = await this.run<[[[Switch]]]>(`SELECT @@read_only, ${this.sql.origin}`);
     // An administrator's writes would succeed there, unseen by instances on the primary.
-    if (readOnly !== 0 && readOnly !== 'OFF') {
-      throw new Error('the database is read-only, and locks need the primary');
-    }
+    if (isOn(readOnly)) throw new Error('the database is read-only, and locks need the primary');
+  }
+
+  async replicas(): Promise<ReplicaSigns> {
+    type Results = [[[logs: Switch, Origin]], Setting[]];
+    const [[[logs, origin]], [connections]] = await this.run<Results>(...this.sql.replicas());
+    const possible = this.clustered || (isOn(logs) && connections?.[1] !== '0');
+    return { possible, origin: String(origin ?? '') };
   }
 
   async signs(): Promise<ServerSigns> {
-    type Results = [[[now: number, used: number, id: number]], Setting[], Setting[], Setting[]];
-    const [[[time, used, id]], ids, [galera], stops] = await this.run<Results>(...this.sql.signs());
+    const tableWasUsed = (await this.ifOffered(this.sql.tableWasUsed())) === 1;
+    type Results = [[[now: number, id: number]], Setting[], Setting[], Setting[]];
+    const [[[time, id]], ids, [galera], stops] = await this.run<Results>(...this.sql.signs());
     // The nodes of a Galera cluster commit together, so they count as one server.
     const identity = galera?.[1] || ids.map(([, value]) => value).join('/');
-    const promoted = stops.length > 0;
-    return { identity, origin: String(id), promoted, tableWasUsed: used === 1, now: time };
+    return { identity, origin: String(id), promoted: stops.length > 0, tableWasUsed, now: time };
   }
 
-  async witness(): Promise<void> {
-    await this.run(this.sql.witness()).catch((error: unknown) => {
-      // Galera has no named locks.
-      if (!hasCode(error, 'ER_NOT_SUPPORTED_YET')) throw error;
-    });
+  async flagTableAsUsed(): Promise<void> {
+    await this.ifOffered(this.sql.flagTableAsUsed());
   }
 
   async write(changes: readonly Change[]): Promise<Outcome[]> {
@@ -141,6 +153,11 @@ export class MySqlSession extends Session {
     this.connection.stream.destroy();
   }
 
+  protected async probe(): Promise<void> {
+    await this.ping();
+    await this.run(...this.sql.rehearsal());
+  }
+
   protected find(names: readonly string[]): Promise<Row[]> {
     return this.select((bind) => among(names, bind));
   }
@@ -163,8 +180,8 @@ export class MySqlSession extends Session {
 
   /** Overrides the server's defaults, and refuses a server on which a lock would not be safe. */
   private async configure(): Promise<void> {
-    type Results = [unknown, unknown, [[number, number]], [Setting]];
-    const [, , [[clockRuns, durable]], [[, uptime]]] = await this.run<Results>(
+    type Results = [unknown, unknown, [[number, number]], [Setting], Setting[]];
+    const [, , [[clockRuns, durable]], [[, uptime]], clusters] = await this.run<Results>(
       // Stricter levels also lock the gaps between keys.
       'SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED',
       `SET SESSION autocommit = 1, time_zone = '+00:00', sql_mode = 'STRICT_ALL_TABLES',
@@ -172,7 +189,9 @@ export class MySqlSession extends Session {
          innodb_lock_wait_timeout = ${Math.ceil(this.settings.lockTimeout / 1000)}`,
       `SELECT SLEEP(0.001) + ${CLOCK} <> ${NOW}, @@innodb_flush_log_at_trx_commit IN (1, 3)`,
       `SHOW GLOBAL STATUS LIKE 'Uptime'`,
+      `SHOW GLOBAL VARIABLES WHERE Variable_name IN ('wsrep_on', 'aurora_version')`,
     );
+    this.clustered = clusters.some(([, value]) => isOn(value));
     if (!clockRuns) {
       throw new LockConfigError(
         'The lock database runs with sysdate-is-now, under which fencing tokens could go backwards. Start it without that option.',
@@ -222,6 +241,17 @@ export class MySqlSession extends Session {
     ].filter((statement) => statement !== false);
   }
 
+  /** A query's one value, unless the server refuses it. Clusters refuse named locks, each with its own code. */
+  private async ifOffered(query: string): Promise<unknown> {
+    try {
+      return (await this.run<[[[unknown]]]>(query))[0][0][0];
+    } catch (error) {
+      const { sqlState } = error as mysql.QueryError;
+      if (!sqlState || INTERRUPTED.test(sqlState)) throw error;
+      return undefined;
+    }
+  }
+
   /** Sends the statements together, and resolves to a result for each. */
   private run<Results extends unknown[]>(...statements: string[]): Promise<Results> {
     return new Promise((resolve, reject) => {
@@ -238,6 +268,10 @@ function unsaved(error: unknown, writes: readonly unknown[], maybeSaved: boolean
   const blocked = hasCode(error, 'ER_LOCK_WAIT_TIMEOUT');
   if (!blocked && !hasCode(error, ...LOST_RACE)) throw error;
   return writes.map(() => ({ maybeSaved, row: undefined, blocked }));
+}
+
+function isOn(setting: Switch): boolean {
+  return setting !== 0 && setting !== 'OFF';
 }
 
 function index(result: readonly Columns[]): (name: string) => Row {

@@ -9,8 +9,8 @@ export const CLOCK = `TIMESTAMPDIFF(MICROSECOND, '1970-01-01', SYSDATE(6))`;
 
 export const TIME: StatementTime = { microseconds: NOW, milliseconds: `(${NOW} DIV 1000 + 1)` };
 
-/** A named lock has one holder, so witnesses take the first free one of so many. */
-const WITNESSES = 32;
+/** A named lock has one holder, so a connection that flags the table as used takes the first free one of so many. */
+const USED_FLAGS = 32;
 
 /** Values go in hex, which means the same in every character set and SQL mode. */
 export function hex(value: string | Buffer): string {
@@ -20,7 +20,7 @@ export function hex(value: string | Buffer): string {
 /** The statements about one lock table, whose name is quoted. */
 export class MySqlStatements {
   readonly origin: string;
-  private readonly witnesses: string[];
+  private readonly usedFlags: string[];
 
   /** `fullName` has the database in it, as named locks belong to the whole server. */
   constructor(
@@ -29,7 +29,7 @@ export class MySqlStatements {
   ) {
     this.origin = `(SELECT CONCAT(version, '@', @@server_id) FROM ${table} WHERE ${among([MARKER], hex)})`;
     const stem = `distributed-lock:${numberOf(fullName)}`;
-    this.witnesses = Array.from({ length: WITNESSES }, (_, at) => `'${stem}:${at}'`);
+    this.usedFlags = Array.from({ length: USED_FLAGS }, (_, at) => `'${stem}:${at}'`);
   }
 
   /** Binary, as every text collation takes some different keys for the same. */
@@ -54,7 +54,7 @@ export class MySqlStatements {
 
   select(clauses: string, length?: number): string {
     const text = length === undefined ? 'queue' : length === 0 ? `''` : `LEFT(queue, ${length})`;
-    return `SELECT name, version, stamp, ${text}, ${NOW}, ${this.origin} FROM ${this.table} WHERE ${clauses}`;
+    return `SELECT name, version, stamp, ${text} AS queue, ${NOW} AS now, ${this.origin} AS origin FROM ${this.table} WHERE ${clauses}`;
   }
 
   find(rows: readonly { readonly name: string }[], length?: number): string {
@@ -98,9 +98,8 @@ export class MySqlStatements {
 
   /** A replica is promoted by stopping its replication, which the server counts. */
   signs(): string[] {
-    const holders = this.witnesses.map((lock) => `IS_USED_LOCK(${lock})`).join();
     return [
-      `SELECT ${NOW}, COALESCE(${holders}) IS NOT NULL, @@server_id`,
+      `SELECT ${NOW}, @@server_id`,
       `SHOW GLOBAL VARIABLES WHERE Variable_name IN ('server_id', 'server_uuid')`,
       `SHOW GLOBAL STATUS LIKE 'wsrep_cluster_state_uuid'`,
       `SHOW GLOBAL STATUS WHERE Value > 0 AND Variable_name IN
@@ -108,8 +107,20 @@ export class MySqlStatements {
     ];
   }
 
-  witness(): string {
-    return `SELECT ${this.witnesses.map((lock) => `GET_LOCK(${lock}, 0)`).join(' OR ')}`;
+  /** MariaDB counts the replicas that have connected since it started. MySQL does not. */
+  replicas(): string[] {
+    return [
+      `SELECT @@log_bin, ${this.origin} AS origin`,
+      `SHOW GLOBAL STATUS LIKE 'Slave_connections'`,
+    ];
+  }
+
+  tableWasUsed(): string {
+    return `SELECT COALESCE(${this.usedFlags.map((lock) => `IS_USED_LOCK(${lock})`).join()}) IS NOT NULL`;
+  }
+
+  flagTableAsUsed(): string {
+    return `SELECT ${this.usedFlags.map((lock) => `GET_LOCK(${lock}, 0)`).join(' OR ')}`;
   }
 }
 

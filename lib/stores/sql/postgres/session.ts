@@ -9,7 +9,13 @@ import {
   type Outcome,
   type Row,
 } from '../session/rows.js';
-import { type ServerSigns, Session, type TableFault, twoServers } from '../session/session.js';
+import {
+  type ReplicaSigns,
+  type ServerSigns,
+  Session,
+  type TableFault,
+  twoServers,
+} from '../session/session.js';
 import type { PostgresClient } from './client.js';
 import { channelOf } from './listener.js';
 import { IDENTITY, PROMOTED, PostgresStatements, TIME } from './statements.js';
@@ -58,20 +64,26 @@ export class PostgresSession extends Session {
     await this.prepareTable(PostgresStatements.createTable(this.table));
   }
 
-  async probe(): Promise<void> {
-    await this.write([]);
+  ping(): Promise<void> {
+    return this.probe();
+  }
+
+  async replicas(): Promise<ReplicaSigns> {
+    const row = await this.ifOffered<[string, Origin]>(this.sql.replicas(), 'replicas');
+    return { possible: row?.[0] !== 'f', origin: row?.[1] ?? '' };
   }
 
   async signs(): Promise<ServerSigns> {
     const [signs] = await this.client.query<[string, string, string]>(this.sql.signs());
     const [started, now, used] = signs!;
-    const identity = (await this.ifOffered(IDENTITY, started)) ?? started;
-    const promoted = (await this.ifOffered(PROMOTED, started)) === 't';
-    return { identity, origin: started, promoted, tableWasUsed: used === 't', now: Number(now) };
+    const identity = (await this.askSameServer(IDENTITY, started)) ?? started;
+    const promoted = (await this.askSameServer(PROMOTED, started)) === 't';
+    const tableWasUsed = used === 't';
+    return { identity, run: started, origin: started, promoted, tableWasUsed, now: Number(now) };
   }
 
-  async witness(): Promise<void> {
-    await this.execute(this.sql.witness());
+  async flagTableAsUsed(): Promise<void> {
+    await this.execute(this.sql.flagTableAsUsed());
   }
 
   async write(changes: readonly Change[]): Promise<Outcome[]> {
@@ -123,6 +135,10 @@ export class PostgresSession extends Session {
     this.client.close();
   }
 
+  protected async probe(): Promise<void> {
+    await this.write([]);
+  }
+
   protected find(names: readonly string[]): Promise<Row[]> {
     return this.rows(this.sql.read, [names.map(bytesOf)], 'read');
   }
@@ -167,13 +183,23 @@ export class PostgresSession extends Session {
   }
 
   /** The query's first value. Its second has to show that the same server answered. */
-  private async ifOffered(query: string, started: string): Promise<string | undefined> {
-    const [row] = await this.client.query<[string, string]>(query).catch((error: DriverError) => {
-      if (!NOT_OFFERED.test(error.code ?? '')) throw error;
-      return [];
-    });
+  private async askSameServer(query: string, started: string): Promise<string | undefined> {
+    const row = await this.ifOffered<[string, string]>(query);
     if (row && row[1] !== started) throw twoServers();
     return row?.[0];
+  }
+
+  private async ifOffered<Answer extends unknown[]>(
+    query: string,
+    name?: string,
+  ): Promise<Answer | undefined> {
+    try {
+      return (await this.client.query<Answer>(query, [], name))[0];
+    } catch (error) {
+      const { code = '' } = error as DriverError;
+      if (code === UNDEFINED_TABLE || !NOT_OFFERED.test(code)) throw error;
+      return undefined;
+    }
   }
 }
 

@@ -10,8 +10,8 @@ const STARTED = `extract(epoch FROM pg_postmaster_start_time())`;
 
 export const TIME: StatementTime = { microseconds: NOW, milliseconds: `(${NOW} / 1000 + 1)` };
 
-/** The first half of the key of the advisory lock that witnesses take. */
-const WITNESSES = 0x6c6f636b;
+/** The first half of the key of the advisory lock that says that a table was used. */
+const USED_FLAG = 0x6c6f636b;
 
 /** A promoted replica has its primary's system identifier, and the next timeline. */
 export const IDENTITY = `
@@ -65,11 +65,18 @@ export class PostgresStatements {
     return `SELECT ${STARTED}, ${NOW}, pg_relation_filenode(${oid}) <> ${oid} OR EXISTS (
       SELECT FROM pg_locks JOIN pg_database ON database = pg_database.oid
       WHERE datname = current_database() AND locktype = 'advisory'
-        AND classid = ${WITNESSES} AND objid = ${numberOf(this.table)} AND objsubid = 2)`;
+        AND classid = ${USED_FLAG} AND objid = ${numberOf(this.table)} AND objsubid = 2)`;
   }
 
-  witness(): string {
-    return `SELECT pg_try_advisory_lock_shared(${WITNESSES}, ${numberOf(this.table)})`;
+  /** A standby may also follow through a slot that is idle for now, the archive, or Aurora's storage. */
+  replicas(): string {
+    return `SELECT EXISTS (SELECT FROM pg_stat_replication) OR EXISTS (SELECT FROM pg_replication_slots)
+      OR current_setting('archive_mode') <> 'off' OR to_regproc('aurora_version') IS NOT NULL,
+      ${this.origin}`;
+  }
+
+  flagTableAsUsed(): string {
+    return `SELECT pg_try_advisory_lock_shared(${USED_FLAG}, ${numberOf(this.table)})`;
   }
 
   /** Whether a write to the table has been waiting this long for a synchronous standby. */

@@ -3,7 +3,7 @@ import type { StoreContext } from '../../../core/store/contract.js';
 import { ownerOf } from '../../../core/store/ticket-id.js';
 import { MOST_PER_PATCH } from '../session/patch.js';
 import { byName, type Outcome, type Row } from '../session/rows.js';
-import type { SessionPool } from '../session/session-pool.js';
+import type { Lane } from '../table/lane.js';
 import type { Session } from '../session/session.js';
 import { StuckRows } from '../table/stuck-rows.js';
 import type { Table } from '../table/table.js';
@@ -56,13 +56,13 @@ export class Editor {
    * Carries out edits of different rows, all in each statement. An edit is done when the row,
    * as the database confirms it, needs no more of it.
    */
-  async edit(edits: readonly Edit[], pool: SessionPool, askedAt = now()): Promise<void> {
+  async edit(edits: readonly Edit[], lane: Lane, askedAt = now()): Promise<void> {
     const deadline = askedAt + this.context.timeout;
     for (let open = edits.map(begin).sort(byName); open.length > 0;) {
-      if (open.some(({ stale }) => stale)) await this.refresh(open, pool);
+      if (open.some(({ stale }) => stale)) await this.refresh(open, lane);
       let edited = open.filter((attempt) => !attempt.done && advance(attempt));
-      if (this.stuck.suspectsAny) edited = await this.withoutStuck(edited, pool);
-      if (edited.length > 0) await this.save(edited, pool, deadline);
+      if (this.stuck.suspectsAny) edited = await this.withoutStuck(edited, lane);
+      if (edited.length > 0) await this.save(edited, lane, deadline);
       open = open.filter(({ done }) => !done);
     }
   }
@@ -96,21 +96,21 @@ export class Editor {
     return result;
   }
 
-  private async refresh(open: readonly Attempt[], pool: SessionPool): Promise<void> {
+  private async refresh(open: readonly Attempt[], lane: Lane): Promise<void> {
     const stale = open.filter((attempt) => attempt.stale);
     const unseen = stale.filter(({ row }) => !row || !this.table.marker.knows(row));
     const names = unseen.map(({ name }) => name);
-    for (const [at, row] of (await this.table.read(names, pool)).entries()) unseen[at]!.row = row;
+    for (const [at, row] of (await this.table.read(names, lane)).entries()) unseen[at]!.row = row;
     const rows = stale.map(({ row }) => row!);
     const leases = stale.map(({ draft }) => draft?.leases);
-    for (const [at, loaded] of (await this.queues.load(rows, pool, leases)).entries()) {
+    for (const [at, loaded] of (await this.queues.load(rows, lane, leases)).entries()) {
       if (loaded instanceof Draft) stale[at]!.draft = loaded;
       else fail(stale[at]!, loaded);
     }
   }
 
-  private async withoutStuck(edited: Attempt[], pool: SessionPool): Promise<Attempt[]> {
-    const errors = await this.stuck.among(edited, pool);
+  private async withoutStuck(edited: Attempt[], lane: Lane): Promise<Attempt[]> {
+    const errors = await this.stuck.among(edited, lane);
     for (const attempt of edited) {
       const error = errors.get(attempt.name);
       if (error) fail(attempt, error);
@@ -118,7 +118,7 @@ export class Editor {
     return edited.filter(({ done }) => !done);
   }
 
-  private async save(edited: Attempt[], pool: SessionPool, deadline: number): Promise<void> {
+  private async save(edited: Attempt[], lane: Lane, deadline: number): Promise<void> {
     const { owner, timeout } = this.context;
     const { marker } = this.table;
     const confirming = this.table.confirmExpiries(edited.map(({ draft }) => draft!));
@@ -131,7 +131,7 @@ export class Editor {
     ): Promise<void> => {
       const drafts = attempts.map(({ draft }) => draft!);
       let startedAt = Infinity;
-      const outcomes = await pool
+      const outcomes = await lane
         .use(async (session) => {
           // The core has given up by now, and may already have removed a ticket that this would add.
           return (startedAt = now()) < deadline ? statement(session, drafts) : undefined;

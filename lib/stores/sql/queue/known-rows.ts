@@ -31,11 +31,20 @@ export class KnownRows {
     } else {
       this.rows.delete(row.name);
     }
-    if (askedAt < this.tidyAt) return;
-    // Tickets that expired or became reservations are never removed by this instance.
-    this.tidyAt = askedAt + this.ttl;
+    if (askedAt >= this.tidyAt) this.tidy(askedAt);
+  }
+
+  /** Whether this instance may still have a ticket. */
+  hasAny(time: number): boolean {
+    this.tidy(time);
+    return this.rows.size > 0;
+  }
+
+  /** Tickets that expired or became reservations are never removed by this instance. */
+  private tidy(time: number): void {
+    this.tidyAt = time + this.ttl;
     for (const [name, { goodUntil }] of this.rows) {
-      if (goodUntil < askedAt - this.ttl) this.rows.delete(name);
+      if (goodUntil < time - this.ttl) this.rows.delete(name);
     }
   }
 }

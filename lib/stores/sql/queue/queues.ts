@@ -2,7 +2,7 @@ import { quote } from '../../../base/text.js';
 import { countGranted } from '../../../core/store/grant-rule.js';
 import { closeHead, parseQueue } from '../session/queue-format.js';
 import { pagesWith, type Range, type Row } from '../session/rows.js';
-import type { SessionPool } from '../session/session-pool.js';
+import type { Lane } from '../table/lane.js';
 import type { WantedRow } from '../session/session.js';
 import { EXPIRING, overwrite } from '../table/expiring.js';
 import { pagesOf, type Table } from '../table/table.js';
@@ -22,8 +22,8 @@ export type Loaded = Draft | Error;
 export class Queues {
   constructor(private readonly table: Table) {}
 
-  async read(names: readonly string[], pool = this.table.reader): Promise<Loaded[]> {
-    return this.load(await this.table.read(names, pool), pool);
+  async read(names: readonly string[], lane = this.table.reader): Promise<Loaded[]> {
+    return this.load(await this.table.read(names, lane), lane);
   }
 
   async *list(prefix: string): AsyncIterable<Draft[]> {
@@ -38,7 +38,7 @@ export class Queues {
   /** Parses rows, and looks for the leases of the tickets that seem to have expired. */
   async load(
     rows: readonly Row[],
-    pool: SessionPool,
+    lane: Lane,
     known: readonly (Leases | undefined)[] = [],
   ): Promise<Loaded[]> {
     const loaded = rows.map((row, at) => parse(row, known[at]));
@@ -46,7 +46,7 @@ export class Queues {
     if (overdue.length === 0) return loaded;
 
     const ids = overdue.filter((ticket) => !isReserved(ticket)).map(({ id }) => id);
-    const leaseRows = await this.table.read(ids.map(leaseName), pool);
+    const leaseRows = await this.table.read(ids.map(leaseName), lane);
     const ends = new Map(ids.map((id, at) => [id, Math.ceil(leaseRows[at]!.stamp / 1000)]));
     return loaded.map((one) => {
       if (!(one instanceof Draft) || one.dropped.length === 0) return one;
@@ -62,12 +62,12 @@ export class Queues {
   async heads(
     wanted: readonly WantedRow[],
     holders: number,
-    pool: SessionPool,
+    lane: Lane,
   ): Promise<Map<string, Draft>> {
     const length = HEAD_BYTES + holders * HEAD_BYTES_PER_HOLDER;
     const heads = new Map<string, Draft>();
     for (const page of pagesOf(wanted)) {
-      for (const row of await pool.use((session) => session.heads(page, length))) {
+      for (const row of await lane.use((session) => session.heads(page, length))) {
         const head = this.table.marker.knows(row) && headOf(row, row.queue.length >= length);
         if (head) heads.set(row.name, head);
       }

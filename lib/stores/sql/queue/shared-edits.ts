@@ -78,10 +78,10 @@ export class SharedEdits {
   }
 
   private async save(batch: readonly Request[]): Promise<void> {
-    const { records: pool } = this.table;
+    const { records: lane } = this.table;
     const names = batch.map(({ name }) => name);
     const tried = new Map<Change, { request: Request; draft: Draft; answer(): void }>();
-    for (const [at, draft] of (await this.queues.read(names, pool)).entries()) {
+    for (const [at, draft] of (await this.queues.read(names, lane)).entries()) {
       const request = batch[at]!;
       if (!(draft instanceof Draft)) {
         request.reject(draft);
@@ -93,7 +93,7 @@ export class SharedEdits {
     }
     if (tried.size === 0) return;
     await this.table.confirmExpiries(Array.from(tried.values(), ({ draft }) => draft));
-    const saved = await pool.use((session) => swapAll(session, [...tried.keys()]));
+    const saved = await lane.use((session) => swapAll(session, [...tried.keys()]));
     for (const [change, one] of tried) {
       if (!saved.has(change)) {
         one.request.alone();

@@ -7,6 +7,8 @@ import type { Draft } from './draft.js';
 /** Bounds on the pause between polls, in milliseconds. */
 const SHORTEST_PAUSE = 1;
 const LONGEST_PAUSE = 50;
+/** Behind a long hold, such as a leader's, the pause grows on to this share of the wait so far. */
+const LONG_HOLD = { share: 1 / 16, longestPause: 2000 };
 const PAUSE_AFTER_FAILURE = 200;
 /** A queue that has stood still for a while is polled this many times in as long again. */
 const POLLS_PER_STILLNESS = 8;
@@ -26,7 +28,7 @@ export interface Waiter {
 
 interface Watch {
   readonly tickets: Set<string>;
-  /** The ticket at the front of the queue, and when it was first seen there. */
+  /** The queue's first and last holder, and when they were first seen there. */
   front: string | undefined;
   movedAt: number;
   holders: number;
@@ -72,6 +74,10 @@ export class Watcher implements Hints {
     this.waiters.set(ticketId, { name, inCrowd: false, renewedOutside: false });
   }
 
+  get busy(): boolean {
+    return this.waiters.size > 0;
+  }
+
   waiter(ticketId: string): Waiter | undefined {
     return this.waiters.get(ticketId);
   }
@@ -97,10 +103,12 @@ export class Watcher implements Hints {
     // Paused tickets are asked about by the core.
     if (!watch || this.source.paused()) return;
     const time = now();
-    if (watch.front !== tickets[0]?.id) watch.movedAt = time;
-    watch.front = tickets[0]?.id;
-
     const waiting = tickets.filter(({ state }) => state === 'waiting').length;
+    watch.holders = tickets.length - waiting;
+    const front = `${tickets[0]?.id} ${tickets[watch.holders - 1]?.id}`;
+    if (watch.front !== front) watch.movedAt = time;
+    watch.front = front;
+
     let ahead = 0;
     let nearest = Infinity;
     for (const ticket of tickets) {
@@ -117,9 +125,7 @@ export class Watcher implements Hints {
         this.context.notify(ticket.id, statusOf(ticket));
       }
     }
-    watch.holders = tickets.length - waiting;
-    const pause = Math.max(SHORTEST_PAUSE, (time - watch.movedAt) / POLLS_PER_STILLNESS);
-    this.pollWithin(Math.min(LONGEST_PAUSE, pause * (Math.min(nearest, ahead) + 1)));
+    this.pollWithin(pauseAfter(time - watch.movedAt, Math.min(nearest, ahead)));
   }
 
   listening(listening: boolean): void {
@@ -184,4 +190,11 @@ export class Watcher implements Hints {
     clearTimeout(this.timer);
     this.due = Infinity;
   }
+}
+
+/** The pause before the next poll of a queue that has stood still so long, with so many waiters ahead. */
+function pauseAfter(stillFor: number, ahead: number): number {
+  const brisk = Math.max(SHORTEST_PAUSE, stillFor / POLLS_PER_STILLNESS) * (ahead + 1);
+  const slow = Math.min(LONG_HOLD.longestPause, stillFor * LONG_HOLD.share);
+  return Math.max(Math.min(LONGEST_PAUSE, brisk), slow);
 }

@@ -1,5 +1,6 @@
+import { systemClock } from '../../../base/clock.js';
 import { LockConfigError } from '../../../base/errors.js';
-import { now } from '../../../base/time.js';
+import { now, sleep } from '../../../base/time.js';
 import { Deadline, shutDown } from './deadline.js';
 import type { Dialect } from './dialect.js';
 import type { DriverError } from './driver-error.js';
@@ -7,110 +8,167 @@ import type { Session } from './session.js';
 
 /** Node's and the drivers' words for a server that has no TLS or is not to be trusted. */
 const TLS_REFUSED = /certificate|does not support (SSL|secure)/i;
+/**
+ * A login takes several round trips, and may wait for a directory or for a server to wake. Any longer,
+ * and a new connection would no longer show where the address leads now.
+ */
+const TIMEOUTS_PER_LOGIN = 1.5;
+/** After a failed login, work shares the open connections for so many milliseconds. */
+const REST_AFTER_REFUSAL = 1000;
+/** A server takes a moment to free the place of a connection that has closed. */
+const FREED_AFTER = 50;
+
+export type Work<T> = (session: Session) => Promise<T>;
 
 export interface PoolSettings {
   readonly dialect: Dialect;
   readonly timeout: number;
   /** Runs on each new session before any other work. */
-  greet(session: Session, dialedAt: number): Promise<void>;
+  prepare(session: Session, startedAt: number): Promise<void>;
+}
+
+interface Waiter {
+  resolve(session: Session): void;
+  reject(error: unknown): void;
 }
 
 /**
- * A few connections that only the store uses. Unlike the drivers' pools, it cuts a connection
- * that does not answer in time, and it closes at once on a dead link.
+ * The store's own connections. Unlike the drivers' pools, it cuts a connection that does not answer
+ * in time, makes do with the open ones when it is refused another, and closes at once on a dead link.
  */
 export class SessionPool {
-  private readonly idle = new Set<Session>();
-  private readonly busy = new Set<Deadline>();
-  private readonly waiting: (() => void)[] = [];
-  private generation = 0;
+  /** The one that was used last comes last. */
+  private idle: Session[] = [];
+  private readonly busy = new Set<Session>();
+  /** Those that may be used again. */
+  private sound = new WeakSet<Session>();
+  private readonly waiting: Waiter[] = [];
+  private readonly deadlines = new Set<Deadline>();
+  private opening = 0;
+  private restUntil = 0;
   private closed = false;
 
-  constructor(
-    private readonly settings: PoolSettings,
-    private room: number,
-  ) {}
+  constructor(private readonly settings: PoolSettings) {}
 
   /** Whether work could start now, without connecting first. */
   get ready(): boolean {
-    return this.idle.size > 0;
+    return this.idle.length > 0;
   }
 
   get empty(): boolean {
-    return this.idle.size + this.busy.size === 0;
+    return this.idle.length + this.busy.size === 0;
   }
 
-  async use<T>(work: (session: Session) => Promise<T>): Promise<T> {
-    const { timeout } = this.settings;
-    const deadline = now() + timeout;
-    if (this.room > 0) this.room--;
-    else await new Promise<void>((resolve) => this.waiting.push(resolve));
+  async use<T>(work: Work<T>): Promise<T> {
+    const session = this.takeIdle() ?? (await this.next());
     try {
-      // Its caller has given up. Behind a silent link, each such turn would take a whole timeout.
-      if (now() > deadline) throw new Error(`no connection was free within ${timeout} ms`);
-      return await this.run(work);
+      const result = await this.bound(this.settings.timeout, work(session));
+      this.release(session);
+      return result;
     } catch (error) {
+      // Whatever ails this one, such as a dead link or a demoted server, ails the others too.
+      this.closeIdle();
+      this.sound.delete(session);
+      this.release(session);
       throw this.explain(error as DriverError);
-    } finally {
-      const next = this.waiting.shift();
-      if (next) next();
-      else this.room++;
     }
   }
 
-  /** Makes sure that it has a connection. */
-  open(): Promise<void> {
-    return this.use(async () => {});
+  /** Opens a connection in place of the idle one that has waited longest, or of all idle ones. */
+  async reconnect(all: boolean): Promise<void> {
+    const session = await this.open().catch(() => undefined);
+    this.closeIdle(all ? Infinity : 1);
+    // The server may have been full.
+    this.release(session ?? (await sleep(systemClock, FREED_AFTER).then(() => this.open())));
   }
 
   /** Uses none of its present connections again. */
   retire(): void {
-    this.generation++;
+    this.sound = new WeakSet();
     this.closeIdle();
   }
 
   close(): void {
     this.closed = true;
     this.retire();
-    for (const deadline of this.busy) deadline.abort();
+    for (const deadline of this.deadlines) deadline.abort();
   }
 
-  private closeIdle(): void {
-    for (const session of this.idle) this.discard(session);
+  private takeIdle(): Session | undefined {
+    const session = this.idle.pop();
+    if (session) this.busy.add(session);
+    return session;
+  }
+
+  /** A new connection, or one that becomes free first. */
+  private next(): Promise<Session> {
+    return new Promise((resolve, reject) => {
+      this.waiting.push({ resolve, reject });
+      this.grow();
+    });
+  }
+
+  private grow(): void {
+    if (this.busy.size > 0 && now() < this.restUntil) return;
+    for (; this.opening < this.waiting.length; this.opening++) {
+      this.open().then(
+        (session) => {
+          this.opening--;
+          this.release(session);
+        },
+        (error: unknown) => {
+          this.opening--;
+          this.restUntil = now() + REST_AFTER_REFUSAL;
+          if (this.busy.size === 0) this.waiting.shift()?.reject(error);
+          this.grow();
+        },
+      );
+    }
+  }
+
+  private release(session: Session): void {
+    this.busy.delete(session);
+    if (!this.sound.has(session)) {
+      session.close();
+      return this.grow();
+    }
+    this.idle.push(session);
+    this.waiting.shift()?.resolve(this.takeIdle()!);
+  }
+
+  private async open(): Promise<Session> {
+    const { dialect, timeout } = this.settings;
+    const startedAt = now();
+    let session: Session | undefined;
+    try {
+      if (this.closed) throw shutDown();
+      session = dialect.createSession(() => this.discard(session!));
+      this.sound.add(session);
+      const prepared = session.open().then(() => this.settings.prepare(session!, startedAt));
+      await this.bound(timeout * TIMEOUTS_PER_LOGIN, prepared);
+      return session;
+    } catch (error) {
+      session?.close();
+      throw this.explain(error as DriverError);
+    }
+  }
+
+  private bound<T>(timeout: number, work: Promise<T>): Promise<T> {
+    const deadline = new Deadline(timeout);
+    this.deadlines.add(deadline);
+    return deadline.bound(work).finally(() => this.deadlines.delete(deadline));
+  }
+
+  private closeIdle(count = Infinity): void {
+    for (const session of this.idle.splice(0, count)) session.close();
   }
 
   /** A server's last word does not close the socket, which would keep the process alive. */
   private discard(session: Session): void {
-    if (this.idle.delete(session)) session.close();
-  }
-
-  private async run<T>(work: (session: Session) => Promise<T>): Promise<T> {
-    if (this.closed) throw shutDown();
-    const { dialect, timeout } = this.settings;
-    const { generation } = this;
-    const startedAt = now();
-    const [reused] = this.idle;
-    const session: Session = reused ?? dialect.createSession(() => this.discard(session));
-    const deadline = new Deadline(timeout);
-    this.idle.delete(session);
-    this.busy.add(deadline);
-    try {
-      if (!reused) {
-        await deadline.bound(session.open());
-        await deadline.bound(this.settings.greet(session, startedAt));
-      }
-      const result = await deadline.bound(work(session));
-      if (this.closed || generation !== this.generation) session.close();
-      else this.idle.add(session);
-      return result;
-    } catch (error) {
-      // Whatever ails this one, such as a dead link or a demoted server, ails the others too.
-      session.close();
-      this.closeIdle();
-      throw error;
-    } finally {
-      this.busy.delete(deadline);
-    }
+    this.sound.delete(session);
+    if (!this.idle.includes(session)) return;
+    this.idle = this.idle.filter((other) => other !== session);
+    session.close();
   }
 
   private explain(error: DriverError): Error {

@@ -10,6 +10,8 @@ import { absentRow, bytesOf, type Change, type Outcome, type Range, type Row } f
 export interface ServerSigns {
   /** The same after a restart, and another after a failover. */
   readonly identity: string;
+  /** Stands for this run of this server, where some users are not shown its identity. */
+  readonly run?: string;
   /** How the `origin` of the rows that it returns ends. */
   readonly origin: string;
   /** Whether it has been a replica since it started. */
@@ -18,6 +20,13 @@ export interface ServerSigns {
   readonly tableWasUsed: boolean;
   /** Microseconds since 1970 on its clock. */
   readonly now: number;
+}
+
+export interface ReplicaSigns {
+  /** `false` only if the server shows that no replica follows it. */
+  readonly possible: boolean;
+  /** As in a row. */
+  readonly origin: string;
 }
 
 /** What an error in using or creating the table means. */
@@ -39,11 +48,12 @@ export abstract class Session {
 
   /** Connects, sets the session up, and creates the table if it is missing. */
   abstract open(): Promise<void>;
-  /** Fails unless this session could write to the table. It changes nothing. */
-  abstract probe(): Promise<void>;
+  /** One query, which fails if the table has gone or the server takes no writes. */
+  abstract ping(): Promise<void>;
+  abstract replicas(): Promise<ReplicaSigns>;
   abstract signs(): Promise<ServerSigns>;
   /** Makes `tableWasUsed` true for as long as this connection lasts, even if the table is dropped. */
-  abstract witness(): Promise<void>;
+  abstract flagTableAsUsed(): Promise<void>;
   /** Tries each change by itself, in order of name. Losing a race or a deadlock is no error. */
   abstract write(changes: readonly Change[]): Promise<Outcome[]>;
   /** Like `write`, but says for certain whether each change was made. */
@@ -52,6 +62,8 @@ export abstract class Session {
   /** Ends the connection without waiting for the server. */
   abstract close(): void;
 
+  /** Fails unless this session could write to the table. It changes nothing. */
+  protected abstract probe(): Promise<void>;
   /** Those of the named rows that exist. */
   protected abstract find(names: readonly string[]): Promise<Row[]>;
   /** `clauses` makes what follows `WHERE`. Each row's text is cut to `length` bytes. */

@@ -5,6 +5,8 @@ import { parseSafety, type Safety } from '../../shared-options.js';
 import { parseSqlUrl, type SqlUrl } from './sql-url.js';
 
 const DEFAULT_TABLE = 'distributed_locks';
+/** The drivers' settings that may hold a credential. */
+const CREDENTIALS = /^(user|password\w*|ssl|connectionString)$/;
 
 // In lower case only: the databases disagree on whether case matters, and with themselves when a
 // name is quoted, so two spellings could be two tables.
@@ -42,6 +44,15 @@ export function parseSqlOptions(options: unknown, schemes: readonly string[]): S
   const parsed = typeof url === 'string' ? parseSqlUrl(url, schemes) : undefined;
   const table = parseTable(given.table ?? parsed?.parameters.get('table'));
   return { url: parsed, pool, dataSource, table, ...parseSafety(given, parsed?.parameters) };
+}
+
+/**
+ * A pool's password may be changed while the application runs. Its address is not followed, as the
+ * locks that are held would stay behind.
+ */
+export function withCurrentCredentials<Login extends object>(first: Login, current: Login): Login {
+  const changed = Object.entries(current).filter(([name]) => CREDENTIALS.test(name));
+  return { ...first, ...Object.fromEntries(changed) };
 }
 
 /** A table's name that is safe to put in a statement. */

@@ -1,12 +1,12 @@
+import { isDeepStrictEqual } from 'node:util';
 import * as v from 'valibot';
 import { now } from '../../../base/time.js';
 import type { StoreContext } from '../../../core/store/contract.js';
 import { type Pause, pauseFor } from '../../../core/store/pause.js';
 import type { Safety } from '../../shared-options.js';
-import { changeOf, MARKER, pagesWith, type Row } from '../session/rows.js';
+import { changeOf, MARKER, type Row } from '../session/rows.js';
 import { type ServerSigns, type Session, twoServers } from '../session/session.js';
-import { addressTrustedFor } from './address.js';
-import { EXPIRING, overwrite } from './expiring.js';
+import { type NamespaceTtl, ttlsInUse } from './instances.js';
 
 /** The text of the marker's row. */
 const markerText = v.pipe(
@@ -14,21 +14,24 @@ const markerText = v.pipe(
   v.parseJson(),
   v.object({
     server: v.string(),
+    /** The server's `ServerSigns.run` when it was last seen. */
+    run: v.optional(v.string()),
     /** When this server or table was first seen, in milliseconds on its clock. */
     since: v.number(),
     /** Why tickets from before then may be missing, if they may. */
     loss: v.optional(v.picklist(['restart', 'eviction', 'failover', 'wipe'])),
     /** The longest `ttl` that each namespace had then. */
     leases: v.array(v.tuple([v.string(), v.number()])),
+    /** Whether the server may have a replica. One that was cut off can still be promoted. */
+    replicated: v.optional(v.literal(true)),
   }),
 );
 type Content = v.InferOutput<typeof markerText>;
-type Lease = [namespace: string, ttl: number];
 
-/** Each instance keeps a row here, `namespace/owner`, whose text is its `ttl`. */
-const INSTANCES = `${EXPIRING}instance/`;
-/** How often it rewrites that row, in milliseconds. */
-const ENROL_EVERY = 60_000;
+/** For how many milliseconds an instance relies on where a new connection led. */
+export function addressTrustedFor(ttl: number): number {
+  return Math.min(30_000, Math.max(2000, ttl / 2));
+}
 
 /**
  * Finds out whether the table may have lost tickets. Its marker row names the server, and every
@@ -37,13 +40,16 @@ const ENROL_EVERY = 60_000;
 export class Marker {
   /** New tokens have to be above this. */
   lowestToken = 0;
+  /** Whether any instance has seen that the server may have a replica, or that it was one. */
+  replicated = false;
   /** The marker as this instance last saw it. */
   private seen: Content | undefined;
   private version = 0;
   /** Several servers can show one marker: a restarted one, or the nodes of a cluster. */
   private readonly checked = new Set<string>();
   private paused: { reason: Pause['reason']; until: number } | undefined;
-  private enrolAt = 0;
+  /** Until when a lease of this instance's may be live. */
+  private leasedUntil = -Infinity;
 
   constructor(
     private readonly context: StoreContext,
@@ -60,10 +66,16 @@ export class Marker {
 
   /** Whether `pause` holds for the server and table that showed this row. */
   knows({ version, origin }: Row): boolean {
-    return version === 0 || this.checked.has(origin);
+    return version === 0 || this.trusts(origin);
   }
 
-  async greet(session: Session): Promise<void> {
+  /** This instance is about to ask for a lease. From now on, a pause has to cover its `ttl`. */
+  expectLease(): void {
+    this.leasedUntil = now() + this.context.ttl;
+  }
+
+  /** Checks a new connection's server, before any other work is done on it. */
+  async checkServer(session: Session): Promise<void> {
     if (session.fragileSince !== undefined) {
       const uptime = now() - session.fragileSince;
       const { throwaway } = this.options;
@@ -71,80 +83,102 @@ export class Marker {
       const signs = { marker: undefined, identity: '', markerExpected: false, uptime, throwaway };
       this.begin(pauseFor({ ...signs, longestLease: this.context.ttl }));
     }
-    await this.check(session);
-    await session.witness();
+    if (this.options.checked && !this.replicated) await this.lookForReplicas(session);
+    else await this.check(session);
+    await session.flagTableAsUsed();
+  }
+
+  /** Brings `replicated` up to date, here and in the marker. It mostly takes one query. */
+  async lookForReplicas(session: Session): Promise<void> {
+    const { possible, origin } = await session.replicas();
+    this.replicated ||= possible;
+    if (!this.trusts(origin)) await this.check(session);
   }
 
   /** Reads the marker, and writes a new one if it is missing or names another server. */
   async check(session: Session): Promise<void> {
     for (;;) {
       const row = (await session.read([MARKER]))[0]!;
-      if (this.checked.has(row.origin)) return;
+      if (this.trusts(row.origin)) return;
       const parsed = v.safeParse(markerText, row.queue);
       const found = parsed.success ? parsed.output : undefined;
       const wanted = await this.judge(session, row, found);
-      if (wanted === found) return this.adopt(row, wanted);
+      if (isDeepStrictEqual(wanted, found)) return this.adopt(row, wanted);
       // An amended marker keeps its stamp, so that the pause does not start again.
       const lasts = wanted.since === found?.since ? row.stamp - row.now : 0;
       await session.swap([changeOf(row, JSON.stringify(wanted), lasts)]);
     }
   }
 
-  /** Says how long this instance's leases are, for whoever has to wait them out after a failover. */
-  async enrol(session: Session): Promise<void> {
-    if (now() < this.enrolAt) return;
-    const { ttl } = this.context;
-    await overwrite(session, [this.ownRow], String(ttl), ttl + 3 * ENROL_EVERY);
-    this.enrolAt = now() + ENROL_EVERY;
+  /** Whether this marker has been checked, and lacks nothing that this instance has learned since. */
+  private trusts(origin: string): boolean {
+    const { seen } = this;
+    if (!seen || !this.checked.has(origin) || (this.replicated && !seen.replicated)) return false;
+    return !seen.loss || this.covers(seen) || now() >= this.leasedUntil;
   }
 
-  async leave(session: Session): Promise<void> {
-    const row = (await session.read([this.ownRow]))[0]!;
-    if (row.version !== 0) await session.swap([changeOf(row, '')]);
-  }
-
-  private get ownRow(): string {
-    return `${INSTANCES}${this.context.namespace}/${this.context.owner}`;
-  }
-
-  /** What the marker ought to say. That is `found` itself if it is right. */
+  /** What the marker ought to say. */
   private async judge(session: Session, row: Row, found: Content | undefined): Promise<Content> {
-    const { namespace, ttl } = this.context;
-    const { throwaway } = this.options;
+    const { checked, throwaway } = this.options;
     const server = await session.signs();
-    const { identity, tableWasUsed, now: time } = server;
+    const { identity, tableWasUsed } = server;
+    // An instance that looks for no failover must not hide one from those that do.
+    const run = checked && server.run;
     if (row.version !== 0 && !row.origin.endsWith(`@${server.origin}`)) throw twoServers();
     const used = this.seen !== undefined || tableWasUsed || row.version !== 0;
-    const signs = { identity, markerExpected: used && !throwaway, longestLease: ttl };
+    const signs = { identity, markerExpected: used && !throwaway, longestLease: this.context.ttl };
     const loss = pauseFor({ ...signs, marker: this.serverIn(found, server) })?.reason;
-    if (!found || loss) {
-      // Markers must follow one another even where a new server's clock is behind.
-      const latest = Math.max(this.seen?.since ?? 0, found?.since ?? 0);
-      const since = Math.max(Math.ceil(time / 1000), latest + 1);
-      if (!loss) return { server: identity, since, leases: [] };
-      // An earlier pause may not have ended yet.
-      const earlier = (found?.leases ?? [])
-        .map(([name, lease]): Lease => [name, Math.ceil(startOf(row, found!)) + lease - since])
-        .filter(([, left]) => left > 0);
-      const leases = longest([[namespace, ttl], ...earlier, ...(await enrolled(session))]);
-      return { server: identity, since, loss, leases };
-    }
-    // Whoever wrote a new marker may not have known of this instance, or of an earlier table.
-    const replaced = this.seen !== undefined && this.seen.since !== found.since;
-    const covered = (new Map(found.leases).get(namespace) ?? 0) >= ttl;
-    if (!replaced || covered || (throwaway && !found.loss)) return found;
-    const leases = longest([[namespace, ttl], ...found.leases]);
-    return { ...found, loss: found.loss ?? 'wipe', leases };
+    this.replicated ||= loss === 'failover' || found?.loss === 'failover' || !!found?.replicated;
+    const facts = { ...(run && { run }), ...(this.replicated && { replicated: true as const }) };
+    if (found && !loss) return { ...this.amend(found), ...facts };
+
+    // Markers must follow one another even where a new server's clock is behind.
+    const latest = Math.max(this.seen?.since ?? 0, found?.since ?? 0);
+    const since = Math.max(Math.ceil(server.now / 1000), latest + 1);
+    if (!loss) return { server: identity, since, leases: [], ...facts };
+    // An earlier pause may not have ended yet.
+    const earlier = (found?.leases ?? [])
+      .map(([name, ttl]): NamespaceTtl => [name, Math.ceil(startOf(row, found!)) + ttl - since])
+      .filter(([, left]) => left > 0);
+    const leases = this.withOwnTtl([...earlier, ...(await ttlsInUse(session))]);
+    return { server: identity, since, loss, leases, ...facts };
   }
 
-  /** The server that a marker vouches for. */
+  /** Whoever wrote a new marker may not have known of this instance, or of an earlier table. */
+  private amend(found: Content): Content {
+    const replaced = this.seen !== undefined && this.seen.since !== found.since;
+    const loss = found.loss ?? (replaced && !this.options.throwaway ? 'wipe' : undefined);
+    if (!loss) return found;
+    return {
+      ...found,
+      loss,
+      leases: this.covers(found) ? found.leases : this.withOwnTtl(found.leases),
+    };
+  }
+
+  private covers({ leases }: Content): boolean {
+    const { namespace, ttl } = this.context;
+    return leases.some(([name, longest]) => name === namespace && longest >= ttl);
+  }
+
+  /** The longest of each namespace. This instance's counts only while it may have a lease. */
+  private withOwnTtl(others: readonly NamespaceTtl[]): NamespaceTtl[] {
+    const { namespace, ttl } = this.context;
+    const own: NamespaceTtl[] = now() < this.leasedUntil ? [[namespace, ttl]] : [];
+    return [...new Map([...others, ...own].sort(([, a], [, b]) => a - b))];
+  }
+
+  /** The server on which a marker was written, by the name that this instance has for it. */
   private serverIn(found: Content | undefined, server: ServerSigns): string | undefined {
     const { checked, throwaway } = this.options;
     if (!checked) return found && server.identity;
     // A replica that was promoted may have missed the marker altogether.
     if (!found) return server.promoted && !throwaway ? '' : undefined;
     // An older marker than before is that of a former primary, back with its old data.
-    return found.since < (this.seen?.since ?? 0) ? '' : found.server;
+    if (found.since < (this.seen?.since ?? 0)) return '';
+    // Users with different rights know one server by different names, but agree on its run.
+    const sameRun = server.run !== undefined && server.run === (found.run ?? found.server);
+    return sameRun ? server.identity : found.server;
   }
 
   private adopt(row: Row, content: Content): void {
@@ -157,10 +191,7 @@ export class Marker {
       const ends = startOf(row, content) + overlap + lease;
       this.begin({ reason: content.loss, remaining: ends - row.now / 1000 });
     }
-    if (this.seen && this.seen.since !== content.since) {
-      this.enrolAt = 0;
-      this.onReplaced();
-    }
+    if (this.seen && this.seen.since !== content.since) this.onReplaced();
     if (row.version !== this.version) this.checked.clear();
     this.checked.add(row.origin);
     this.version = row.version;
@@ -176,19 +207,4 @@ export class Marker {
 /** When a marker's pause begins. Its writer may have stalled, and the table been wiped again. */
 function startOf({ stamp }: Row, { since }: Content): number {
   return Math.max(since, stamp / 1000);
-}
-
-/** Expired rows count too, as a replica may not have heard that they were renewed. */
-async function enrolled(session: Session): Promise<Lease[]> {
-  const leases: Lease[] = [];
-  for await (const rows of pagesWith(INSTANCES, (range, size) => session.page(range, size))) {
-    for (const { name, queue } of rows) {
-      leases.push([name.slice(INSTANCES.length, name.lastIndexOf('/')), Number(queue) || 0]);
-    }
-  }
-  return leases;
-}
-
-function longest(leases: Lease[]): Lease[] {
-  return [...new Map(leases.toSorted(([, a], [, b]) => a - b))];
 }

@@ -21,7 +21,7 @@ export class SqlRecords implements RecordStore {
   }
 
   async write(changes: readonly RecordChange[]): Promise<boolean[]> {
-    const deadline = now() + this.context.timeout;
+    const deadline = (this.table.usedAt = now()) + this.context.timeout;
     const made = new Set<RecordChange>();
     for (const group of groupsOf(changes)) {
       // A first record most likely finds its place free, so it needs no read first.

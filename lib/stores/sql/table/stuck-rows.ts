@@ -1,7 +1,7 @@
 import { systemClock } from '../../../base/clock.js';
 import { quote } from '../../../base/text.js';
 import { now, sleep } from '../../../base/time.js';
-import type { SessionPool } from '../session/session-pool.js';
+import type { Lane } from './lane.js';
 
 /** A row that stays locked and unchanged for this many milliseconds is not merely in demand. */
 const STILL_FOR = 30;
@@ -35,17 +35,14 @@ export class StuckRows {
   }
 
   /** An error for each of these rows that is stuck, by name. */
-  async among(
-    rows: readonly { readonly name: string }[],
-    pool: SessionPool,
-  ): Promise<Map<string, Error>> {
+  async among(rows: readonly { readonly name: string }[], lane: Lane): Promise<Map<string, Error>> {
     const errors = new Map<string, Error>();
     let names = rows.map(({ name }) => name).filter((name) => this.suspects.has(name));
     for (let look = 0; look < 2 && names.length > 0; look++) {
       if (look > 0) await sleep(systemClock, STILL_FOR);
       const before = new Map(names.map((name) => [name, this.suspects.get(name)?.version]));
       for (const name of names) this.suspects.delete(name);
-      const locked = await pool.use((session) => session.lockedRows(names));
+      const locked = await lane.use((session) => session.lockedRows(names));
       for (const { name, version } of locked) {
         this.suspects.set(name, { version, seenAt: now() });
         if (before.get(name) === version) errors.set(name, stuck(name));

@@ -5,64 +5,85 @@ import type { Dialect } from '../session/dialect.js';
 import { PAGE, type Row } from '../session/rows.js';
 import { SessionPool } from '../session/session-pool.js';
 import type { Session } from '../session/session.js';
-import { Address, addressTrustedFor } from './address.js';
-import { Marker } from './marker.js';
-import { MergedReads } from './merged-reads.js';
+import { AddressCheck } from './address-check.js';
+import { InstanceRow } from './instances.js';
+import { Lane } from './lane.js';
+import { addressTrustedFor, Marker } from './marker.js';
 
 /** How many milliseconds closing may take on a link that has gone silent. */
 const LONGEST_GOODBYE = 200;
 
-/** The lock table, and the connections to it. Each kind of work has its own, and holds up no other. */
+/** How many milliseconds lie between two rounds of upkeep, give or take a half. */
+export function upkeepInterval(ttl: number): number {
+  return Math.min(20_000, Math.max(1000, ttl));
+}
+
+/** The lock table, and the connections to it. */
 export class Table {
-  /** For tickets: one for each batch that the core may have under way. */
-  readonly writers: SessionPool;
+  /** For tickets: a connection for each batch that the core may have under way. */
+  readonly writers: Lane;
   /** For listing, polling and sweeping. */
-  readonly reader: SessionPool;
+  readonly reader: Lane;
   /** For records, reservations and forced releases. */
-  readonly records: SessionPool;
+  readonly records: Lane;
   readonly marker: Marker;
-  private readonly scout: SessionPool;
-  private readonly reads: ReadonlyMap<SessionPool, MergedReads>;
-  private readonly address: Address | undefined;
+  /** When a lease was last asked for, or a record written. */
+  usedAt = now();
+  private readonly pool: SessionPool;
+  private readonly instance: InstanceRow;
+  private readonly address: AddressCheck | undefined;
 
   constructor(dialect: Dialect, context: StoreContext, options: Safety, writers: number) {
-    // After a failover, the other connections may still lead to the old server.
+    const { timeout, ttl } = context;
     this.marker = new Marker(context, options, () => {
-      for (const pool of this.pools) pool.retire();
+      // After a failover, the other connections may still lead to the old server.
+      this.pool.retire();
+      this.instance.doubt();
     });
-    const greet = async (session: Session, dialedAt: number): Promise<void> => {
-      await this.marker.greet(session);
-      this.address?.reached(dialedAt);
+    const prepare = async (session: Session, startedAt: number): Promise<void> => {
+      await this.marker.checkServer(session);
+      this.address?.connected(startedAt);
     };
-    const settings = { dialect, timeout: context.timeout, greet };
-    this.writers = new SessionPool(settings, writers);
-    this.reader = new SessionPool(settings, 1);
-    this.records = new SessionPool(settings, 1);
-    this.scout = new SessionPool(settings, 1);
+    this.pool = new SessionPool({ dialect, timeout, prepare });
+    this.instance = new InstanceRow(this.pool, context);
     const fetch = this.readChecked.bind(this);
-    this.reads = new Map(this.pools.map((pool) => [pool, new MergedReads(pool, fetch)]));
+    this.writers = new Lane(this.pool, writers, timeout, fetch);
+    this.reader = new Lane(this.pool, 1, timeout, fetch);
+    this.records = new Lane(this.pool, 1, timeout, fetch);
     if (!options.checked) return;
-    this.address = new Address(addressTrustedFor(context.ttl), this.scout, this.reader);
+    const longestBreak = addressTrustedFor(ttl) + 1.5 * upkeepInterval(ttl);
+    this.address = new AddressCheck(this.pool, this.marker, ttl, longestBreak);
   }
 
   /** One row for each name, in order, from a server whose marker has been checked. */
-  async read(names: readonly string[], pool: SessionPool): Promise<Row[]> {
+  async read(names: readonly string[], lane: Lane): Promise<Row[]> {
     const rows: Row[] = [];
-    for (const page of pagesOf(names)) rows.push(...(await this.reads.get(pool)!.read(page)));
+    for (const page of pagesOf(names)) rows.push(...(await lane.read(page)));
     return rows;
   }
 
-  probe(): Promise<void> {
-    return this.writers.use(async (session) => {
-      await session.probe();
-      await this.marker.enrol(session);
-    });
+  ping(): Promise<void> {
+    return this.writers.use((session) => session.ping());
+  }
+
+  /** Looks for a lost table or a replica, which a request may be long in coming to do. */
+  async checkServer(): Promise<void> {
+    this.address?.keepWatching();
+    await this.reader.use((session) => this.marker.check(session));
   }
 
   /** What to wait for, if anything, before a request that may give a lease. */
-  confirmAddress(): Promise<void> | undefined {
+  beforeLease(): Promise<void> | undefined {
+    this.marker.expectLease();
+    const confirming = this.beforeEdit();
+    return confirming?.then(() => this.instance.writeIfDue()) ?? this.instance.writeIfDue();
+  }
+
+  /** What to wait for, if anything, before a reservation is changed or a holder revoked. */
+  beforeEdit(): Promise<void> | undefined {
+    this.usedAt = now();
     // With no connection open, the request will make a new one anyway.
-    return this.writers.empty && this.records.empty ? undefined : this.address?.confirm();
+    return this.pool.empty ? undefined : this.address?.confirm();
   }
 
   /**
@@ -75,17 +96,11 @@ export class Table {
   }
 
   async close(): Promise<void> {
-    const pool = this.pools.find(({ ready }) => ready);
-    for (const other of this.pools) if (other !== pool) other.close();
-    if (!pool) return;
-    // If this fails, the row expires.
-    const goodbye = pool.use((session) => this.marker.leave(session));
-    await within(LONGEST_GOODBYE, goodbye).catch(() => {});
-    pool.close();
-  }
-
-  private get pools(): SessionPool[] {
-    return [this.writers, this.reader, this.records, this.scout];
+    if (this.instance.written && this.pool.ready) {
+      // If this fails, the row expires.
+      await within(LONGEST_GOODBYE, this.instance.delete()).catch(() => {});
+    }
+    this.pool.close();
   }
 
   private async readChecked(session: Session, names: readonly string[]): Promise<Row[]> {
