@@ -3,7 +3,7 @@ import { LockConfigError } from '../../base/errors.js';
 import type { LockStore, StoreConnection, StoreContext } from '../../core/store/contract.js';
 import { loadMysql2 } from '../driver.js';
 import type { SafetyOptions } from '../shared-options.js';
-import { loginOf, SCHEMES } from './mysql/login.js';
+import { loginOf, portablePool, SCHEMES } from './mysql/login.js';
 import { MySqlDialect } from './mysql/dialect.js';
 import { MySqlStatements } from './mysql/statements.js';
 import { SqlConnection } from './sql-connection.js';
@@ -11,6 +11,7 @@ import {
   lockTimeoutFor,
   parseSqlOptions,
   parseTable,
+  portableOptions,
   quoteTable,
   type SqlOptions,
   withCurrentCredentials,
@@ -59,12 +60,17 @@ export class MySqlStore implements LockStore {
     const { table } = this.#options;
     const fullName = table.includes('.') ? table : `${this.#login.database}.${table}`;
     const statements = new MySqlStatements(quoteTable(table, '`'), fullName);
+    const login = (): ConnectionOptions =>
+      withCurrentCredentials(this.#login, loginOf(this.#options));
     const settings = {
       driver,
-      login: () => withCurrentCredentials(this.#login, loginOf(this.#options)),
+      login,
       statements,
       lockTimeout: lockTimeoutFor(context.timeout),
     };
-    return new SqlConnection(new MySqlDialect(settings), context, this.#options);
+    return new SqlConnection(new MySqlDialect(settings), context, this.#options, () => ({
+      kind: 'mysql',
+      settings: portableOptions(this.#options, portablePool(login())),
+    }));
   }
 }

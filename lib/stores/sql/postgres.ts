@@ -5,7 +5,7 @@ import type { SafetyOptions } from '../shared-options.js';
 import type { Dialect } from './session/dialect.js';
 import { PostgresClient } from './postgres/client.js';
 import { listen } from './postgres/listener.js';
-import { loginOf } from './postgres/login.js';
+import { loginOf, portablePool } from './postgres/login.js';
 import { cureFor, PostgresSession } from './postgres/session.js';
 import { PostgresStatements } from './postgres/statements.js';
 import { SqlConnection } from './sql-connection.js';
@@ -13,6 +13,7 @@ import {
   lockTimeoutFor,
   parseSqlOptions,
   parseTable,
+  portableOptions,
   quoteTable,
   type SqlOptions,
   withCurrentCredentials,
@@ -53,9 +54,9 @@ export class PostgresStore implements LockStore {
   /** Called by the module. */
   async connect(context: StoreContext): Promise<StoreConnection> {
     const driver = await loadPg();
+    const login = (): ClientConfig => withCurrentCredentials(this.#login, loginOf(this.#options));
     const createClient = (onEnd: () => void): PostgresClient => {
-      const login = withCurrentCredentials(this.#login, loginOf(this.#options));
-      return new PostgresClient(new driver.Client(login), onEnd);
+      return new PostgresClient(new driver.Client(login()), onEnd);
     };
     const timeout = Math.ceil(context.timeout);
     const sql = new PostgresStatements(qualify(this.#options.table), lockTimeoutFor(timeout));
@@ -64,7 +65,10 @@ export class PostgresStore implements LockStore {
       listen: (hints) => listen(createClient, context, hints),
       cureFor,
     };
-    return new SqlConnection(dialect, context, this.#options);
+    return new SqlConnection(dialect, context, this.#options, () => ({
+      kind: 'postgres',
+      settings: portableOptions(this.#options, portablePool(login())),
+    }));
   }
 }
 

@@ -1,3 +1,4 @@
+import { randomInt } from 'node:crypto';
 import { now } from '../../base/time.js';
 import type {
   KeyRecord,
@@ -7,6 +8,7 @@ import type {
   TicketRequest,
   TicketStatus,
 } from '../../core/store/contract.js';
+import type { StoreDescription } from '../../core/store/stall.js';
 import { ownerOf } from '../../core/store/ticket-id.js';
 import type { Safety } from '../shared-options.js';
 import { Draft } from './queue/draft.js';
@@ -42,7 +44,7 @@ export class SqlConnection implements StoreConnection {
   private readonly known: KnownRows;
   private readonly watcher: Watcher;
   private readonly sweeper: Sweeper;
-  private batches = 0;
+  private batches: number;
   private stopListening: (() => void) | undefined;
   private closed = false;
 
@@ -50,7 +52,10 @@ export class SqlConnection implements StoreConnection {
     private readonly dialect: Dialect,
     private readonly context: StoreContext,
     options: Safety,
+    readonly describe: () => StoreDescription,
   ) {
+    // A ticket that shows a batch's number counts as renewed by it, so the thread's have to differ.
+    this.batches = context.renewsOnly ? randomInt(2 ** 44, 2 ** 48) : 0;
     const writers = this.concurrency + this.renewals.concurrency;
     const table = (this.table = new Table(dialect, context, options, writers));
     this.queues = new Queues(table);

@@ -53,24 +53,8 @@ export function formatCases(database: Database) {
     const { token, ends } = reserved as { token: number; ends: number };
     expect(text).toBe(JSON.stringify({ floor, issued, tickets }));
     expect(tickets).toEqual([
-      [
-        a.ticket(1, 'k').id,
-        1,
-        'granted',
-        token,
-        time,
-        ends,
-        expect.toSatisfy((batch) => batch < 0),
-      ],
-      [
-        b.ticket(1, 'k').id,
-        null,
-        'waiting',
-        Math.max(floor, stamp) + issued,
-        time,
-        time,
-        expect.any(Number),
-      ],
+      [a.ticket(1, 'k').id, 1, 'granted', token, time, ends, -1],
+      [b.ticket(1, 'k').id, null, 'waiting', Math.max(floor, stamp) + issued, time, time, 1],
     ]);
     expect(tickets[1][3]).toBeGreaterThan(token);
   });

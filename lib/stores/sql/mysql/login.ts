@@ -35,6 +35,11 @@ export function loginOf({ url, pool, dataSource }: SqlOptions): ConnectionOption
   return Object.fromEntries(settings.filter(([name]) => LOGIN_SETTINGS.has(name)));
 }
 
+/** Stands for a pool with this login in another thread. */
+export function portablePool(login: ConnectionOptions): DriverPool {
+  return { config: { connectionConfig: login } };
+}
+
 function loginOfUrl({ tls, parameters, ...address }: SqlUrl): ConnectionOptions {
   return {
     ...address,

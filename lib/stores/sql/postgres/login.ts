@@ -15,6 +15,18 @@ export function loginOf({ url, pool, dataSource }: SqlOptions): ClientConfig {
   return { ...(pool ? ofPool(pool) : ofDataSource(dataSource)), binary: false } as ClientConfig;
 }
 
+/** Stands for a pool with this login in another thread, which can be given no function. */
+export function portablePool(login: ClientConfig): object {
+  const unused = ['Client', 'Promise', 'log', 'onConnect', 'types', 'verify'];
+  const options = Object.fromEntries(
+    Object.entries(login).filter(([name]) => !unused.includes(name)),
+  );
+  const { ssl } = login;
+  // The driver hides the key from a copy.
+  if (typeof ssl === 'object' && ssl?.key) options.ssl = { ...ssl, key: ssl.key };
+  return { options, totalCount: 0 };
+}
+
 function loginOfUrl({ tls, parameters, ...address }: SqlUrl): ClientConfig {
   const host = parameters.get('host') || address.host;
   const hostAddress = parameters.get('hostaddr');

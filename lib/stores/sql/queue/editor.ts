@@ -166,7 +166,7 @@ export class Editor {
   private needsPatch({ draft, contended }: Attempt): boolean {
     const { row, saved, tickets, dropped, changes } = draft!;
     if (row.version === 0 || (tickets.length === 0 && dropped.length === 0)) return false;
-    const shared = tickets.some(({ id }) => ownerOf(id) !== this.context.owner);
+    const shared = new Set([...tickets, ...dropped].map(({ id }) => ownerOf(id))).size > 1;
     const wanted = contended || (shared && changes <= MOST_PER_PATCH);
     // A patch finds tickets by their text, so the row has to be spelled as the store spells it.
     return wanted && JSON.stringify(saved) === row.queue;

@@ -31,6 +31,8 @@ export interface SqlOptions extends Safety {
   readonly pool: unknown;
   readonly dataSource: unknown;
   readonly table: string;
+  /** The options as they were given. */
+  readonly given: object;
 }
 
 export function parseSqlOptions(options: unknown, schemes: readonly string[]): SqlOptions {
@@ -43,7 +45,13 @@ export function parseSqlOptions(options: unknown, schemes: readonly string[]): S
   }
   const parsed = typeof url === 'string' ? parseSqlUrl(url, schemes) : undefined;
   const table = parseTable(given.table ?? parsed?.parameters.get('table'));
-  return { url: parsed, pool, dataSource, table, ...parseSafety(given, parsed?.parameters) };
+  const safety = parseSafety(given, parsed?.parameters);
+  return { url: parsed, pool, dataSource, table, given: { url, ...given }, ...safety };
+}
+
+/** Options for the same store in another thread, which `pool` gives the login if no URL does. */
+export function portableOptions({ url, given }: SqlOptions, pool: object): object {
+  return url ? given : { ...given, pool };
 }
 
 /**
