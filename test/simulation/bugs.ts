@@ -16,8 +16,8 @@ export const BUGS: Bug[] = [
   {
     name: '`held` does not read the clock',
     file: 'lib/core/acquire/lock.ts',
-    right: 'this.verify();\n    return !this.#loss;',
-    wrong: 'return !this.#loss;',
+    right: 'return false;\n    this.verify();',
+    wrong: 'return false;',
   },
   {
     name: 'A lost lock returns its result',

@@ -42,7 +42,8 @@ export class Network implements LockStore {
       batchSize: 2,
       concurrency: 2,
       renewals: { batchSize: 2, concurrency: 1 },
-      partitionOf: (key: string) => key.charCodeAt(0) % 2,
+      // Not by a record's name, which may come from a reservation's random id.
+      partitionOf: (key: string) => (key.length === 1 ? key.charCodeAt(0) % 2 : 0),
     };
     const list = (prefix: string) =>
       this.ask(async (store) => (await store.list(prefix)[Symbol.asyncIterator]().next()).value);
