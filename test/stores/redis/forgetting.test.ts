@@ -261,7 +261,7 @@ async function switchingProxy(port: number, scriptsCallInfo: boolean) {
     const upstream = connect({ port, host: '127.0.0.1', noDelay: true }).on('error', () => {});
     upstream.setEncoding('latin1').on('data', (text: string) => {
       const hidden = text.replace(/^slave\d:.*/gm, (line) => '#'.repeat(line.length));
-      client.write(hidden.replace('repl_backlog_active:1', 'repl_backlog_active:0'), 'latin1');
+      client.write(hidden.replace(/(repl_backlog_active|connected_slaves):1/g, '$1:0'), 'latin1');
     });
     upstreams.set(client, upstream);
   };

@@ -15,10 +15,10 @@ async function attach(replica: Server, master: Server) {
 }
 
 describe('a held lock', () => {
-  async function connectionsWhileHeld(edit?: RegExp) {
+  async function connectionsWhileHeld(edit?: RegExp, text?: string) {
     const server = await startServer();
     const proxy = await proxyTo(server);
-    if (edit) editInfo(proxy, edit);
+    if (edit) editInfo(proxy, edit, text);
     const accepted = async () => {
       const stats = String(await redisCommand(server, 'INFO', 'stats'));
       return Number(/total_connections_received:(\d+)/.exec(stats)![1]);
@@ -33,8 +33,11 @@ describe('a held lock', () => {
     expect(await connectionsWhileHeld()).toBe(0);
   });
 
-  it('goes on checking the address of a server that says nothing of replicas', async () => {
-    expect(await connectionsWhileHeld(/repl_backlog_active:\d/g)).toBeGreaterThan(0);
+  it.each([
+    ['says nothing of replicas', /repl_backlog_active:0/g, ''],
+    ['counts a replica that it does not list', /connected_slaves:0/g, 'connected_slaves:1'],
+  ])('goes on checking the address of a server that %s', async (_name, pattern, text) => {
+    expect(await connectionsWhileHeld(pattern, text)).toBeGreaterThan(0);
   });
 
   it('ends when a replica that was added later takes over the address', async () => {

@@ -55,12 +55,12 @@ export class Replicas {
     this.fellBehind = false;
     this.addresses = online.map(({ host, port }) => ({ host, port }));
     this.most = Math.max(this.most, online.length);
+    // Some hosted servers count a replica but give it no address.
+    const counted = this.most > 0 || info.connected_slaves !== '0';
     // A master keeps a backlog from its first replica on, until an hour after the last has gone.
     // It takes a new replication id at both times, which shows one that came and went unseen.
     this.possible ||=
-      this.most > 0 ||
-      info.repl_backlog_active !== '0' ||
-      info.master_replid !== this.replicationId;
+      counted || info.repl_backlog_active !== '0' || info.master_replid !== this.replicationId;
   }
 
   /** `WAIT` covers the writes of its own connection, so it has to go straight behind them. */
