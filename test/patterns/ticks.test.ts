@@ -4,7 +4,7 @@ import { LockConfigError, LockStoreError } from '../../lib/base/errors.js';
 import { markTick } from '../../lib/patterns/cron/leader-tick.js';
 import { runOncePerTick } from '../../lib/patterns/cron/once-per-tick.js';
 import { Once } from '../../lib/patterns/once/once.js';
-import { errorOf, fleet, slowBody } from './fixture.js';
+import { errorOf, fleet, inTransaction, slowBody } from './fixture.js';
 
 it.each(['first', 'second'])(
   'gives a scheduled run to one leader, though the %s may not write records',
@@ -55,6 +55,27 @@ it('takes over a run that crashes after the next tick was due', async () => {
   expect(await takingOver).toBe('taken over');
   finish();
   await crashed;
+});
+
+it('takes over a crashed run although the next tick falls due as it does so', async () => {
+  const { a, b } = await fleet({ ttl: 1000 });
+  const tick = tickOf(1400);
+  const { body, begun, finish } = slowBody<void>();
+  const crashed = errorOf(fire(a, tick, body));
+  await begun;
+  cutOff(a);
+  expect(await fire(b, tick, () => 'taken over')).toBe('taken over');
+  finish();
+  await crashed;
+});
+
+it('counts a run that throws in a transaction, which then rolls back', async () => {
+  const { a, b } = await fleet();
+  const tick = tickOf(60_000);
+  const body = vi.fn(() => Promise.reject('broken'));
+  expect(await errorOf(inTransaction(() => fire(a, tick, body)))).toBe('broken');
+  await fire(b, tick, body);
+  expect(body).toHaveBeenCalledOnce();
 });
 
 it('stops waiting out an outage when the next tick is due', async () => {

@@ -1,6 +1,6 @@
 import { LockBusyError, LockDeadlockError, LockStoreError } from '../../base/errors.js';
 import { LONGEST_TIMER } from '../../base/parse-options.js';
-import type { LockHandle } from '../../core/acquire/lock.js';
+import type { Lock, LockHandle } from '../../core/acquire/lock.js';
 import type { Locker } from '../../core/locker.js';
 import type { CallSettings } from '../../core/options.js';
 import type { Once } from '../once/once.js';
@@ -28,7 +28,9 @@ export async function runOncePerTick(
   let failure: { readonly error: unknown } | undefined;
 
   const runInTime = async (lock: LockHandle): Promise<unknown> => {
-    if (clock.date() >= startBy) throw tooLate(tick);
+    // After a crash, `once` holds the lock for some seconds in case a result is still on its way.
+    const heldFor = Math.min(clock.now() - (lock as Lock).grantedAt, STAND_BY);
+    if (clock.date() - heldFor >= startBy) throw tooLate(tick);
     began = true;
     try {
       return await body(lock);
@@ -49,7 +51,9 @@ export async function runOncePerTick(
       explainsBusy: last && settings.explainsBusy,
     };
     try {
-      const result = await once.run(tickKey(tick), runInTime, attempt, recordLife(tick), method);
+      const result = await once.run(tickKey(tick), runInTime, attempt, recordLife(tick), method, {
+        keepsOnRollback: true,
+      });
       if (!failure) return result;
     } catch (error) {
       if (began || last || error instanceof LockDeadlockError) throw failure?.error ?? error;
