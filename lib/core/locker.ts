@@ -6,8 +6,6 @@ import { messageOf } from '../base/text.js';
 import { runUnder } from './acquire/hold.js';
 import { Lock, type LockHandle, scope } from './acquire/lock.js';
 import { Scheduler } from './acquire/scheduler.js';
-import type { OpenTransaction, TransactionHook } from './acquire/transaction-hook.js';
-import { UsedPromise } from './acquire/used-promise.js';
 import { Diagnosis } from './diagnosis/diagnosis.js';
 import type { LockInfo } from './diagnosis/inspection.js';
 import { Environment } from './environment.js';
@@ -26,12 +24,16 @@ import { Records } from './records.js';
 import { ReservationClient } from './reservation-client.js';
 import type { LockStore } from './store/contract.js';
 import { newOwner } from './store/ticket-id.js';
+import { currentTransaction, outsideTransactions } from './transactions/context.js';
+import type { CurrentTransaction, TransactionHook } from './transactions/open-transaction.js';
+import { UsedPromise } from './transactions/used-promise.js';
 
 /** What a locker takes from the program around it. */
 export interface Surroundings {
   readonly events?: EventSink | undefined;
   readonly clock?: Clock | undefined;
-  readonly transactions?: TransactionHook | undefined;
+  /** Finds transactions besides those of the methods that are followed. `false` ignores all. */
+  readonly transactions?: TransactionHook | false | undefined;
   /** Names the instance in ticket ids. Default: its host, its process id and a random part. */
   readonly owner?: string | undefined;
 }
@@ -54,13 +56,13 @@ export class Locker {
     private readonly defaults: CallSettings,
     private readonly note: (() => unknown) | undefined,
     readonly shutdownTimeout: number,
-    private readonly transactions: TransactionHook | undefined,
+    private readonly transactions: TransactionHook | false | undefined,
   ) {
     this.clock = environment.clock;
     const { records, reservations } = client.connection;
     this.recordClient = records && new Records(client, this.clock);
     this.reservationClient = reservations && new ReservationClient(client, reservations);
-    this.scheduler = new Scheduler(client, environment, transactions);
+    this.scheduler = new Scheduler(client, environment, () => this.transaction());
     this.diagnosis = new Diagnosis(this.scheduler, client, this.recordClient);
     this.scheduler.observer = this.diagnosis;
   }
@@ -141,9 +143,9 @@ export class Locker {
     return this.scheduler.currentLock();
   }
 
-  /** Runs `work` outside every lock, so that the calls it makes wait like anyone's. */
+  /** Runs `work` outside every lock and transaction, so that the calls it makes wait like anyone's. */
   detached<T>(work: () => T): T {
-    return scope.run(undefined, work);
+    return scope.run(undefined, outsideTransactions<T>, this.transactions || undefined, work);
   }
 
   /** Runs `work` in the async context of start-up, which is no caller's. */
@@ -160,8 +162,8 @@ export class Locker {
   }
 
   /** The database transaction that the running code is in. */
-  transaction(): OpenTransaction | undefined {
-    return this.transactions?.();
+  transaction(): CurrentTransaction | undefined {
+    return this.transactions === false ? undefined : currentTransaction(this.transactions);
   }
 
   /** Keeps a lock that was taken in a transaction past the end of that, until `work` has settled. */

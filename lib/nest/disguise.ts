@@ -5,6 +5,8 @@ export function disguise(method: Method, wrapper: Method): Method {
   for (const key of Reflect.getOwnMetadataKeys(method)) {
     Reflect.defineMetadata(key, Reflect.getOwnMetadata(key, method), wrapper);
   }
+  // MikroORM's decorators refuse a method that does not look `async`.
+  Object.setPrototypeOf(wrapper, Object.getPrototypeOf(method) as object);
   return Object.defineProperties(Object.assign(wrapper, method), {
     name: { value: method.name },
     length: { value: method.length },

@@ -4,6 +4,7 @@ import {
   type DynamicModule,
   Inject,
   Module,
+  type OnApplicationBootstrap,
   type OnApplicationShutdown,
   type OnModuleInit,
   Optional,
@@ -66,7 +67,7 @@ const { ConfigurableModuleClass } = new ConfigurableModuleBuilder<DistributedLoc
 @Module({ imports: [DiscoveryModule], providers: [CronScheduler] })
 export class DistributedLockModule
   extends ConfigurableModuleClass
-  implements OnModuleInit, BeforeApplicationShutdown, OnApplicationShutdown
+  implements OnModuleInit, OnApplicationBootstrap, BeforeApplicationShutdown, OnApplicationShutdown
 {
   constructor(
     @Optional() @Inject(LockRuntime) private readonly runtime: LockRuntime,
@@ -99,12 +100,18 @@ export class DistributedLockModule
   /** Fails start-up if a decorator names a store that is missing, or that cannot serve it. */
   async onModuleInit(): Promise<void> {
     try {
+      this.runtime.followProviders();
       checkDecorators(this.runtime);
       this.scheduler.findJobs(this.runtime);
     } catch (error) {
       await this.onApplicationShutdown();
       throw error;
     }
+  }
+
+  /** A provider may have made its database client in `onModuleInit`. */
+  onApplicationBootstrap(): void {
+    this.runtime.followProviders();
   }
 
   /** Lets locked work finish, before any module closes its database in the last hook. */

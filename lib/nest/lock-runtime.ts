@@ -1,27 +1,33 @@
+import { AsyncLocalStorage } from 'node:async_hooks';
 import { LockConfigError } from '../base/errors.js';
 import { quote } from '../base/text.js';
 import { Locker } from '../core/locker.js';
 import type { CallSettings, LockerOptions } from '../core/options.js';
 import type { LockStore } from '../core/store/contract.js';
-import type { TransactionHook } from '../core/acquire/transaction-hook.js';
+import { followAll, followLoadedTypeOrm } from '../core/transactions/follow.js';
+import type { TransactionHook } from '../core/transactions/open-transaction.js';
 import { Leadership } from '../patterns/leadership/leadership.js';
 import { Once } from '../patterns/once/once.js';
 import { Reservations } from '../patterns/reservations/reservations.js';
 import { resolveStore } from '../stores/resolve-store.js';
 import { LockEvents } from './lock-events.js';
 import { type DistributedLockOptions, inStore, parseModuleOptions } from './module-options.js';
-import { findTransactions } from './transactions/find-transactions.js';
 import { disconnectSignal } from './transports/http.js';
 
 /** What locks need to know of the Nest application that they are in. */
 export interface Host {
   /** Those of its controllers' and providers' classes. */
   readonly prototypes: ReadonlySet<object>;
+  /** Those of the classes that providers are injected by, whatever makes them. */
+  readonly tokens: readonly object[];
   /** The providers that have been made so far. */
   readonly providers: () => unknown[];
 }
 
-const NO_HOST: Host = { prototypes: new Set(), providers: () => [] };
+const NO_HOST: Host = { prototypes: new Set(), tokens: [], providers: () => [] };
+
+/** Background work inherits the async context that locks are opened in, which may be a request's. */
+const withoutCaller = AsyncLocalStorage.snapshot();
 
 /** What the runtimes of one application have in common. */
 interface Application extends Host {
@@ -29,7 +35,7 @@ interface Application extends Host {
   readonly stores: Map<string | undefined, LockRuntime>;
   readonly cancelOnDisconnect: boolean;
   readonly retryAfter: number | undefined;
-  readonly transactions: TransactionHook | undefined;
+  readonly transactions: TransactionHook | false | undefined;
   anyNameServed: boolean;
   draining?: Promise<unknown>;
 }
@@ -51,7 +57,14 @@ export class LockRuntime {
   }
 
   /** Opens every store, and resolves to the runtime of the module's own. */
-  static async open(options: DistributedLockOptions, host = NO_HOST): Promise<LockRuntime> {
+  static open(options: DistributedLockOptions, host = NO_HOST): Promise<LockRuntime> {
+    return withoutCaller(() => LockRuntime.openStores(options, host));
+  }
+
+  private static async openStores(
+    options: DistributedLockOptions,
+    host: Host,
+  ): Promise<LockRuntime> {
     const {
       store,
       stores,
@@ -65,7 +78,7 @@ export class LockRuntime {
       stores: new Map(),
       cancelOnDisconnect,
       retryAfter,
-      transactions: (transactions ?? (await findTransactions(host.prototypes))) || undefined,
+      transactions,
       anyNameServed: false,
     };
     const mainStore = await resolveStore(store);
@@ -79,6 +92,7 @@ export class LockRuntime {
         throw inStore(name, error);
       }
     }
+    main.followProviders();
     return main;
   }
 
@@ -107,6 +121,14 @@ export class LockRuntime {
     throw new LockConfigError(
       `No lock store is named ${asked}. ${names[0] ? `Use ${names.join(', ')}, or add` : 'Add'} it to the module's "stores".`,
     );
+  }
+
+  /** Follows the transactions of the database clients among the providers that there are so far. */
+  followProviders(): void {
+    const { transactions, prototypes, tokens, providers } = this.application;
+    if (transactions === false) return;
+    followAll([...prototypes, ...tokens, ...providers()]);
+    followLoadedTypeOrm();
   }
 
   /** For tests, which need not repeat the application's `stores`: this store stands for them all. */

@@ -7,6 +7,7 @@ import type { LockInfo } from '../core/diagnosis/inspection.js';
 import type { LockKeys } from '../core/keys.js';
 import type { Campaign } from '../patterns/leadership/election.js';
 import type { CallSettings, LockOptions } from '../core/options.js';
+import { follow } from '../core/transactions/follow.js';
 import { type OnceOptions, onceOptions } from '../patterns/once/once.js';
 import { forceRelease } from '../patterns/reservations/force-release.js';
 import type { Reservation } from '../patterns/reservations/reservation.js';
@@ -126,13 +127,26 @@ export class LockService {
   }
 
   /**
-   * Runs `fn` outside every lock, so that the calls it makes wait their turn like anyone's.
+   * Runs `fn` outside every lock and transaction, so that its calls wait their turn like anyone's.
    *
    * @example
    * void locks.detached(() => this.refresh(id));
    */
   detached<T>(fn: () => T): T {
     return this.runtime.locker.detached(fn);
+  }
+
+  /**
+   * Keeps the locks that are taken in a client's transactions until those end. Providers are found
+   * at start-up, so this is for a client that is none. For a library that is not known, name the
+   * `method` that takes a callback and settles after the commit.
+   *
+   * @example
+   * const db = locks.follow(drizzle(tenant.url));
+   */
+  follow<Client extends object>(client: Client, method?: keyof Client & string): Client {
+    follow(client, method);
+    return client;
   }
 
   /** The innermost `@Locked` or `withLock` lock that the calling code runs in. */

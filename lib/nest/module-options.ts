@@ -3,7 +3,7 @@ import * as v from 'valibot';
 import { LockConfigError } from '../base/errors.js';
 import { parseOptions } from '../base/parse-options.js';
 import { quote } from '../base/text.js';
-import type { TransactionHook } from '../core/acquire/transaction-hook.js';
+import type { TransactionHook } from '../core/transactions/open-transaction.js';
 import { lockerOptions, type LockerOptions } from '../core/options.js';
 import type { LockStore } from '../core/store/contract.js';
 import { httpOptions, type HttpOptions } from './transports/http.js';
@@ -25,8 +25,8 @@ export interface DistributedLockOptions extends StoreOptions, HttpOptions {
    */
   stores?: Record<string, StoreOptions> | undefined;
   /**
-   * Finds the caller's database transaction, so that a lock is kept until that ends. The default
-   * knows `typeorm-transactional` and `@nestjs-cls/transactional`. `false` turns it off.
+   * A lock is kept until the caller's database transaction ends. `false` turns that off. A function
+   * finds transactions besides those of the known libraries and of `locks.follow`.
    */
   transactions?: TransactionHook | false | undefined;
 }

@@ -9,15 +9,18 @@ import { documentConflict } from './transports/swagger.js';
 export function hostOf(discovery: DiscoveryService): Host {
   const classes = [...discovery.getControllers(), ...discovery.getProviders()];
   return {
-    prototypes: new Set(
-      classes.flatMap(({ metatype }) => (metatype?.prototype as object | undefined) ?? []),
-    ),
+    prototypes: new Set(classes.flatMap(({ metatype }) => prototypeOf(metatype))),
+    tokens: classes.flatMap(({ token }) => prototypeOf(token)),
     providers: () =>
       discovery
         .getProviders()
         .flatMap((provider) => [provider, ...provider.getStaticTransientInstances()])
         .map((wrapper): unknown => wrapper?.instance),
   };
+}
+
+function prototypeOf(type: unknown): object | [] {
+  return (type as { prototype?: object } | null | undefined)?.prototype ?? [];
 }
 
 /** Prepares the application's handlers. Nest reads their metadata before it calls any hook. */

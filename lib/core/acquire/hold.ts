@@ -1,6 +1,6 @@
 import { LockLostError } from '../../base/errors.js';
 import { Frame } from './await-chain.js';
-import { UsedPromise } from './used-promise.js';
+import { UsedPromise } from '../transactions/used-promise.js';
 
 /** What a piece of work runs under: a lock of its own, or a leadership that it shares. */
 export interface Hold {

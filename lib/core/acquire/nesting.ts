@@ -3,7 +3,7 @@ import type { Grant } from '../lease/grant.js';
 import type { CallSettings } from '../options.js';
 import { areAwaiting } from './await-chain.js';
 import { Lock } from './lock.js';
-import type { Transaction } from './transaction.js';
+import type { KeptLocks } from '../transactions/kept-locks.js';
 
 /** What a call runs inside of: other locks, a transaction, or both. It says which can lend a key. */
 export class Nesting {
@@ -14,7 +14,7 @@ export class Nesting {
 
   constructor(
     private readonly outer: Lock | undefined,
-    readonly transaction: Transaction | undefined,
+    readonly transaction: KeptLocks | undefined,
     private readonly settings: CallSettings,
     /** Whether the call may enter an outer lock at all. */
     private readonly reenters: boolean,

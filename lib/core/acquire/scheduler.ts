@@ -7,12 +7,12 @@ import type { Environment } from '../environment.js';
 import type { StoreClient } from '../lease/store-client.js';
 import type { CallSettings } from '../options.js';
 import { KeyQueue } from '../queue/key-queue.js';
+import { KeptLocks } from '../transactions/kept-locks.js';
+import type { CurrentTransaction } from '../transactions/open-transaction.js';
+import { UsedPromise } from '../transactions/used-promise.js';
 import { Call, type CallHost } from './call.js';
 import { Lock, scope } from './lock.js';
 import { Nesting } from './nesting.js';
-import { Transaction } from './transaction.js';
-import type { TransactionHook } from './transaction-hook.js';
-import { UsedPromise } from './used-promise.js';
 
 const MAX_WAITING = 100_000;
 /** A call or a lock that lasts this many milliseconds is worth a timer, and a closer look. */
@@ -30,7 +30,7 @@ export class Scheduler implements CallHost {
   readonly queues = new ChurnMap<string, KeyQueue>();
   readonly timeout: number;
   observer!: Observer;
-  private readonly transactions = new WeakMap<object, Transaction>();
+  private readonly transactions = new WeakMap<object, KeptLocks>();
   private sweeper: Timer | undefined;
   /** Calls that are inside a lock or a transaction belong to a holder, and are exempt from these. */
   private waitsEnd = Infinity;
@@ -40,7 +40,7 @@ export class Scheduler implements CallHost {
   constructor(
     private readonly store: StoreClient,
     readonly environment: Environment,
-    private readonly hook: TransactionHook | undefined,
+    private readonly findTransaction: () => CurrentTransaction | undefined,
   ) {
     this.timeout = store.timeout;
   }
@@ -50,11 +50,11 @@ export class Scheduler implements CallHost {
     return Lock.innermost(scope.getStore(), this.environment);
   }
 
-  currentTransaction(): Transaction | undefined {
-    const open = this.hook?.();
+  currentTransaction(): KeptLocks | undefined {
+    const open = this.findTransaction()?.outermost;
     if (!open) return undefined;
     let transaction = this.transactions.get(open.ended);
-    if (!transaction) this.transactions.set(open.ended, (transaction = new Transaction(open)));
+    if (!transaction) this.transactions.set(open.ended, (transaction = new KeptLocks(open)));
     return transaction;
   }
 

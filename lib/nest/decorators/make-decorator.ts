@@ -9,6 +9,8 @@ import {
   type LockOptions,
   settingsOf,
 } from '../../core/options.js';
+import { contextOfArguments } from '../../core/transactions/arguments.js';
+import { contexts } from '../../core/transactions/context.js';
 import type { Method } from '../disguise.js';
 import type { TemplateRules } from '../keys/key-template.js';
 import { atOnce, compileKeys, type KeySource, labelOf } from '../keys/method-keys.js';
@@ -90,6 +92,18 @@ class DecoratedMethod<Options extends Schema> implements Decorated {
       return Promise.resolve(this.method.apply(instance, args));
     }
     const runtime = application.use(options.store);
+    const context = runtime.application.transactions !== false && contextOfArguments(args);
+    if (!context) return this.call(runtime, instance, args, options, signal);
+    return contexts.run(context, () => this.call(runtime, instance, args, options, signal));
+  };
+
+  private call(
+    runtime: LockRuntime,
+    instance: unknown,
+    args: unknown[],
+    options: NonNullable<typeof this.fixed>,
+    signal: AbortSignal | undefined,
+  ): Promise<unknown> {
     const settings = runtime.cancellable(
       this.settingsOf(options, runtime),
       options.cancelOnDisconnect,
@@ -101,7 +115,7 @@ class DecoratedMethod<Options extends Schema> implements Decorated {
     return borrowing(settings, (nested) =>
       this.run(new Call(this, instance, args, options, runtime, nested)),
     );
-  };
+  }
 
   private computeOptions(instance: unknown, args: unknown[]): NonNullable<typeof this.fixed> {
     const given = atOnce((this.plan.options as Method).apply(instance, args), 'options', this.site);

@@ -62,9 +62,11 @@ export class Batcher {
         perform: (all) => this.perform(instance, args, all),
         closed: (closed) => open.get(signature) === closed && open.delete(signature),
       });
-      open.set(signature, batch);
     }
-    return batch.join(items, settings, ifRefused);
+    // It may refuse the call, and then a new batch must not be left open with nobody in it.
+    const outcome = batch.join(items, settings, ifRefused);
+    if (batch.callers.size === 1) open.set(signature, batch);
+    return outcome;
   }
 
   /** A copy, so that what the caller does to its list later cannot shift others' results. */

@@ -1,7 +1,6 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import { expect, it } from 'vitest';
 import type { OpenTransaction } from '../../../lib/index.js';
-import { LockRuntime } from '../../../lib/nest/lock-runtime.js';
 import { gate, startApp } from '../app.js';
 
 it("an application's own hook keeps the locks of every store until its transaction ends", async () => {
@@ -20,7 +19,11 @@ it("an application's own hook keeps the locks of every store until its transacti
   await expect.poll(held).toEqual([0, 0]);
 });
 
-it('`transactions: false` leaves calls with no hook to ask', async () => {
-  const { app } = await startApp({}, { transactions: false });
-  expect(app.get(LockRuntime).application.transactions).toBeUndefined();
+it('`transactions: false` keeps no lock, also beside an application that does', async () => {
+  const [off, on] = [await startApp({}, { transactions: false }), await startApp()];
+  const db = on.locks.follow({ run: (work: () => Promise<void>) => work() }, 'run');
+  await db.run(async () => {
+    for (const { locks } of [off, on]) await locks.withLock('a', () => {});
+    expect([await off.isHeld('a'), await on.isHeld('a')]).toEqual([false, true]);
+  });
 });

@@ -1,6 +1,6 @@
 import type { Grant } from '../lease/grant.js';
-import { type Keeper, Lock } from './lock.js';
-import type { OpenTransaction } from './transaction-hook.js';
+import { type Keeper, Lock } from '../acquire/lock.js';
+import type { OpenTransaction } from './open-transaction.js';
 
 /** A call that is waiting, and may find that its transaction can now lend it a key. */
 interface Seeker {
@@ -9,7 +9,7 @@ interface Seeker {
 }
 
 /** Keeps the locks that were taken in one database transaction until it has ended. */
-export class Transaction implements Keeper {
+export class KeptLocks implements Keeper {
   private over = false;
   private readonly locks: Lock[] = [];
   private readonly lastWork: Promise<unknown>[] = [];

@@ -1,0 +1,212 @@
+// Libraries are known by the members of their classes, and never imported. So a second copy of
+// one, or a bundle that has renamed its classes, makes no difference.
+import type { Library } from './library.js';
+
+interface PrismaClient {
+  readonly $parent?: PrismaClient;
+}
+
+interface QueryRunner {
+  readonly connection: { readonly manager: EntityManager };
+  readonly isTransactionActive: boolean;
+  readonly isReleased: boolean;
+}
+
+interface EntityManager {
+  readonly connection: QueryRunner['connection'];
+  readonly queryRunner?: QueryRunner;
+}
+
+interface MikroManager {
+  readonly config: unknown;
+  getTransactionContext(): object | undefined;
+  getEventManager(): { registerSubscriber(subscriber: object): void };
+}
+
+interface SequelizeTransaction {
+  readonly sequelize: unknown;
+  readonly parent?: object;
+  readonly finished?: string;
+}
+
+interface KnexTransaction {
+  readonly client: { readonly config: unknown };
+  readonly isTransaction?: boolean;
+  readonly parentTransaction?: object;
+  readonly executionPromise: Promise<unknown>;
+  isCompleted(): boolean;
+}
+
+interface Kysely {
+  readonly isTransaction: boolean;
+  getExecutor(): { readonly adapter: unknown };
+}
+
+interface MongoSession {
+  readonly clientOptions: unknown;
+  inTransaction(): boolean;
+}
+
+interface TransactionHost {
+  readonly tx: unknown;
+  isTransactionActive(): boolean;
+}
+
+const prisma: Library = {
+  name: 'Prisma',
+  method: '$transaction',
+  members: ['$transaction', '$queryRaw', '$connect'],
+  passed: [['$transaction', '$queryRaw', '$connect']],
+  // A transaction is the client with some of its members hidden.
+  handleOf: (client) => ('$connect' in client ? undefined : client),
+  databaseOf(client: PrismaClient) {
+    while (client.$parent && client.$parent !== client) client = client.$parent;
+    return client;
+  },
+};
+
+const typeorm: Library = {
+  name: 'TypeORM',
+  method: 'transaction',
+  members: ['transaction', 'getRepository', 'withRepository'],
+  entrances: [{ members: ['createQueryRunner', 'createEntityManager'], to: 'manager' }],
+  passed: [
+    ['transaction', 'getRepository', 'withRepository'],
+    ['createQueryBuilder', 'findOneByOrFail', 'metadata'],
+    ['startTransaction', 'commitTransaction', 'createTable'],
+  ],
+  handleOf: (passed: EntityManager | QueryRunner) =>
+    'isTransactionActive' in passed ? passed : passed.queryRunner,
+  // `typeorm-transactional` makes the data source's manager that of the running transaction.
+  ambient: ({ connection }: EntityManager) => connection.manager.queryRunner,
+  endings: {
+    begin: 'startTransaction',
+    commit: 'commitTransaction',
+    rollback: 'rollbackTransaction',
+    close: 'release',
+    isOpen: (runner: QueryRunner) => runner.isTransactionActive && !runner.isReleased,
+    databaseOf: (runner: QueryRunner) => runner.connection,
+    // A subscriber may throw after the commit.
+    outcomeOf: (runner: QueryRunner, commit) =>
+      commit.catch(() => (runner.isTransactionActive ? commit : undefined)),
+  },
+};
+
+const mikroOrm: Library = {
+  name: 'MikroORM',
+  method: 'transactional',
+  members: ['transactional', 'getTransactionContext', 'getUnitOfWork'],
+  entrances: [{ members: ['getMetadata', 'checkConnection', 'discoverEntity'], to: 'em' }],
+  passed: [['transactional', 'getTransactionContext', 'getUnitOfWork']],
+  handleOf: (em: MikroManager) => em.getTransactionContext(),
+  databaseOf: (em: MikroManager) => em.config,
+  outerOf(em: MikroManager, [, options]: [unknown, { propagation?: string; ctx?: object }?]) {
+    if (options?.propagation === 'requires_new') return undefined;
+    return options?.ctx ?? em.getTransactionContext();
+  },
+  joins: (_, handle, outer) => handle === outer,
+  beforeCommit(em: MikroManager, check) {
+    // Each transaction has subscribers of its own, which those begun in it inherit.
+    const beforeTransactionCommit = (event: { em: unknown }): unknown => event.em === em && check();
+    em.getEventManager().registerSubscriber({ beforeTransactionCommit });
+  },
+};
+
+const sequelize: Library = {
+  name: 'Sequelize',
+  method: 'transaction',
+  members: ['transaction', 'authenticate', 'getQueryInterface'],
+  passed: [['commit', 'rollback', 'afterCommit', 'prepareEnvironment']],
+  handleOf: (transaction) => transaction,
+  endings: {
+    commit: 'commit',
+    rollback: 'rollback',
+    isOpen: (transaction: SequelizeTransaction) => !transaction.finished,
+    databaseOf: (transaction: SequelizeTransaction) => transaction.sequelize,
+    parentOf: (transaction: SequelizeTransaction) => transaction.parent,
+  },
+};
+
+const drizzle: Library = {
+  name: 'Drizzle',
+  method: 'transaction',
+  members: ['transaction', 'selectDistinct', 'insert'],
+  passed: [['transaction', 'selectDistinct', 'insert']],
+  handleOf: (db) => ('rollback' in db ? db : undefined),
+};
+
+const knex: Library = {
+  name: 'Knex',
+  method: 'transaction',
+  members: ['transaction', 'acquireConnection', 'queryBuilder'],
+  entrances: [{ members: ['transactionProvider', 'queryBuilder'], to: 'client' }],
+  passed: [['transactionProvider', 'queryBuilder']],
+  handleOf: (trx: KnexTransaction) => (trx.isTransaction ? trx : undefined),
+  endings: {
+    commit: 'commit',
+    rollback: 'rollback',
+    isOpen: (trx: KnexTransaction) => !trx.isCompleted(),
+    databaseOf: (trx: KnexTransaction) => trx.client.config,
+    parentOf: (trx: KnexTransaction) => trx.parentTransaction,
+    outcomeOf: (trx: KnexTransaction) => trx.executionPromise,
+  },
+};
+
+const kysely: Library = {
+  name: 'Kysely',
+  method: 'execute',
+  members: ['execute', 'setIsolationLevel'],
+  entrances: [{ members: ['selectFrom', 'isTransaction', 'getExecutor'], to: 'transaction' }],
+  passed: [['selectFrom', 'isTransaction']],
+  handleOf: (db: Kysely) => (db.isTransaction ? db : undefined),
+  databaseOf: (_, trx: Kysely) => trx.getExecutor().adapter,
+};
+
+const mongodb: Library = {
+  name: 'MongoDB',
+  method: 'withTransaction',
+  members: ['withTransaction', 'inTransaction', 'endSession'],
+  entrances: [
+    { members: ['startSession', 'withSession', 'db'], to: 'startSession' },
+    { members: ['startSession', 'getClient', 'transaction'], to: 'startSession' },
+    { members: ['startSession', 'createConnection'], to: 'connection' },
+  ],
+  passed: [['withTransaction', 'inTransaction', 'endSession']],
+  handleOf: (session) => session,
+  endings: {
+    begin: 'startTransaction',
+    commit: 'commitTransaction',
+    rollback: 'abortTransaction',
+    close: 'endSession',
+    retriesCommit: true,
+    isOpen: (session: MongoSession) => session.inTransaction(),
+    databaseOf: (session: MongoSession) => session.clientOptions,
+  },
+};
+
+/** It is followed as well as the library below it, since its adapter may be for any. */
+const nestjsCls: Library = {
+  name: '@nestjs-cls/transactional',
+  method: 'withTransaction',
+  members: ['withTransaction', 'withoutTransaction', 'isTransactionActive'],
+  ambient: activeIn,
+  outerOf: (host: TransactionHost, [propagation]) =>
+    propagation === 'REQUIRES_NEW' ? undefined : activeIn(host),
+  joins: ([propagation]) => propagation !== 'NESTED',
+};
+
+function activeIn(host: TransactionHost): unknown {
+  return host.isTransactionActive() ? host.tx : undefined;
+}
+
+export const LIBRARIES: readonly Library[] = [
+  prisma,
+  typeorm,
+  mikroOrm,
+  sequelize,
+  drizzle,
+  knex,
+  kysely,
+  mongodb,
+  nestjsCls,
+];

@@ -1,0 +1,47 @@
+/**
+ * How one database library runs transactions. A **handle** is the object that stands for one
+ * transaction, and a **receiver** the object on which the library's method is called.
+ */
+export interface Library {
+  readonly name: string;
+  /** The public method that takes a callback, and settles after the commit. */
+  readonly method: string;
+  /** The members by which the class that has the method is known. */
+  readonly members: readonly string[];
+  /** Other classes that an application holds, and the property or method that leads on from each. */
+  readonly entrances?: readonly { readonly members: readonly string[]; readonly to: string }[];
+  /** The members of each class that an application passes around in a transaction. */
+  readonly passed?: readonly (readonly string[])[];
+  /** The handle behind such an object, if it stands for a transaction that may be open. */
+  handleOf?(passed: object): object | undefined;
+  /** The same for all transactions on one database. Default: the receiver. */
+  databaseOf?(receiver: object, handle: unknown): unknown;
+  /** The handle of the transaction that a call is to be a savepoint in. Default: the receiver's. */
+  outerOf?(receiver: object, args: readonly unknown[]): unknown;
+  /** Whether the call adds nothing to that transaction, not even a savepoint. */
+  joins?(args: readonly unknown[], handle: unknown, outer: unknown): boolean;
+  /** The handle that the library's own async context has for the running code. */
+  ambient?(receiver: object): unknown;
+  /** For a library that writes after the callback: calls `check` once it has. */
+  beforeCommit?(passed: object, check: () => void): void;
+  /** For a handle with methods that end it, so that it can also be begun and ended by hand. */
+  readonly endings?: Endings;
+}
+
+/** The methods of a handle by name, and what it says about itself. */
+export interface Endings {
+  readonly commit: string;
+  readonly rollback: string;
+  /** Starts the handle's next transaction, or in an open one a savepoint. */
+  readonly begin?: string;
+  /** Gives the connection back, whatever has become of the transaction. */
+  readonly close?: string;
+  /** Whether a commit that has failed may be tried again. */
+  readonly retriesCommit?: boolean;
+  isOpen(handle: object): boolean;
+  databaseOf(handle: object): unknown;
+  /** For a savepoint that has a handle of its own: the handle around it. */
+  parentOf?(handle: object): object | undefined;
+  /** Resolves if the commit went through, where the method's own promise does not tell. */
+  outcomeOf?(handle: object, commit: Promise<unknown>): Promise<unknown>;
+}
