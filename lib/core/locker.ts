@@ -166,6 +166,16 @@ export class Locker {
     return this.transactions === false ? undefined : currentTransaction(this.transactions);
   }
 
+  /** What keeps the locks of that transaction. It is the same object in all of its savepoints. */
+  outermostTransaction(): { grantOf(key: string): unknown } | undefined {
+    return this.scheduler.currentTransaction();
+  }
+
+  /** Now and then, `check` gets the keys that this process's callers wait for or were refused. */
+  checkBlockedKeys(check: (key: string) => Promise<void>): void {
+    this.diagnosis.blockedKeys.check = check;
+  }
+
   /** Keeps a lock that was taken in a transaction past the end of that, until `work` has settled. */
   keepUntil(lock: Lock, work: Promise<unknown>): void {
     lock.keeper?.keepUntil(work);

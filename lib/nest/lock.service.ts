@@ -88,9 +88,9 @@ export class LockService {
       if (typeof fn !== 'function') {
         throw new LockConfigError('once(key, fn, options) needs a function as "fn".');
       }
-      const { keep, ...rest } = parseOptions(onceOptions, options ?? {});
+      const { keep, fingerprint, revive, ...rest } = parseOptions(onceOptions, options ?? {});
       const settings = this.settings(Object.keys(rest).length > 0 ? rest : undefined);
-      return this.runtime.once.run(key, fn, settings, keep);
+      return this.runtime.once.run(key, fn, settings, keep, undefined, { fingerprint, revive });
     });
   }
 
@@ -154,9 +154,9 @@ export class LockService {
     return this.runtime.locker.current();
   }
 
-  /** Who holds a key and who waits for it, across all instances. */
+  /** Who holds a key and who waits for it, across all instances, and if a result is kept for it. */
   inspect(key: string): Promise<LockInfo> {
-    return this.runtime.locker.inspect(key);
+    return this.runtime.once.inspect(key);
   }
 
   /** Every key in use that starts with `prefix`, sorted. */

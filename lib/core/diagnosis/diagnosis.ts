@@ -5,6 +5,7 @@ import { Lock } from '../acquire/lock.js';
 import type { Observer, Scheduler } from '../acquire/scheduler.js';
 import type { StoreClient } from '../lease/store-client.js';
 import type { Records } from '../records.js';
+import { BlockedKeys } from './blocked-keys.js';
 import { Deadlocks } from './deadlocks.js';
 import { Details } from './details.js';
 import { Inspection } from './inspection.js';
@@ -17,6 +18,7 @@ const CURES = `If the holder does wait for this call, through something that hid
 /** Explains slow and refused calls, and breaks deadlocks. */
 export class Diagnosis implements Observer {
   readonly inspection: Inspection;
+  readonly blockedKeys: BlockedKeys;
   private readonly details: Details;
   private readonly deadlocks: Deadlocks;
   private readonly lookups = new Map<string, Promise<LockUse | undefined>>();
@@ -28,15 +30,18 @@ export class Diagnosis implements Observer {
   ) {
     this.details = new Details(scheduler, store, records);
     this.inspection = new Inspection(store, this.details, records);
+    this.blockedKeys = new BlockedKeys(scheduler, store);
     this.deadlocks = new Deadlocks(scheduler, store, this.inspection, records);
   }
 
   wake(): void {
     this.details.wake();
     this.deadlocks.wake();
+    this.blockedKeys.wake();
   }
 
   async explainBusy(call: Call, key: string): Promise<never> {
+    this.blockedKeys.refused(key);
     const { events } = this.scheduler.environment;
     const { nesting, settings } = call;
     const doubted = nesting?.inDoubt([key]);
@@ -66,7 +71,7 @@ export class Diagnosis implements Observer {
   }
 
   async close(): Promise<void> {
-    await Promise.all([this.details.close(), this.deadlocks.close()]);
+    await Promise.all([this.details.close(), this.deadlocks.close(), this.blockedKeys.close()]);
   }
 
   private lookUp(key: string): Promise<LockUse | undefined> {
