@@ -119,7 +119,7 @@ describe.each([
     const link = new FlakyStore(shared);
     await start(THREE - 300, link);
     link.down = true;
-    vi.advanceTimersByTime(350_300);
+    vi.advanceTimersByTime(353_300);
     link.down = false;
     const skipped = (await settled()).filter(({ status }) => status === 'rejected');
     expect([state.runs, skipped.length]).toEqual([1, 70]);

@@ -2,7 +2,7 @@ import { LockBusyError, LockDeadlockError, LockStoreError } from '../../base/err
 import { LONGEST_TIMER } from '../../base/parse-options.js';
 import type { Lock, LockHandle } from '../../core/acquire/lock.js';
 import type { Locker } from '../../core/locker.js';
-import type { CallSettings } from '../../core/options.js';
+import { type CallSettings, FIRST_ANSWER } from '../../core/options.js';
 import type { Once } from '../once/once.js';
 import { recordLife, type Tick, tickKey, tooLate } from './tick.js';
 
@@ -28,9 +28,7 @@ export async function runOncePerTick(
   let failure: { readonly error: unknown } | undefined;
 
   const runInTime = async (lock: LockHandle): Promise<unknown> => {
-    // After a crash, `once` holds the lock for some seconds in case a result is still on its way.
-    const heldFor = Math.min(clock.now() - (lock as Lock).grantedAt, STAND_BY);
-    if (clock.date() - heldFor >= startBy) throw tooLate(tick);
+    if (clock.date() - timeTakingOver(locker, lock as Lock) >= startBy) throw tooLate(tick);
     began = true;
     try {
       return await body(lock);
@@ -63,4 +61,10 @@ export async function runOncePerTick(
     if (failure) throw failure.error;
   }
   throw tooLate(tick);
+}
+
+/** After a crash, `once` first holds the lock for a while, in case a result is still on its way. */
+function timeTakingOver({ clock, ttl }: Locker, { grantedAt }: Lock): number {
+  const heldFor = clock.now() - grantedAt;
+  return heldFor < Math.min(ttl / 2, FIRST_ANSWER) ? 0 : Math.min(heldFor, STAND_BY);
 }
