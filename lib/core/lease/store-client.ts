@@ -45,6 +45,7 @@ export class StoreClient implements Channel, GuardedStore {
   private probe: Timer | undefined;
   private pausedUntil = -Infinity;
   private down = false;
+  private answeredAt: number;
   closed = false;
 
   private constructor(
@@ -56,6 +57,7 @@ export class StoreClient implements Channel, GuardedStore {
     { maxStall = 0, stallThread = systemThread }: ClientSettings,
   ) {
     this.clock = environment.clock;
+    this.answeredAt = this.clock.now();
     this.renewer = new Renewer(this.clock);
     this.owner = context.owner;
     this.timeout = context.timeout;
@@ -95,6 +97,11 @@ export class StoreClient implements Channel, GuardedStore {
     return this.connection.ttl ?? this.context.ttl;
   }
 
+  /** Whether its connections may have been dropped unnoticed, as when a serverless host freezes it. */
+  get wasIdle(): boolean {
+    return !this.down && this.clock.now() - this.answeredAt > this.ttl;
+  }
+
   outboxesFor(key: string): Outboxes {
     const { connection } = this;
     const partition = connection.partitionOf?.(key) ?? 0;
@@ -114,6 +121,7 @@ export class StoreClient implements Channel, GuardedStore {
     fail: (error: unknown) => void,
   ): void {
     const check = (statuses: TicketStatus[]): void => {
+      this.answeredAt = this.clock.now();
       if (requests.every((_, index) => isUsable(statuses?.[index]))) return answer(statuses);
       const fault = `did not answer each of ${requests.length} requests with a status, and each grant with a whole number as its token`;
       fail(new LockConfigError(`The lock store ${this.name} ${fault}.`));
