@@ -11,8 +11,8 @@ export interface Lender {
   /** Reports a loss to its grants if its time is up. */
   verify(time: number): void;
   takeBack(grant: Grant, inBackground: boolean): Release;
-  /** For a lease: during a stall, this grant is no reason to renew it past `time`. */
-  keepUntil?(grant: Grant, time: number): void;
+  /** Tells a lease that a grant's `heldUntil` has changed. */
+  limitChanged?(grant: Grant): void;
 }
 
 /** The lock that a grant is part of. */
@@ -59,6 +59,13 @@ export class Grant {
     return fencingToken(this.storeToken, this.caller);
   }
 
+  /** When `maxHold` ends it. That of a nested call ends the outer lock too. */
+  get heldUntil(): number {
+    let ends = this.holdEnds ?? Infinity;
+    for (const { holdEnds } of this.stricter ?? []) ends = Math.min(ends, holdEnds!);
+    return ends;
+  }
+
   /** Returns why it is lost, if it is by `time`. */
   verify(time: number): LossReason | undefined {
     this.lender.verify(time);
@@ -71,7 +78,7 @@ export class Grant {
     if (ends >= (root.holdEnds ?? Infinity)) return;
     this.holdEnds = ends;
     if (root !== this) (root.stricter ??= new Set()).add(this);
-    root.passOnLimit();
+    root.lender.limitChanged?.(root);
   }
 
   lose(reason: LossReason): void {
@@ -89,7 +96,8 @@ export class Grant {
   giveBack(inBackground = false): Release {
     if (this.returned) return undefined;
     this.returned = true;
-    if (this.holdEnds !== undefined && this.root.stricter?.delete(this)) this.root.passOnLimit();
+    const root = this.holdEnds === undefined ? undefined : this.root;
+    if (root?.stricter?.delete(this)) root.lender.limitChanged?.(root);
     return this.lender.takeBack(this, inBackground);
   }
 
@@ -98,13 +106,6 @@ export class Grant {
     let root = this.parent;
     while (root?.parent) root = root.parent;
     return root ?? this;
-  }
-
-  /** A nested call that overstays ends the outer lock too. */
-  private passOnLimit(): void {
-    let ends = this.holdEnds ?? Infinity;
-    for (const { holdEnds } of this.stricter ?? []) ends = Math.min(ends, holdEnds!);
-    this.lender.keepUntil?.(this, ends);
   }
 }
 

@@ -141,8 +141,8 @@ export class Lease implements Ticket, HeldTicket, Sender, Lender {
     return grant;
   }
 
-  keepUntil({ place }: Grant, time: number): void {
-    if (place) this.owner.store.stalls!.tickets.setUntil(place, time);
+  limitChanged({ place, heldUntil }: Grant): void {
+    if (place) this.owner.store.stalls!.tickets.setUntil(place, heldUntil);
   }
 
   takeBack(grant: Grant, inBackground: boolean): Release {
@@ -200,10 +200,12 @@ export class Lease implements Ticket, HeldTicket, Sender, Lender {
     // All of them first, as one holder's listener may look at another's lock.
     const grants = this.grants.toArray();
     for (const grant of grants) {
-      grant.loss ??= reason;
+      // In a stall, `maxHold` ends a lock by ending its renewals.
+      grant.loss ??=
+        reason === 'expired' && grant.heldUntil < this.validUntil ? 'max-hold' : reason;
       this.stopKeeping(grant);
     }
-    for (const grant of grants) grant.lose(reason);
+    for (const grant of grants) grant.lose(grant.loss!);
     this.owner.leaseChanged(this);
   }
 

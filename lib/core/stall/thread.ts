@@ -1,5 +1,4 @@
 import { existsSync } from 'node:fs';
-import { createRequire } from 'node:module';
 import { fileURLToPath, pathToFileURL } from 'node:url';
 import {
   MessageChannel,
@@ -86,6 +85,6 @@ function ownFile(): string {
 
 /** This package's own tests run its TypeScript sources, and a thread inherits no loader. */
 function throughTsx(script: string): string {
-  const tsx = JSON.stringify(createRequire(script).resolve('tsx/esm/api'));
-  return `require(${tsx}).register(); import(${JSON.stringify(pathToFileURL(script))});`;
+  const url = JSON.stringify(pathToFileURL(script));
+  return `import('tsx/esm/api').then(({ register }) => (register(), import(${url})))`;
 }

@@ -157,10 +157,10 @@ class TakenSession {
    * renewed none since this link began, and once it is back this link can delete nothing.
    */
   removeExpired(): void {
-    for (const [id, { path, renewedAt }] of this.nodes) {
-      if (now() - renewedAt < this.link.sessionTimeout) continue;
-      this.nodes.delete(id);
-      this.link.transact([remove(path)]).catch(() => {});
+    for (const node of this.nodes.values()) {
+      if (now() - node.renewedAt < this.link.sessionTimeout) continue;
+      node.renewedAt = Infinity;
+      this.link.transact([remove(node.path)]).catch(() => {});
     }
   }
 
