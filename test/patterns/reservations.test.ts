@@ -56,10 +56,11 @@ describe('a reservation', () => {
       if (action === 'renew') return [{ state: 'gone' }];
       if (action === 'remove') removalSent.open();
       if (action === 'remove') await removalArrives.opened;
-      if (kind === 'write') await removalSent.opened;
-      return carryOut();
+      const answer = await carryOut();
+      if (kind === 'extend') await removalSent.opened;
+      return answer;
     };
-    const outcome = errorOf(a.reserve('k'));
+    const outcome = errorOf(a.reserve('k', { wait: 0 }));
     await removalSent.opened;
     await sleep(100);
     removalArrives.open();
@@ -101,7 +102,7 @@ describe('a reservation', () => {
   it('does not keep the key when it could not be recorded', async () => {
     const { a, b } = await fleet({ ttl: 100 });
     a.link.intercept = (kind, carryOut) => (kind === 'write' ? Promise.reject('full') : carryOut());
-    expect(await errorOf(a.reserve('k'))).toBeInstanceOf(LockStoreError);
+    expect(await errorOf(a.reserve('k', { wait: 0 }))).toBeInstanceOf(LockStoreError);
     await untilEmpty(b.locker);
   });
 
@@ -128,7 +129,7 @@ describe('a reservation', () => {
       {
         value: `{"key":"k","ticket":"${ticket}","token":${token},"ends":${reservedUntil},"label":"edit","note":[1]}`,
       },
-      { value: '{"label":"edit","note":[1]}' },
+      { value: `{"label":"edit","note":[1],"record":"${names[0]}","ends":${reservedUntil}}` },
     ]);
     expect(await reservation.run(() => a.isFree('reservation:k'))).toBe(false);
     await reservation.release();
@@ -227,10 +228,10 @@ describe('a run', () => {
     expect(await errorOf(reservation.run(never))).toMatchObject(ENDED);
   });
 
-  it('is lost together with its turn, even while its own ticket is safe', async () => {
+  it('is lost together with its run lock, even while its own ticket is safe', async () => {
     const { a } = await fleet({ ttl: 600 });
     const reservation = await a.reserve('k');
-    // The turn's lease then begins well before the run's.
+    // The run lock's lease then begins well before the run's.
     a.link.intercept = (kind, carryOut) =>
       kind === 'read' ? sleep(120).then(carryOut) : carryOut();
     const run = reservation.run((lock) => {

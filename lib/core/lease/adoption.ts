@@ -1,4 +1,4 @@
-import { LockLostError, type LossReason } from '../../base/errors.js';
+import { LockConfigError, LockLostError, type LossReason } from '../../base/errors.js';
 import type { TicketRequest, TicketStatus } from '../store/contract.js';
 import type { Grant, Release } from './grant.js';
 import { Lease, type LeaseOwner } from './lease.js';
@@ -13,6 +13,10 @@ export interface Backing {
     readonly loss: LockLostError | undefined;
     readonly signal: AbortSignal;
   };
+  /** The id of its ticket. During a stall the thread extends that, in place of `keepAlive`. */
+  readonly ticketId: string;
+  /** Until this time on the monotonic clock, a first `keepAlive` that fails is tried again. */
+  readonly waitEnds: number;
   /** `granted` promises that the ticket outlives the moment of the call by a whole `ttl`. */
   keepAlive(): Promise<TicketStatus>;
   /** Called when the lock is given back. */
@@ -55,12 +59,18 @@ export class Adoption implements LeaseOwner {
     backing.within.signal.addEventListener('abort', () => lease.verify());
   }
 
+  get reservation(): string {
+    return this.backing.ticketId;
+  }
+
   verify(): LossReason | undefined {
     const { within } = this.backing;
     return within.held ? undefined : (within.loss?.reason ?? 'released');
   }
 
   leaseChanged(lease: Lease): void {
+    const mayPass = lease.pending && !(lease.failure?.cause instanceof LockConfigError);
+    if (mayPass && this.store.clock.now() < this.backing.waitEnds) return;
     const { settle } = this;
     this.settle = undefined;
     settle?.(lease);

@@ -1,6 +1,6 @@
 import type { Locker } from '../../core/locker.js';
-import { FEATURE } from './booking.js';
-import { shortenTo, turnKey } from './turn.js';
+import { FEATURE } from './stored-reservation.js';
+import { shortenTo, runLockKey } from './run-lock.js';
 
 /** What a forced release has done so far. */
 export interface Revocation {
@@ -24,16 +24,14 @@ export async function forceRelease(locker: Locker, key: string): Promise<boolean
 export async function revoke(locker: Locker, key: string): Promise<Revocation> {
   if (!(await locker.forceRelease(key))) return { found: false };
   if (!locker.keepsReservations) return { found: true };
-  const store = locker.reservations(FEATURE);
-  const reserved = (await store.holders(key)).find(
-    ({ state, reservedUntil }) => state === 'revoked' && reservedUntil !== undefined,
-  );
-  if (!reserved) return { found: true };
+  const tickets = locker.reservations(FEATURE);
+  const reserved = await tickets.reservationOn(key);
+  if (reserved?.state !== 'revoked') return { found: true };
 
-  await locker.forceRelease(turnKey(key));
+  await locker.forceRelease(runLockKey(key));
   const ticket = { id: reserved.id, key, limit: 1 };
   const removed = locker.inBackground(() =>
-    locker.withLock(turnKey(key), (turn) => shortenTo(store, ticket, turn, () => 0)),
+    locker.withLock(runLockKey(key), (runLock) => shortenTo(tickets, ticket, runLock, () => 0)),
   );
   return { found: true, removed };
 }

@@ -5,9 +5,10 @@ import { type Duration, duration, parseOptions } from '../../base/parse-options.
 import type { LockHandle } from '../../core/acquire/lock.js';
 import { fencingToken } from '../../core/store/token.js';
 import { type ExclusiveOptions, exclusiveOptions, LONGEST_KEEP } from '../options.js';
-import type { Booking } from './booking.js';
+import { Deadline } from '../retry.js';
+import type { Releases } from './releases.js';
 import type { Runs } from './runs.js';
-import { shortenTo, turnKey } from './turn.js';
+import type { StoredReservation } from './stored-reservation.js';
 
 /** An exclusive lock that belongs to an id instead of a process. */
 export interface Reservation {
@@ -28,7 +29,10 @@ export interface Reservation {
   run<T>(fn: (lock: LockHandle) => T | PromiseLike<T>, options?: ExclusiveOptions): Promise<T>;
   /** Makes it last at least this long from now. It rejects with `LockLostError` if it has ended. */
   extend(time: Duration): Promise<void>;
-  /** Ends it, after any run under way. Inside a run, the key is free once that run is over. */
+  /**
+   * Ends it, after any run under way. Inside a run, the key is free once that run is over. In a
+   * transaction it ends at the commit.
+   */
   release(): Promise<void>;
 }
 
@@ -39,32 +43,34 @@ const extension = v.strictObject({ time: reservationTime });
 
 /** Users log it and return it from routes, so all that leads to the store is in private fields. */
 export class ReservationHandle implements Reservation {
-  readonly #booking: Booking;
+  readonly #stored: StoredReservation;
   readonly #runs: Runs;
+  readonly #releases: Releases;
 
-  constructor(booking: Booking, runs: Runs) {
-    this.#booking = booking;
+  constructor(stored: StoredReservation, runs: Runs, releases: Releases) {
+    this.#stored = stored;
     this.#runs = runs;
+    this.#releases = releases;
   }
 
   get id(): string {
-    return this.#booking.id;
+    return this.#stored.id;
   }
 
   get key(): string {
-    return this.#booking.terms.key;
+    return this.#stored.terms.key;
   }
 
   get fencingToken(): bigint {
-    return fencingToken(this.#booking.terms.token, 0);
+    return fencingToken(this.#stored.terms.token, 0);
   }
 
   get expiresAt(): Date {
-    return new Date(this.#booking.terms.ends);
+    return new Date(this.#stored.terms.ends);
   }
 
   get note(): unknown {
-    return this.#booking.terms.note;
+    return this.#stored.terms.note;
   }
 
   async run<T>(
@@ -74,43 +80,25 @@ export class ReservationHandle implements Reservation {
     if (typeof fn !== 'function') {
       throw new LockConfigError('run(fn, options) needs a function as "fn".');
     }
-    const { locker, terms } = this.#booking;
+    const { locker, terms } = this.#stored;
     const settings = locker.settings({ label: terms.label, ...parseOptions(runOptions, options) });
-    return await this.#runs.run(this.#booking, fn, settings);
+    return await this.#runs.run(this.#stored, fn, settings);
   }
 
   async extend(given: Duration): Promise<void> {
     const { time } = parseOptions(extension, { time: given });
-    const booking = this.#booking;
-    for (let record = await booking.read(); record; record = await booking.read()) {
-      const ends = (await this.#prolong(time)) + time;
-      if (ends <= booking.terms.ends) return;
-      if (
-        await booking.save({ ...booking.terms, ends }, time, booking.newVersion(), record.version)
-      ) {
-        // A run that ended just now may have cut the ticket back to the old terms.
-        await this.#prolong(time);
-        return;
-      }
-      // Its time ran out in between, and the ticket must not outlast it.
-      if (!(await booking.read())) await this.release();
+    const stored = this.#stored;
+    try {
+      await new Deadline(stored.locker).retry(() => stored.extend(time));
+    } catch (error) {
+      // It may have ended halfway through, and the ticket must not outlast it.
+      if (error instanceof LockLostError) this.#releases.releaseInBackground(stored);
+      throw error;
     }
-    throw new LockLostError(this.key, 'ended');
   }
 
-  async release(): Promise<void> {
-    const booking = this.#booking;
-    const { locker, store, ticket } = booking;
-    // The caller may be part of the run, and so cannot wait for it. The run's end frees the key.
-    if (this.#runs.isRunning(booking) && locker.isInside([turnKey(ticket.key)])) {
-      await booking.erase();
-      if (this.#runs.isRunning(booking)) return;
-    }
-    const remove = (turn: LockHandle): Promise<void> => shortenTo(store, ticket, turn, () => 0);
-    const settings = locker.settings({ label: booking.terms.label });
-    await locker.inBackground(() => locker.withLock(turnKey(ticket.key), remove, settings));
-    // Last, so that after a failure the reservation can still be resumed and released.
-    await booking.erase();
+  release(): Promise<void> {
+    return this.#releases.release(this.#stored);
   }
 
   toJSON(): object {
@@ -122,13 +110,5 @@ export class ReservationHandle implements Reservation {
   [inspect.custom](): object {
     const { key, expiresAt, note, fencingToken } = this;
     return { key, expiresAt, note, fencingToken };
-  }
-
-  /** Extends the ticket, and resolves to the store's time. */
-  async #prolong(time: number): Promise<number> {
-    const { store, ticket } = this.#booking;
-    const status = await store.extend(ticket, time);
-    if (status.state === 'granted') return status.now;
-    throw new LockLostError(ticket.key, status.state === 'revoked' ? 'revoked' : 'ended');
   }
 }

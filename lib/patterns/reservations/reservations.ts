@@ -1,104 +1,237 @@
 import { randomUUID } from 'node:crypto';
 import * as v from 'valibot';
-import { LockLostError } from '../../base/errors.js';
+import { LockBusyError, LockConfigError, LockLostError } from '../../base/errors.js';
 import type { Duration } from '../../base/parse-options.js';
+import { quote } from '../../base/text.js';
 import type { Lock } from '../../core/acquire/lock.js';
 import { handOver, ticketOf } from '../../core/acquire/own-ticket.js';
 import type { Locker } from '../../core/locker.js';
 import { type CallSettings, isNote, type LockOptions } from '../../core/options.js';
 import { exclusiveOptions } from '../options.js';
-import { retry } from '../retry.js';
-import { Booking, FEATURE, recordName, type Terms } from './booking.js';
+import { Deadline, retry } from '../retry.js';
+import { removeAbandonedTicket, TIME_TO_WRITE_RECORDS } from './abandoned-tickets.js';
+import { Releases } from './releases.js';
 import { type Reservation, ReservationHandle, reservationTime } from './reservation.js';
+import { runLockKey } from './run-lock.js';
 import { Runs } from './runs.js';
-import { shortenTo, turnKey } from './turn.js';
+import { FEATURE, ownerName, StoredReservation } from './stored-reservation.js';
 
 /** Options for `LockService.reserve`. */
 export interface ReserveOptions extends Pick<LockOptions, 'wait' | 'signal' | 'label' | 'note'> {
   /** How long the key stays reserved, unless it is extended or released. */
   for: Duration;
+  /**
+   * Whose it is, such as the id of the signed-in user. An owner that has the key already gets that
+   * reservation again, extended to `for`. Never take it from the request's body.
+   */
+  owner?: string | number | bigint | undefined;
 }
 
+const isOwner = (owner: unknown): boolean =>
+  typeof owner === 'string'
+    ? owner.trim() !== '' && owner.length <= 1024
+    : typeof owner === 'bigint' || Number.isFinite(owner);
+
+const owner = v.optional(
+  v.pipe(
+    v.custom<string | number | bigint>(isOwner, 'a number, or 1 to 1,024 characters'),
+    v.transform(String),
+  ),
+);
 const { wait, signal, label, note } = exclusiveOptions;
-export const reserveOptions = v.strictObject({ for: reservationTime, wait, signal, label, note });
+export const reserveOptions = v.strictObject({
+  for: reservationTime,
+  owner,
+  wait,
+  signal,
+  label,
+  note,
+});
 
 const ID = v.pipe(v.string(), v.uuid());
 
-/** Until its id is given out, no run of a reservation can start. That is as good as holding its turn. */
-const NO_RUN_YET = { assertHeld(): void {} };
+/** However short its wait, a call gives another by the same owner this long, as in a double click. */
+const SAME_OWNER_WAIT = 1000;
 
-interface Booked {
-  readonly booking: Booking;
-  readonly ticketEnds: number;
+/** One call of `reserve`. */
+interface ReserveRequest {
+  readonly key: string;
+  readonly time: number;
+  readonly settings: CallSettings;
+  readonly deadline: Deadline;
+  /** As `ownerName` gives it. */
+  readonly owner: string | undefined;
 }
 
-/** Makes reservations, and finds them again by their id. */
+/** Makes reservations, and finds them again by their id or their owner. */
 export class Reservations {
   private readonly runs: Runs;
+  private readonly releases: Releases;
 
   constructor(private readonly locker: Locker) {
     this.runs = new Runs(locker);
+    this.releases = new Releases(locker, this.runs);
+    if (locker.keepsReservations) {
+      locker.checkBlockedKeys((key) => removeAbandonedTicket(locker, key));
+    }
   }
 
-  async reserve(key: string, time: number, settings: CallSettings): Promise<Reservation> {
+  async reserve(
+    key: string,
+    time: number,
+    settings: CallSettings,
+    ownerId?: string,
+  ): Promise<Reservation> {
     const { locker } = this;
-    const store = locker.reservations(FEATURE);
+    locker.reservations(FEATURE);
     locker.records(FEATURE);
-    turnKey(key);
-    const lock = await locker.acquire(key, { ...settings, ownTicket: true, maxHold: Infinity });
-    const ticket = ticketOf(lock);
-    let booked: Booked;
+    runLockKey(key);
+    const owner = ownerId === undefined ? undefined : ownerName(key, ownerId);
+    const request = { key, time, settings, owner, deadline: new Deadline(locker, settings) };
+    const ended = locker.transaction()?.ended;
+    const settling = this.releases.settling(key);
+    if (settling) await settling;
+
+    const ownerLock = owner === undefined ? undefined : await this.lockOwner(owner, request);
     try {
-      booked = await this.book(lock, time);
-      // Only now, so that shutdown waits for a reservation that is half made.
-      handOver(lock);
-    } catch (error) {
-      // Not every store lets a ticket's owner remove it once it is reserved.
-      const remove = (): Promise<void> => shortenTo(store, ticket, NO_RUN_YET, () => 0);
-      await retry(locker, lock, remove).catch(() => {});
-      await lock.release();
-      throw error;
+      const existing = ownerLock && (await this.extendOwn(request));
+      const stored = existing ?? (await this.make(request));
+      if (ended && !existing) this.releaseOnRollback(stored, ended, ownerLock);
+      return new ReservationHandle(stored, this.runs, this.releases);
+    } finally {
+      void ownerLock?.end();
     }
-    const { booking, ticketEnds } = booked;
-    const { ends } = booking.terms;
-    // The ticket's lease may have been longer than the reservation.
-    if (ticketEnds > ends) await store.shorten(ticket, ticketEnds, ends).catch(() => {});
-    return new ReservationHandle(booking, this.runs);
   }
 
   async resume(id: string): Promise<Reservation | null> {
-    const { locker } = this;
+    const { locker, runs, releases } = this;
     locker.reservations(FEATURE);
-    const record = v.is(ID, id) && (await locker.records(FEATURE).read(recordName(id)));
-    if (!record) return null;
-    const booking = new Booking(locker, id, JSON.parse(record.value) as Terms);
-    const ticket = await booking.findTicket();
-    return ticket?.state === 'granted' ? new ReservationHandle(booking, this.runs) : null;
+    if (!v.is(ID, id)) return null;
+    const stored = await new Deadline(locker).retry(() => StoredReservation.find(locker, id));
+    if (!stored || releases.hasReleased(stored)) return null;
+    return new ReservationHandle(stored, runs, releases);
+  }
+
+  /**
+   * One owner's calls go one by one, or the second would wait for the reservation of the first. A
+   * transaction keeps this lock, so nobody is given a reservation that a rollback will release.
+   */
+  private async lockOwner(name: string, request: ReserveRequest): Promise<Lock | undefined> {
+    const settings = this.locker.settings({
+      wait: Math.max(request.deadline.left, SAME_OWNER_WAIT),
+      signal: request.settings.signal,
+      maxHold: Infinity,
+      reentrant: true,
+      release: 'background',
+      label: 'reservation',
+    });
+    try {
+      return await this.locker.enter(name, { ...settings, explainsBusy: false });
+    } catch (error) {
+      // The reserved key gives the better error.
+      if (error instanceof LockBusyError && request.deadline.left === 0) return undefined;
+      throw error;
+    }
+  }
+
+  private extendOwn(request: ReserveRequest): Promise<StoredReservation | undefined> {
+    return request.deadline.retry(async () => {
+      const stored = await StoredReservation.findByOwner(this.locker, request.owner!);
+      if (!stored || this.releases.hasReleased(stored)) return undefined;
+      if (this.transactionHolds(request.key) && this.runs.activeRun(stored)?.releases.size) {
+        return undefined;
+      }
+      try {
+        await stored.extend(request.time);
+        return stored;
+      } catch (error) {
+        if (!(error instanceof LockLostError)) throw error;
+        this.releases.releaseInBackground(stored);
+        return undefined;
+      }
+    });
+  }
+
+  private async make(request: ReserveRequest): Promise<StoredReservation> {
+    const { locker } = this;
+    const { key, settings, deadline } = request;
+    if (this.transactionHolds(key)) {
+      throw new LockConfigError(
+        `reserve(${quote(key)}) would wait for its own transaction, which holds that key until it ends. Reserve the key first and do the work in the reservation's run(), or reserve it after the commit.`,
+      );
+    }
+    for (;;) {
+      const exclusive = { ...settings, wait: deadline.left, ownTicket: true, maxHold: Infinity };
+      const converting = this.convert(await locker.acquire(key, exclusive), request);
+      locker.records(FEATURE).finishBeforeShutdown(converting);
+      try {
+        return await converting;
+      } catch (error) {
+        // An outage can cost the ticket, and leave time to queue again.
+        const again = error instanceof LockLostError && ['expired', 'gone'].includes(error.reason);
+        if (!again || deadline.left === 0) throw error;
+      }
+    }
   }
 
   /** Turns the lock's ticket into a reservation, and writes its records. */
-  private async book(lock: Lock, time: number): Promise<Booked> {
+  private async convert(lock: Lock, request: ReserveRequest): Promise<StoredReservation> {
     const { locker } = this;
-    const [store, ticket] = [locker.reservations(FEATURE), ticketOf(lock)];
-    const status = await retry(locker, lock, () => store.extend(ticket, time));
-    if (status.state !== 'granted') throw lock.loss ?? new LockLostError(ticket.key, status.state);
-
+    const { key, time, deadline, owner } = request;
     const { label, note } = lock.settings;
-    const terms: Terms = {
-      key: ticket.key,
-      ticket: ticket.id,
-      token: status.token,
-      ends: status.now + time,
+    // Not from the locker's clock: whoever could predict the id could take the reservation over.
+    const stored = new StoredReservation(locker, randomUUID(), {
+      key,
+      ticket: ticketOf(lock).id,
+      token: 0,
+      ends: 0,
       label,
       note: isNote(note) ? (JSON.parse(JSON.stringify(note)) as unknown) : undefined,
+      owner,
+    });
+    const { ticket, tickets } = stored;
+    const startedAt = locker.clock.now();
+    const extend = async (by: number): ReturnType<StoredReservation['extendTicket']> => {
+      const status = await deadline.retry(() => tickets.extend(ticket, by));
+      if (status.state === 'granted') return status;
+      throw new LockLostError(key, status.state);
     };
-    // Not from the locker's clock: whoever could predict it could take the reservation over.
-    const booking = new Booking(locker, randomUUID(), terms);
-    const version = booking.newVersion();
-    await retry(locker, lock, () => booking.save(terms, time, version));
-    // A store may answer "gone" to the renewal of a ticket that has just become a reservation.
-    const doubtful = !lock.held && lock.loss?.reason === 'gone';
-    if (!doubtful || (await booking.findTicket())?.state !== 'granted') lock.assertHeld();
-    return { booking, ticketEnds: status.ends };
+    try {
+      const { token, now, ends } = await extend(time);
+      // Before any record leads to the ticket: a removal of it that came late would cut a run short.
+      handOver(lock);
+      stored.terms = { ...stored.terms, token, ends: now + time };
+      // The ticket's lease may have been longer than the reservation.
+      const trimming = ends > now + time && tickets.shorten(ticket, ends, now + time);
+      await deadline.retry(() =>
+        Promise.all([stored.create(time), Promise.allSettled([trimming])]),
+      );
+      // After so long a waiter may have taken the ticket for abandoned. This finds out, or stops it.
+      const elapsed = locker.clock.now() - startedAt;
+      if (elapsed > (locker.ttl * TIME_TO_WRITE_RECORDS) / 2 && elapsed < time) await extend(1);
+      return stored;
+    } catch (error) {
+      // Not every store lets a ticket's owner remove it once it is reserved.
+      this.releases.releaseInBackground(stored, lock.release());
+      throw error;
+    }
+  }
+
+  private releaseOnRollback(
+    stored: StoredReservation,
+    ended: PromiseLike<unknown>,
+    ownerLock: Lock | undefined,
+  ): void {
+    const { locker } = this;
+    const undone = Promise.resolve(ended).catch(async () => {
+      this.releases.releaseInBackground(stored);
+      // The release may have to wait for a run, and the owner's next call must not find it meanwhile.
+      if (ownerLock) await retry(locker, ownerLock, () => stored.erase()).catch(() => {});
+    });
+    if (ownerLock) locker.keepUntil(ownerLock, undone);
+  }
+
+  private transactionHolds(key: string): boolean {
+    return this.locker.outermostTransaction()?.grantOf(key) !== undefined;
   }
 }

@@ -2,121 +2,182 @@ import { LockLostError } from '../../base/errors.js';
 import { type BodyFrame, type Hold, runUnder } from '../../core/acquire/hold.js';
 import type { Lock, LockHandle } from '../../core/acquire/lock.js';
 import type { Locker } from '../../core/locker.js';
-import type { CallSettings } from '../../core/options.js';
+import { type CallSettings, FIRST_ANSWER } from '../../core/options.js';
 import type { TicketStatus } from '../../core/store/contract.js';
+import { RUN_EXTENSION } from '../../core/store/stall.js';
 import { fencingToken } from '../../core/store/token.js';
-import { retry } from '../retry.js';
-import type { Booking } from './booking.js';
-import { shortenTo, turnKey } from './turn.js';
+import { Deadline, retry } from '../retry.js';
+import type { StoredReservation } from './stored-reservation.js';
+import { shortenTo, runLockKey } from './run-lock.js';
 
 /** A run that leaves the ticket's end no more than this many milliseconds late need not mend it. */
 const SLACK = 20;
 
-/** A ZooKeeper ensemble's lease is shorter than its `ttl`, of which clocks may be a tenth apart. */
-const SKEW_ALLOWANCE = 1.1;
+/** How far ahead a run keeps the ticket's end. */
+export function runLease({ ttl }: Locker): number {
+  return Math.ceil(ttl * RUN_EXTENSION);
+}
 
-/** A run that has the turn in this process. */
-interface Active {
-  readonly turn: Lock;
-  /** The `ended` of the transaction that it is in. */
-  readonly transaction: unknown;
+/** A run that has the run lock in this process. */
+export class ActiveRun {
+  /** The ticket's end as the run last set it, or `Infinity` if it may have been set to anything. */
+  ticketEnds = 0;
+  /** What to add to this process's monotonic clock to get the store's. */
+  clockOffset = -Infinity;
+  /** Whether the run has deleted the reservation's records. */
+  released = false;
+  /** Releases that are under way or wait for a commit. The run keeps its lock until they settle. */
+  readonly releases = new Set<Promise<void>>();
+
+  constructor(readonly runLock: Lock) {}
+
+  async waitFor(release: Promise<void>): Promise<void> {
+    this.releases.add(release);
+    try {
+      await release;
+    } finally {
+      this.releases.delete(release);
+    }
+  }
 }
 
 /** This process's runs of reservations. */
 export class Runs {
   /** By the id of the reservation's ticket. */
-  private readonly active = new Map<string, Active>();
+  private readonly active = new Map<string, ActiveRun>();
+  /** For each transaction, by the same ids: its first run, whose lock it keeps for the others. */
+  private readonly firstRuns = new WeakMap<object, Map<string, Promise<unknown>>>();
 
   constructor(private readonly locker: Locker) {}
 
   run<T>(
-    booking: Booking,
+    stored: StoredReservation,
     body: (lock: LockHandle) => T | PromiseLike<T>,
     settings: CallSettings,
   ): Promise<T> {
-    return runUnder(this.take(booking, settings), ({ lock }) => body(lock));
+    return runUnder(this.take(stored, settings), ({ lock }) => body(lock));
   }
 
-  /** Whether a run here has yet to take its last look at the reservation's record. */
-  isRunning({ ticket }: Booking): boolean {
-    return this.active.has(ticket.id);
+  /** The run here that has yet to take its last look at the reservation's record. */
+  activeRun({ ticket }: StoredReservation): ActiveRun | undefined {
+    return this.active.get(ticket.id);
   }
 
-  private async take(booking: Booking, settings: CallSettings): Promise<RunHold> {
-    const { locker, active } = this;
-    const { id, key } = booking.ticket;
-    const transaction = locker.transaction()?.ended;
-    if (transaction && active.get(id)?.transaction === transaction) {
-      return new RunHold(await this.reenter(booking, settings));
+  private async take(stored: StoredReservation, settings: CallSettings): Promise<RunHold> {
+    const transaction = this.locker.outermostTransaction();
+    if (!transaction) return await this.start(stored, settings);
+    const { id } = stored.ticket;
+    const firstRuns = this.firstRuns.get(transaction) ?? new Map<string, Promise<unknown>>();
+    for (let first = firstRuns.get(id); first; first = firstRuns.get(id)) {
+      await first;
+      if (firstRuns.get(id) === first) return new RunHold(await this.reenter(stored, settings));
     }
-    const turn = await locker.enter(turnKey(key), { ...settings, maxHold: Infinity });
-    if (active.get(id)?.turn.fencingToken !== turn.fencingToken) {
-      active.set(id, { turn, transaction });
-      return new RunHold(await this.adopt(booking, turn, settings), turn);
-    }
-    // The turn was lent by an outer run, which is thus known to wait for this one.
+    let started!: () => void;
+    this.firstRuns.set(
+      transaction,
+      firstRuns.set(id, new Promise<void>((resolve) => (started = resolve))),
+    );
     try {
-      const lock = await this.reenter(booking, { ...settings, reentrant: 'always' });
-      return new RunHold(lock, turn, true);
+      return await this.start(stored, settings);
     } catch (error) {
-      await turn.end();
+      firstRuns.delete(id);
+      throw error;
+    } finally {
+      started();
+    }
+  }
+
+  private async start(stored: StoredReservation, settings: CallSettings): Promise<RunHold> {
+    const { locker, active } = this;
+    const { id, key } = stored.ticket;
+    const deadline = new Deadline(locker, settings);
+    const runLock = await locker.enter(runLockKey(key), { ...settings, maxHold: Infinity });
+    if (active.get(id)?.runLock.fencingToken !== runLock.fencingToken) {
+      const run = new ActiveRun(runLock);
+      active.set(id, run);
+      return new RunHold(await this.adopt(stored, run, settings, deadline), runLock);
+    }
+    // The run lock was lent by an outer run, which is thus known to wait for this one.
+    try {
+      const lock = await this.reenter(stored, { ...settings, reentrant: 'always' });
+      return new RunHold(lock, runLock, true);
+    } catch (error) {
+      await runLock.end();
       throw error;
     }
   }
 
-  private async reenter({ terms }: Booking, settings: CallSettings): Promise<Lock> {
+  private async reenter({ terms }: StoredReservation, settings: CallSettings): Promise<Lock> {
     const lock = await this.locker.enter(terms.key, settings);
     if (lock.fencingToken === fencingToken(terms.token, 0)) return lock;
     await lock.end();
     throw new LockLostError(terms.key, 'ended');
   }
 
-  /** The turn is let go only when the key is, which nested calls or a transaction may put off. */
-  private async adopt(booking: Booking, turn: Lock, settings: CallSettings): Promise<Lock> {
+  /** The run lock is let go only when the key is, which nested calls or a transaction may put off. */
+  private async adopt(
+    stored: StoredReservation,
+    run: ActiveRun,
+    settings: CallSettings,
+    deadline: Deadline,
+  ): Promise<Lock> {
     const { locker } = this;
-    const { ticket, store } = booking;
-    let keptUntil = 0;
+    const { runLock } = run;
+    const { ticket, tickets } = stored;
     let ending: Promise<void> | undefined;
     const keepAlive = async (): Promise<TicketStatus> => {
-      keptUntil = Infinity;
-      const status = await store.extend(ticket, Math.ceil(locker.ttl * SKEW_ALLOWANCE));
-      if (status.state === 'granted') keptUntil = status.ends;
+      run.ticketEnds = Infinity;
+      const status = await tickets.extend(ticket, runLease(locker));
+      if (status.state !== 'granted') return status;
+      run.ticketEnds = status.ends;
+      run.clockOffset = status.now - locker.clock.now();
       return status;
     };
-    const end = (): Promise<void> => (ending ??= this.finish(booking, turn, keptUntil));
+    const end = (): Promise<void> => (ending ??= this.finish(stored, run));
     try {
-      if (!(await retry(locker, turn, () => booking.read()))) {
+      if (!(await deadline.retry(() => stored.read(), runLock))) {
         throw new LockLostError(ticket.key, 'ended');
       }
-      return await locker.adopt(ticket.key, { within: turn, keepAlive, end }, settings);
+      const waitEnds = Math.max(deadline.time, locker.clock.now() + FIRST_ANSWER);
+      const backing = { within: runLock, ticketId: ticket.id, waitEnds, keepAlive, end };
+      return await locker.adopt(ticket.key, backing, settings);
     } catch (error) {
-      await end();
-      const gone = error instanceof LockLostError && error.reason === 'gone' && !turn.loss;
+      // During an outage, the caller has nothing to gain from waiting for the ticket to be mended.
+      if (error instanceof LockLostError) await end();
+      else void end();
+      const gone = error instanceof LockLostError && error.reason === 'gone' && !runLock.loss;
       throw gone ? new LockLostError(ticket.key, 'ended') : error;
     }
   }
 
   /** Gives back the time that the run added, or all of it if the reservation has ended meanwhile. */
-  private async finish(booking: Booking, turn: Lock, keptUntil: number): Promise<void> {
-    const { ticket, store } = booking;
-    if (this.active.get(ticket.id)?.turn === turn) this.active.delete(ticket.id);
-    const target = async (): Promise<number> => ((await booking.read()) ? booking.terms.ends : 0);
+  private async finish(stored: StoredReservation, run: ActiveRun): Promise<void> {
+    const { locker } = this;
+    const { runLock, releases } = run;
+    const { ticket, tickets } = stored;
+    while (releases.size > 0) await Promise.allSettled(releases);
+    if (this.active.get(ticket.id) === run) this.active.delete(ticket.id);
+    const target = async (): Promise<number> =>
+      !run.released && (await stored.read()) ? stored.terms.ends : 0;
     const trim = async (): Promise<void> => {
       const ends = await target();
-      if (ends === 0 || keptUntil > ends + SLACK) await shortenTo(store, ticket, turn, target);
+      // During a stall, a thread may have extended the ticket as well.
+      const byThread = locker.clock.now() + run.clockOffset + runLease(locker);
+      if (ends > 0 && Math.max(run.ticketEnds, byThread) <= ends + SLACK) return;
+      await shortenTo(tickets, ticket, runLock, target, run.ticketEnds);
     };
-    // If this fails, the key only stays reserved for longer.
-    await retry(this.locker, turn, trim).catch(() => {});
-    await turn.end();
+    // If this fails, the key only stays reserved for one more lease.
+    await retry(locker, runLock, trim).catch(() => {});
+    await runLock.end();
   }
 }
 
-/** The reserved key and the turn as one hold, so that nested calls can enter either. */
+/** The reserved key and the run lock as one hold, so that nested calls can enter either. */
 class RunHold implements Hold {
   constructor(
     readonly lock: Lock,
-    private readonly turn?: Lock,
-    private readonly endsTurn = false,
+    private readonly runLock?: Lock,
+    private readonly endsRunLock = false,
   ) {}
 
   get held(): boolean {
@@ -133,11 +194,11 @@ class RunHold implements Hold {
 
   run<T>(work: (hold: this) => T, frame?: BodyFrame): T {
     const inner = (): T => this.lock.run(() => work(this), frame);
-    return this.turn ? this.turn.run(inner, frame) : inner();
+    return this.runLock ? this.runLock.run(inner, frame) : inner();
   }
 
   async end(): Promise<void> {
     await this.lock.end();
-    if (this.endsTurn) await this.turn!.end();
+    if (this.endsRunLock) await this.runLock!.end();
   }
 }

@@ -1,0 +1,136 @@
+import { LockLostError } from '../../base/errors.js';
+import { within } from '../../base/time.js';
+import type { LockHandle } from '../../core/acquire/lock.js';
+import type { Locker } from '../../core/locker.js';
+import { FIRST_ANSWER } from '../../core/options.js';
+import { Deadline } from '../retry.js';
+import { runLockKey, shortenTo } from './run-lock.js';
+import { type ActiveRun, runLease, type Runs } from './runs.js';
+import { FEATURE, type StoredReservation } from './stored-reservation.js';
+
+/** Ends reservations: at once, when a run is over, or when a transaction is. */
+export class Releases {
+  /** By key: the latest release that no caller waits for. */
+  private readonly background = new Map<string, { id: string; done: Promise<void> }>();
+
+  constructor(
+    private readonly locker: Locker,
+    private readonly runs: Runs,
+  ) {}
+
+  async release(stored: StoredReservation): Promise<void> {
+    const { locker, runs } = this;
+    const ended = locker.transaction()?.ended;
+    if (ended) return await this.releaseAtCommit(stored, ended);
+
+    const deadline = new Deadline(locker);
+    const run = runs.activeRun(stored);
+    // The caller may be part of the run, and so cannot wait for it. The run's end frees the key.
+    if (!run || !locker.isInside([runLockKey(stored.ticket.key)])) {
+      return await this.remove(stored, deadline);
+    }
+    await run.waitFor(this.endWithRun(stored, run, deadline));
+    if (!run.runLock.held) this.releaseInBackground(stored);
+  }
+
+  /** Tries for as long as an outage lasts. It starts once `first` has settled. */
+  releaseInBackground(stored: StoredReservation, first?: Promise<unknown>): void {
+    const { locker, background } = this;
+    const { key } = stored.ticket;
+    const done = locker.inBackground(async () => {
+      await Promise.allSettled([first]);
+      await this.remove(stored, new Deadline(locker, { wait: Infinity })).catch(() => {});
+      if (background.get(key)?.done === done) background.delete(key);
+    });
+    background.set(key, { id: stored.id, done });
+    locker.records(FEATURE).finishBeforeShutdown(done);
+  }
+
+  /** Whether this process has ended it, although the store may not know yet. */
+  hasReleased({ id, ticket }: StoredReservation): boolean {
+    return this.background.get(ticket.key)?.id === id;
+  }
+
+  /** Gives such a release a moment, so that a call that will not wait is not refused because of it. */
+  settling(key: string): Promise<void> | undefined {
+    const done = this.background.get(key)?.done;
+    return done && within(FIRST_ANSWER, done, this.locker.clock).catch(() => {});
+  }
+
+  /** The transaction keeps an empty run, so no other run can start between the commit and the end. */
+  private async releaseAtCommit(
+    stored: StoredReservation,
+    ended: PromiseLike<unknown>,
+  ): Promise<void> {
+    const { locker, runs } = this;
+    const endAtCommit = (): void => {
+      const run = runs.activeRun(stored)!;
+      const committed = (): Promise<void> => {
+        const ending = this.endWithRun(stored, run, new Deadline(locker));
+        this.releaseInBackground(stored, ending);
+        return ending.catch(() => {});
+      };
+      void run.waitFor(Promise.resolve(ended).then(committed, () => {}));
+    };
+    try {
+      const settings = locker.settings({ label: stored.terms.label, reentrant: 'always' });
+      await runs.run(stored, endAtCommit, settings);
+    } catch (error) {
+      const over = error instanceof LockLostError && ['ended', 'revoked'].includes(error.reason);
+      if (!over) throw error;
+    }
+  }
+
+  /**
+   * Leaves the ticket only the lease that the run renews, and then deletes the records. In this
+   * order, an outage or a crash at any point keeps the key for no longer than any lock would.
+   */
+  private async endWithRun(
+    stored: StoredReservation,
+    run: ActiveRun,
+    deadline: Deadline,
+  ): Promise<void> {
+    const { ticket, tickets } = stored;
+    const lease = runLease(this.locker);
+    await deadline.retry(async () => {
+      for (let shortened = false; !shortened;) {
+        const status = await tickets.extend(ticket, lease);
+        if (status.state !== 'granted' || !run.runLock.held) break;
+        run.ticketEnds = status.now + lease;
+        shortened = await tickets.shorten(ticket, status.ends, run.ticketEnds);
+      }
+      await stored.erase();
+    });
+    run.released = true;
+  }
+
+  /** Waits for any run, and takes the ticket out. */
+  private async remove(stored: StoredReservation, deadline: Deadline): Promise<void> {
+    const { locker } = this;
+    const { ticket, tickets, terms } = stored;
+    const tryToRemove = async (runLock: LockHandle): Promise<void> => {
+      try {
+        await deadline.retry(
+          () => shortenTo(tickets, ticket, runLock, () => 0, terms.ends),
+          runLock,
+        );
+      } catch (error) {
+        runLock.assertHeld();
+        throw error;
+      }
+    };
+    for (let removed = false; !removed;) {
+      const settings = locker.settings({ label: terms.label, wait: deadline.left });
+      try {
+        await locker.withLock(runLockKey(ticket.key), tryToRemove, settings);
+        removed = true;
+      } catch (error) {
+        const outlasted = error instanceof LockLostError && error.reason === 'expired';
+        if (!outlasted || deadline.left === 0) throw error;
+      }
+    }
+    // Last, so that after a failure the reservation can still be resumed and released. Without the
+    // ticket the records mean nothing, and they expire.
+    await stored.erase().catch(() => {});
+  }
+}

@@ -1,0 +1,198 @@
+import { hash } from 'node:crypto';
+import { LockLostError } from '../../base/errors.js';
+import type { Locker } from '../../core/locker.js';
+import { type Change, type Records, storedName } from '../../core/records.js';
+import type { ReservationClient } from '../../core/reservation-client.js';
+import type { ReservationStatus, Ticket } from '../../core/store/contract.js';
+import type { StoredRecord } from '../../core/store/records.js';
+
+export const FEATURE = 'A reservation';
+
+/** The JSON in the record under a reservation's id. docs/internals/reservations.md describes it. */
+export interface Terms {
+  readonly key: string;
+  /** The id of its ticket. */
+  readonly ticket: string;
+  readonly token: number;
+  /** When it ends, on the store's clock. A run keeps the ticket for longer, and then gives that back. */
+  readonly ends: number;
+  readonly label?: string | undefined;
+  readonly note?: unknown;
+  /** The name of the record by which its owner finds it. */
+  readonly owner?: string | undefined;
+}
+
+/** The JSON in the records that lead to a reservation, from its ticket and from its owner. */
+interface Pointer {
+  /** The stored name of the record under the id. */
+  readonly record?: string;
+  readonly ends?: number;
+  /** Only in the owner's record. */
+  readonly id?: string;
+}
+
+type Content = Pick<Change, 'value' | 'keep'>;
+
+const DELETED: Content = { value: '', keep: 0 };
+
+/** Names both the record by which an owner finds its reservation, and the lock for doing so. */
+export function ownerName(key: string, owner: string): string {
+  return `reservation-owner:${hash('sha256', JSON.stringify([key, owner]), 'base64url')}`;
+}
+
+/** Whether a reserved ticket still has the records without which nobody can use or end it. */
+export async function hasRecords(records: Records, ticketId: string): Promise<boolean> {
+  const pointer = pointerIn(await records.read(`ticket:${ticketId}`));
+  // Version 0.2 does not say which record is the id's.
+  if (!pointer?.record) return pointer !== undefined;
+  return (await records.readStored(pointer.record)) !== undefined;
+}
+
+/** What the store has of one reservation: a ticket and its records. Each method can be repeated. */
+export class StoredReservation {
+  readonly ticket: Ticket;
+  readonly tickets: ReservationClient;
+  private readonly records: Records;
+
+  constructor(
+    readonly locker: Locker,
+    readonly id: string,
+    /** As of the latest read or write. */
+    public terms: Terms,
+    /** The version that its records are likely to have. */
+    private readonly version = locker.records(FEATURE).newVersion(),
+  ) {
+    this.ticket = { id: terms.ticket, key: terms.key, limit: 1 };
+    this.tickets = locker.reservations(FEATURE);
+    this.records = locker.records(FEATURE);
+  }
+
+  /** The reservation with this id, if it has a record and still holds its key. */
+  static async find(locker: Locker, id: string): Promise<StoredReservation | undefined> {
+    const record = await locker.records(FEATURE).read(recordName(id));
+    if (!record) return undefined;
+    const found = new StoredReservation(
+      locker,
+      id,
+      JSON.parse(record.value) as Terms,
+      record.version,
+    );
+    const ticket = await found.tickets.find(found.ticket);
+    return ticket?.state === 'granted' ? found : undefined;
+  }
+
+  static async findByOwner(locker: Locker, name: string): Promise<StoredReservation | undefined> {
+    const id = pointerIn(await locker.records(FEATURE).read(name))?.id;
+    return id === undefined ? undefined : StoredReservation.find(locker, id);
+  }
+
+  /** The record, or `undefined` once the reservation was released or its time is up. */
+  async read(): Promise<StoredRecord | undefined> {
+    const record = await this.records.read(recordName(this.id));
+    if (record) this.terms = JSON.parse(record.value) as Terms;
+    return record;
+  }
+
+  /** Writes the records of a new reservation. */
+  async create(keep: number): Promise<void> {
+    const { records, terms } = this;
+    // First, so that no reservation is ever complete without its owner being able to find it.
+    if (terms.owner) await this.update(terms.owner, () => this.ownerRecord(terms, keep));
+    const first = { expected: undefined, version: this.version };
+    await Promise.all([
+      records.write(recordName(this.id), { ...first, value: JSON.stringify(terms), keep }),
+      records.write(`ticket:${terms.ticket}`, { ...first, ...this.ticketRecord(terms, keep) }),
+    ]);
+  }
+
+  /** Makes it last at least `time` from now. It rejects with `LockLostError` if it has ended. */
+  async extend(time: number): Promise<void> {
+    for (let record = await this.read(); record; record = await this.read()) {
+      const terms = { ...this.terms, ends: (await this.extendTicket(time)).now + time };
+      if (terms.ends <= this.terms.ends) return;
+      // First, as a ticket whose record has expired counts as abandoned.
+      await this.extendPointers(terms, time);
+      const version = this.records.newVersion();
+      const change = {
+        expected: record.version,
+        version,
+        value: JSON.stringify(terms),
+        keep: time,
+      };
+      if (!(await this.records.write(recordName(this.id), change))) continue;
+      this.terms = terms;
+      // A run that ended just now may have cut the ticket back to the old terms.
+      await this.extendTicket(time);
+      return;
+    }
+    throw new LockLostError(this.ticket.key, 'ended');
+  }
+
+  async extendTicket(time: number): Promise<ReservationStatus & { state: 'granted' }> {
+    const status = await this.tickets.extend(this.ticket, time);
+    if (status.state === 'granted') return status;
+    throw new LockLostError(this.ticket.key, status.state === 'revoked' ? 'revoked' : 'ended');
+  }
+
+  /** Deletes its records, after which no run can start. */
+  async erase(): Promise<void> {
+    const { ticket, owner } = this.terms;
+    await Promise.all([
+      this.delete(recordName(this.id)),
+      this.delete(`ticket:${ticket}`),
+      owner && this.update(owner, (old) => (old?.id === this.id ? DELETED : undefined)),
+    ]);
+  }
+
+  private async delete(name: string): Promise<void> {
+    const likely = { expected: this.version, version: this.records.newVersion(), ...DELETED };
+    if (!(await this.records.write(name, likely))) await this.update(name, (old) => old && DELETED);
+  }
+
+  private async extendPointers(terms: Terms, keep: number): Promise<void> {
+    const endsSooner = (old: Pointer | undefined): boolean => (old?.ends ?? 0) < terms.ends;
+    await Promise.all([
+      this.update(`ticket:${terms.ticket}`, (old) =>
+        endsSooner(old) ? this.ticketRecord(terms, keep) : undefined,
+      ),
+      terms.owner &&
+        this.update(terms.owner, (old) =>
+          endsSooner(old) && (!old || old.id === this.id)
+            ? this.ownerRecord(terms, keep)
+            : undefined,
+        ),
+    ]);
+  }
+
+  private ticketRecord({ label, note, ends }: Terms, keep: number): Content {
+    const record = storedName(recordName(this.id));
+    return { value: JSON.stringify({ label, note, record, ends }), keep };
+  }
+
+  private ownerRecord({ ends }: Terms, keep: number): Content {
+    return { value: JSON.stringify({ id: this.id, ends }), keep };
+  }
+
+  /** Replaces a record with what `change` gives for it, unless that is `undefined`. */
+  private async update(
+    name: string,
+    change: (old: Pointer | undefined) => Content | undefined,
+  ): Promise<void> {
+    const { records } = this;
+    for (;;) {
+      const old = await records.read(name);
+      const content = change(pointerIn(old));
+      if (!content) return;
+      const versions = { expected: old?.version, version: records.newVersion() };
+      if (await records.write(name, { ...versions, ...content })) return;
+    }
+  }
+}
+
+function recordName(id: string): string {
+  return `reservation:${id}`;
+}
+
+function pointerIn(record: StoredRecord | undefined): Pointer | undefined {
+  return record && (JSON.parse(record.value) as Pointer);
+}
