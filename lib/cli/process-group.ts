@@ -16,7 +16,7 @@ const POLL_INTERVAL = 50;
 /** A command and all that it started, short of processes that made a group of their own. */
 export class ProcessGroup {
   /** The member that was last seen running. Checking it first saves reading all of /proc. */
-  private witness: string | undefined;
+  private lastSeen: string | undefined;
 
   constructor(readonly id: number) {}
 
@@ -33,10 +33,10 @@ export class ProcessGroup {
     if (!this.signal(0)) return false;
     if (process.platform !== 'linux') return true;
     // In a container with no init process, dead orphans are never reaped and stay in the group.
-    if (this.witness && this.runs(this.witness)) return true;
+    if (this.lastSeen && this.runs(this.lastSeen)) return true;
     // A member that forks and exits during one pass can hide its child from it, so make two.
-    this.witness = this.findMember() ?? this.findMember();
-    return this.witness !== undefined;
+    this.lastSeen = this.findMember() ?? this.findMember();
+    return this.lastSeen !== undefined;
   }
 
   async ended(): Promise<void> {
@@ -56,9 +56,4 @@ export class ProcessGroup {
       return false;
     }
   }
-}
-
-/** Milliseconds on a monotonic clock that all processes of the machine share. */
-export function machineTime(): number {
-  return Number(process.hrtime.bigint()) / 1e6;
 }

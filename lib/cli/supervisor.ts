@@ -1,13 +1,14 @@
 import { type ChildProcess, fork } from 'node:child_process';
 import { realpathSync } from 'node:fs';
 import { dirname, join } from 'node:path';
+import { machineTime } from '../base/clock.js';
 import { type LockLostError } from '../base/errors.js';
 import { quote } from '../base/text.js';
 import type { Lock } from '../core/acquire/lock.js';
 import { now } from '../base/time.js';
 import { EXIT, signalStatus } from './exit-status.js';
 import { say } from './output.js';
-import { machineTime, ProcessGroup } from './process-group.js';
+import { ProcessGroup } from './process-group.js';
 import type { Order, Report } from './watchdog.js';
 
 /**

@@ -1,7 +1,8 @@
 // A process of its own beside `run`, which stops the command if `run` is killed or frozen. It is
 // also what starts the command, so that there is no moment in which the command runs unknown to it.
 import { spawn } from 'node:child_process';
-import { ENDING_SIGNALS, machineTime, ProcessGroup } from './process-group.js';
+import { machineTime } from '../base/clock.js';
+import { ENDING_SIGNALS, ProcessGroup } from './process-group.js';
 
 /** What `run` tells the watchdog, at each renewal. The first one starts the command. */
 export interface Order {

@@ -10,8 +10,10 @@ import { ticketId } from './store/ticket-id.js';
 export type Change = Pick<RecordChange, 'expected' | 'version' | 'value' | 'keep'>;
 
 const BATCHES_AT_ONCE = 4;
-/** Few enough that a store writes them well within a request's deadline. */
+/** Few enough that a store writes or reads them well within a request's deadline. */
 const CHARACTERS_PER_BATCH = 500_000;
+/** A read that failed may have been too large, so the next ones count on values of this length. */
+const LENGTH_AFTER_FAILURE = 50_000;
 
 interface Asker {
   readonly owner: string;
@@ -31,6 +33,8 @@ interface Batchers {
 export class Records {
   /** By the store's partition, so that one that is down holds up no other. */
   private readonly batchers = new Map<number, Batchers>();
+  /** How long the values of the latest read were, on average. */
+  private usualLength = 0;
   private unfinished = 0;
   private serial = 0;
 
@@ -71,6 +75,18 @@ export class Records {
     while (this.unfinished > 0 && this.clock.now() < deadline) await sleep(this.clock, 5);
   }
 
+  private async readAll(names: string[]): Promise<(StoredRecord | undefined)[]> {
+    try {
+      const found = await this.store.ask(({ records }) => records!.read(names));
+      const length = found.reduce((sum, record) => sum + (record?.value.length ?? 0), 0);
+      this.usualLength = length / names.length;
+      return found;
+    } catch (error) {
+      this.usualLength = Math.max(this.usualLength, LENGTH_AFTER_FAILURE);
+      throw error;
+    }
+  }
+
   private batchersFor(name: string): Batchers {
     const partition = this.store.connection.partitionOf?.(name) ?? 0;
     let batchers = this.batchers.get(partition);
@@ -82,7 +98,8 @@ export class Records {
     const { store, clock } = this;
     return {
       reads: new RequestBatcher(clock, {
-        send: (names) => store.ask(({ records }) => records!.read(names)),
+        send: (names) => this.readAll(names),
+        shareOf: () => this.usualLength / CHARACTERS_PER_BATCH,
         concurrency: BATCHES_AT_ONCE,
         mergesKeys: true,
       }),

@@ -74,6 +74,7 @@ it('forget drops a kept result, and says when there is none', async () => {
   const once = (result: string) =>
     new Once(locker).run('hook', () => result, locker.settings({}), 60_000);
   await once('first');
+  expect((await cli(['inspect', 'hook']).ended).stdout).toContain('A result of "once" is kept');
   expect((await cli(['forget', 'hook']).ended).stdout).toBe('Forgot "hook".\n');
   expect((await cli(['forget', 'hook']).ended).stdout).toContain('No result is kept');
   expect(await once('second')).toBe('second');

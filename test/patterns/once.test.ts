@@ -1,6 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it, vi } from 'vitest';
 import { LockBusyError, LockLostError, LockStoreError } from '../../lib/base/errors.js';
+import { Once } from '../../lib/patterns/once/once.js';
 import { MemoryStore } from '../../lib/stores/memory/memory.store.js';
 import { untilEmpty, untilWaiting } from '../../lib/testing/contract-fixture.js';
 import { gate } from '../core/fixture.js';
@@ -33,6 +34,12 @@ describe('a result', () => {
     expect(b.link.argsOf('read')).toHaveLength(2);
     expect(b.link.argsOf('write')).toEqual([]);
     await untilEmpty(a.locker);
+  });
+
+  it('shows in inspect while it is kept', async () => {
+    const { a, b } = await fleet();
+    const isKept = async () => (await new Once(b.locker).inspect('k')).resultKept;
+    expect([await a.once('k', isKept), await isKept()]).toEqual([undefined, true]);
   });
 
   it('is run again once it has expired or was forgotten', async () => {
@@ -219,6 +226,20 @@ describe('a run inside a transaction', () => {
       };
     });
     expect(await other).toBe('done');
+  });
+
+  it('is shared with a call in it that began while the body ran', async () => {
+    const { a } = await fleet();
+    const { body, begun, finish } = slowBody<string>();
+    const results = await inTransaction(async () => {
+      const first = a.once('k', body);
+      await begun;
+      const second = a.once('k', never);
+      await expect.poll(() => a.link.argsOf('read').length).toBe(2);
+      finish('done');
+      return await Promise.all([first, second]);
+    });
+    expect(results).toEqual(['done', 'done']);
   });
 
   it('does not count after a rollback', async () => {

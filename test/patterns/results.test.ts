@@ -125,7 +125,7 @@ it.each([
   ['result is an instance of Float32Array', new Float32Array(1)],
   ['result[0][1] is a function', new Map([[1, () => {}]])],
   ['result["rows"][0]["end"] is a function', new Page([{ end: never }])],
-  ['it takes 270008 bytes, and the limit is 262144', '€'.repeat(90_000)],
+  [TOO_LARGE, '€'.repeat(90_000)],
   [TOO_LARGE, new Page(Array(1_000_000).fill({ toJSON: never }))],
 ])('says that %s, but only to those who did not run the body', async (cause, value) => {
   const { a, b } = await fleet();

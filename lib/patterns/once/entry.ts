@@ -3,13 +3,16 @@ import { LockConfigError } from '../../base/errors.js';
 import { messageOf, quote } from '../../base/text.js';
 import type { StoredRecord } from '../../core/store/records.js';
 import { withoutInstances } from './instances.js';
-import { MAX_RESULT_BYTES } from './plain-data.js';
+import { MAX_RESULT_BYTES, tooLarge } from './plain-data.js';
 
 /** A value as `serialize` gives it: a list of its parts, each with its type. */
 type Parts = [type: string | number, content?: unknown][];
 
 /** The type of a part whose content `deserialize` takes as it is. */
 const AS_IT_IS = 0;
+
+/** The bytes that an entry may take beside its result. */
+const ROOM_FOR_FIELDS = 200;
 
 /** The JSON in a key's record. docs/internals/records.md describes it. */
 export interface Entry {
@@ -23,7 +26,7 @@ export interface Entry {
   /** The hash of the run's `fingerprint`. */
   readonly fingerprint?: string | undefined;
   /** The run had `keep: 0`, so its result is only for callers that came before it ended. */
-  readonly overlapOnly?: true;
+  readonly overlapOnly?: true | undefined;
   /** For a scheduled run by a leader: the fencing token of its leadership. */
   readonly term?: string;
 }
@@ -46,12 +49,24 @@ export function isKept(record: StoredRecord): boolean {
   return !running && !overlapOnly;
 }
 
-/** The entry of a run that returned `value`. It never rejects. */
-export async function entryForResult(value: unknown): Promise<Entry> {
+/** An entry, and the record's value that it makes. */
+export interface Encoded {
+  readonly entry: Entry;
+  readonly json: string;
+}
+
+/** The entry of a run that returned `value`, with `fields` added. It never rejects. */
+export async function encodeResult(value: unknown, fields: Entry): Promise<Encoded> {
+  const encode = (outcome: Entry): Encoded => {
+    const entry = { ...outcome, ...fields };
+    return { entry, json: JSON.stringify(entry) };
+  };
   try {
-    return finished(await withoutInstances(value));
+    const encoded = encode(finished(await withoutInstances(value)));
+    if (Buffer.byteLength(encoded.json) > MAX_RESULT_BYTES + ROOM_FOR_FIELDS) throw tooLarge();
+    return encoded;
   } catch (error) {
-    return { refused: messageOf(error).slice(-500) };
+    return encode({ refused: messageOf(error).slice(-500) });
   }
 }
 
@@ -59,11 +74,7 @@ export async function entryForResult(value: unknown): Promise<Entry> {
 export function finished(data: unknown): Entry {
   const parts = serialize(data) as Parts;
   const stored = parts.map(toStoredPart);
-  const bytes = Buffer.byteLength(JSON.stringify(stored));
-  if (bytes > MAX_RESULT_BYTES) {
-    return { refused: `it takes ${bytes} bytes, and the limit is ${MAX_RESULT_BYTES}` };
-  }
-  if (stored.every((part, index) => part === parts[index])) return { result: stored };
+  if (stored.every((part, index) => part === parts[index])) return { result: parts };
   return { extendedResult: stored, refused: 'only version 0.3 or later can read it' };
 }
 

@@ -7,7 +7,7 @@ import type { Lock, LockHandle } from '../../core/acquire/lock.js';
 import { type CallSettings, FIRST_ANSWER } from '../../core/options.js';
 import type { StoredRecord } from '../../core/store/records.js';
 import type { Deadline } from '../retry.js';
-import { copyOf, entryForResult, entryOf, isKept, recordName, refusalOf } from './entry.js';
+import { copyOf, entryOf, isKept, recordName, refusalOf } from './entry.js';
 import { type RunContext, RunMark } from './run-mark.js';
 
 export type Body<T = unknown> = (lock: LockHandle) => T | PromiseLike<T>;
@@ -155,18 +155,21 @@ export class OnceCall implements Exits<Lock> {
     const grace = Math.min(locker.ttl / 2, LONGEST_GRACE, Math.max(deadline.left, FIRST_ANSWER));
     const graceEnds = clock.now() + grace;
     for (let looks = 0; ; looks++) {
-      if (!this.resultMayFollow() || clock.now() >= graceEnds) {
+      const left = graceEnds - clock.now();
+      if (!this.resultMayFollow(looks) || left <= 0) {
         if (await mark.place(this.seen?.version, deadline)) return true;
       } else if (looks > 0) {
-        await sleep(clock, backoff(looks, grace / 10, clock));
+        await sleep(clock, Math.min(left, backoff(looks, grace / 10, clock)));
       }
       if (await deadline.retry(() => this.look(), lock)) return false;
     }
   }
 
   /** A mark with no lock behind it is that of a crash, or of a run that an outage has cut off. */
-  private resultMayFollow(): boolean {
+  private resultMayFollow(looks: number): boolean {
     if (!this.seen || !entryOf(this.seen).running) return false;
+    // What it saw before it had the lock is out of date.
+    if (looks === 0) return true;
     const state = this.ownMark(this.seen)?.state;
     return state !== 'withdrawn' && state !== 'uncommitted';
   }
@@ -174,8 +177,7 @@ export class OnceCall implements Exits<Lock> {
   /** Stores the result, and resolves to what the caller gets. */
   private async record(mark: RunMark, result: unknown): Promise<unknown> {
     const { locker, key, keep, keepsOnRollback } = this.request;
-    const entry = await entryForResult(result);
-    const record = mark.finish(entry, keep);
+    const entry = await mark.finish(result, keep);
     const transaction = locker.transaction();
     if (transaction) {
       mark.storeAfter(transaction, keepsOnRollback);
@@ -183,7 +185,7 @@ export class OnceCall implements Exits<Lock> {
       const asOf = this.counter.calls;
       const { firstTry, done } = mark.store();
       const made = await firstTry;
-      if (made) this.found = { record, asOf };
+      if (made) this.found = { record: mark.result!, asOf };
       if (made === undefined) this.storing = done;
     }
     const refusal = refusalOf(entry, key);

@@ -33,6 +33,10 @@ export function copyAsPlainData(value: unknown, standIn: StandIn): unknown {
   return new Copier(standIn).copy(value);
 }
 
+export function tooLarge(): Error {
+  return new Error(`it takes more than the limit of ${MAX_RESULT_BYTES} bytes`);
+}
+
 function isCopiedWhole(value: unknown): boolean {
   return types.isDate(value) || types.isRegExp(value) || types.isUint8Array(value);
 }
@@ -112,9 +116,7 @@ class Copier {
 
   private count(bytes: number): void {
     this.bytes += bytes;
-    if (this.bytes > MAX_RESULT_BYTES) {
-      throw new Error(`it takes more than the limit of ${MAX_RESULT_BYTES} bytes`);
-    }
+    if (this.bytes > MAX_RESULT_BYTES) throw tooLarge();
   }
 
   private refuse(what: string): never {

@@ -5,7 +5,7 @@ import type { Locker } from '../../core/locker.js';
 import type { Change, Records } from '../../core/records.js';
 import type { StoredRecord } from '../../core/store/records.js';
 import { Deadline } from '../retry.js';
-import { type Entry, recordName } from './entry.js';
+import { encodeResult, type Entry, recordName } from './entry.js';
 
 /** Longer than any run. It only bounds what a crash leaves behind. */
 const MARK_LIFE = 7 * 86_400_000;
@@ -56,7 +56,7 @@ export class RunMark {
   /** Whether the calling code may have the result before the store does. */
   get showsResult(): boolean {
     if (this.state !== 'uncommitted') return this.state === 'storing';
-    return this.context.locker.transaction()?.ended === this.transaction;
+    return this.context.locker.transaction()?.outermost.ended === this.transaction;
   }
 
   /** Resolves to whether the record was still at the `expected` version. */
@@ -78,22 +78,20 @@ export class RunMark {
   }
 
   /** Notes the result, for `store` to write. */
-  finish(entry: Entry, keep: number): StoredRecord {
+  async finish(result: unknown, keep: number): Promise<Entry> {
     const { locker, records } = this.context;
-    const stored = {
-      ...entry,
-      fingerprint: this.fingerprint,
-      overlapOnly: keep === 0 || undefined,
-    };
+    const fields = { fingerprint: this.fingerprint, overlapOnly: keep === 0 || undefined };
+    const { entry, json } = await encodeResult(result, fields);
+    this.result = { version: records.newVersion(), value: json };
     // Callers on other instances that overlapped need some time to fetch it.
     this.life = keep || locker.ttl;
-    return (this.result = { version: records.newVersion(), value: JSON.stringify(stored) });
+    return entry;
   }
 
   /** A rollback undoes the run, so in a transaction the result waits for the commit. */
   storeAfter(transaction: Transaction, evenIfRolledBack: boolean): void {
     this.state = 'uncommitted';
-    this.transaction = transaction.ended;
+    this.transaction = transaction.outermost.ended;
     const store = (): Promise<void> => this.store().done;
     const settled = Promise.resolve(transaction.ended).then(
       store,
