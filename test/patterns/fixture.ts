@@ -97,8 +97,8 @@ export async function openPatterns(store: LockStore, options: LockerOptions = {}
   };
   const reservations = new Reservations(locker);
   const reserve = (key: string, given: Partial<ReserveOptions> = {}) => {
-    const { for: time, ...rest } = parseOptions(reserveOptions, { for: '15m', ...given });
-    return reservations.reserve(key, time, locker.settings(rest));
+    const { for: time, owner, ...rest } = parseOptions(reserveOptions, { for: '15m', ...given });
+    return reservations.reserve(key, time, locker.settings(rest), owner);
   };
   return {
     link,
