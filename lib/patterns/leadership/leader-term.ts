@@ -4,7 +4,7 @@ import type { LockHandle } from '../../core/acquire/lock.js';
 import type { Hold } from '../../core/acquire/hold.js';
 import type { Locker } from '../../core/locker.js';
 
-/** One spell as leader. Its lock is kept until all work that was started in it has ended. */
+/** One period as leader. Its lock is kept until all work that was started in it has ended. */
 export class LeaderTerm implements LockHandle {
   /** Resolves once the lock is released. */
   readonly ended: Promise<void>;
@@ -70,7 +70,7 @@ export class LeaderTerm implements LockHandle {
 
   startWork(): Hold {
     this.running++;
-    return new Work(this, this.lost.signal, () => {
+    return new LeaderHold(this, this.lost.signal, () => {
       this.running--;
       return this.open || this.running > 0 ? undefined : this.end();
     });
@@ -96,7 +96,8 @@ export class LeaderTerm implements LockHandle {
   }
 }
 
-class Work implements Hold {
+/** What one piece of work runs under. */
+class LeaderHold implements Hold {
   constructor(
     private readonly term: LeaderTerm,
     readonly signal: AbortSignal,

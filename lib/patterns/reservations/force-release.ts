@@ -1,6 +1,6 @@
 import type { Locker } from '../../core/locker.js';
+import { runLockKey, shortenTo } from './run-lock.js';
 import { FEATURE } from './stored-reservation.js';
-import { shortenTo, runLockKey } from './run-lock.js';
 
 /** What a forced release has done so far. */
 export interface Revocation {

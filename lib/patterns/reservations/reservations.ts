@@ -202,10 +202,9 @@ export class Reservations {
       handOver(lock);
       stored.terms = { ...stored.terms, token, ends: now + time };
       // The ticket's lease may have been longer than the reservation.
-      const trimming = ends > now + time && tickets.shorten(ticket, ends, now + time);
-      await deadline.retry(() =>
-        Promise.all([stored.create(time), Promise.allSettled([trimming])]),
-      );
+      const trimming =
+        ends > now + time && tickets.shorten(ticket, ends, now + time).catch(() => {});
+      await deadline.retry(() => Promise.all([stored.create(time), trimming]));
       // After so long a waiter may have taken the ticket for abandoned. This finds out, or stops it.
       const elapsed = locker.clock.now() - startedAt;
       if (elapsed > (locker.ttl * TIME_TO_WRITE_RECORDS) / 2 && elapsed < time) await extend(1);

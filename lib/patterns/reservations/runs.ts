@@ -7,8 +7,8 @@ import type { TicketStatus } from '../../core/store/contract.js';
 import { RUN_EXTENSION } from '../../core/store/stall.js';
 import { fencingToken } from '../../core/store/token.js';
 import { Deadline, retry } from '../retry.js';
+import { runLockKey, shortenTo } from './run-lock.js';
 import type { StoredReservation } from './stored-reservation.js';
-import { shortenTo, runLockKey } from './run-lock.js';
 
 /** A run that leaves the ticket's end no more than this many milliseconds late need not mend it. */
 const SLACK = 20;
