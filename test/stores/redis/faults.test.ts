@@ -52,6 +52,7 @@ describe('one Redis', () => {
     const calls = waiters.map((locks) => locks.acquire('k'));
     for (const call of calls) call.catch(() => {});
     await untilWaiting(a, 'k', 4);
+    await redisCommand(nodes[0], 'CONFIG', 'RESETSTAT');
     await lock.release();
     await Promise.any(calls);
     expect(await redisCommand(nodes[0], 'INFO', 'commandstats')).toContain(

@@ -2,6 +2,7 @@ import { QUEUES, TICKETS } from './queue.js';
 import { script } from './script.js';
 import { OPENING } from './state.js';
 
+/** Needs `QUEUES`. Gives `describe`. */
 const DESCRIBE = /* lua */ `
 local function describe(queue)
   local tickets = ticketsOf(queue)

@@ -1,4 +1,7 @@
-/** A ticket is its limit, token, expiry, start and state, and then its id up to a zero byte. */
+/**
+ * A ticket is its limit, token, expiry, start and state, and then its id up to a zero byte. Gives
+ * the constants for those.
+ */
 export const TICKETS = /* lua */ `
 local HEAD, TICKET, HEAD_SIZE = '<Hdddb', '<Hdddbs', 27
 local WAITING, GRANTED, REVOKED, PAUSED, REMOVED, GONE, BUSY, FAR_BACK = -1, -2, -3, -4, -5, -6, -7, -8
@@ -15,6 +18,9 @@ local LEASED, RESERVED = 0.25, 0.5
  *
  * The line has one letter for each ticket, in order, which names the ticket's part. In memory a
  * short queue has the same shape, with one part.
+ *
+ * Needs `TICKETS` and `STATE`. Gives `load` and `save`; `find`, `ticketsOf` and `limitOf` to read a
+ * queue; `place`, `prolong`, `remove`, `arrange` and `grant` to change one; and `changed`.
  */
 export const QUEUES = /* lua */ `
 local SPREAD_ABOVE, GATHER_AT = 64, 32

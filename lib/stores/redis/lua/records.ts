@@ -2,6 +2,7 @@ import { script } from './script.js';
 
 // A record is a string of its own: its end, its version and its value, with spaces between.
 
+/** Gives `now`. */
 const NOW = /* lua */ `
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)

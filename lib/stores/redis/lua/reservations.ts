@@ -4,6 +4,7 @@ import { OPENING } from './state.js';
 
 // A reservation is a granted ticket with a far expiry.
 
+/** Needs `QUEUES`, and the key and the id as arguments. Gives `queue` and perhaps `ticket`. */
 const FIND = /* lua */ `
 local queue = load(ARGV[4])
 local ticket = find(queue, ARGV[5])

@@ -6,7 +6,10 @@ export interface Script {
   readonly sha: string;
 }
 
-/** Redis has no modules, so scripts share code by starting with the same parts. */
+/**
+ * Redis has no modules, so scripts share code by joining the same fragments. Each fragment says which
+ * locals it needs from those before it, and which it gives to those after it.
+ */
 export function script(...parts: string[]): Script {
   const source = parts.join('');
   return { source, sha: hash('sha1', source) };

@@ -2,7 +2,10 @@ import { QUEUES, TICKETS } from './queue.js';
 import { script } from './script.js';
 import { GUARD, NOTE_TTL, STATE } from './state.js';
 
-/** A request's action is the limit of a ticket to queue, perhaps plus IF_FREE, or one of the others. */
+/**
+ * A request's action is the limit of a ticket to queue, perhaps plus IF_FREE, or one of the others.
+ * Needs `TICKETS`. Gives the actions and `isAlone`.
+ */
 const ACTIONS = /* lua */ `
 -- A holder renews and a waiter polls.
 local RENEW, REMOVE, POLL, IF_FREE = -1, -2, -3, 65536
@@ -12,21 +15,26 @@ local function isAlone(packed, id)
 end
 `;
 
-/** One read gets the state and the queues of the batch. */
+/** Gives `batch`, `inUse`, and `stored`: the state and then each request's queue, from one read. */
 const READ_BATCH = /* lua */ `
 local batch = cjson.decode(ARGV[4])
 local stored = redis.call('HMGET', KEYS[1], '', unpack(batch, 2, 1 + batch[1]))
+local inUse = batch[1] > 0
 `;
 
+/** Needs `batch`. Gives `count`, `voting`, and the offsets `KEY`, `ID`, `ACTION` and `VOTE`. */
 const LAYOUT = /* lua */ `
 -- A batch is the number of requests, and then all their keys, ids, actions and, from a quorum,
 -- votes. Each of these names what to add to a request's index to find its value.
 local count = batch[1]
 local KEY, ID, ACTION, VOTE = 1, 1 + count, 1 + 2 * count, 1 + 3 * count
-local voting, inUse = batch[VOTE + 1], count > 0
+local voting = batch[VOTE + 1]
 `;
 
-/** To remove tickets that are alone on their keys grants nothing, so it is right in any epoch. */
+/**
+ * To remove tickets that are alone on their keys grants nothing, so it is right in any epoch. Needs
+ * `ACTIONS`, `LAYOUT` and `stored`.
+ */
 const FREE_ALL = /* lua */ `
 local leaving = 0
 for index = 1, count do
@@ -39,6 +47,7 @@ if leaving == count and count > 0 then
 end
 `;
 
+/** `READ_BATCH` and `FREE_ALL` for one request. Gives `key`, `id`, `action`, `inUse` and `stored`. */
 const FREE_ONE = /* lua */ `
 local key, id, action, inUse = ARGV[4], ARGV[5], tonumber(ARGV[6]), true
 local stored = redis.call('HMGET', KEYS[1], '', key)
@@ -48,6 +57,7 @@ if action == REMOVE and isAlone(stored[2], id) then
 end
 `;
 
+/** Takes a free key. Needs `FREE_ONE` and `STATE`. Otherwise it gives the request as a `batch`. */
 const TAKE_ONE = /* lua */ `
 if not stored[2] and action % IF_FREE == EXCLUSIVE and now >= pausedUntil then
   lastToken = math.max(lastToken + 1, micros)
@@ -57,7 +67,11 @@ end
 local batch = { 1, key, id, action }
 `;
 
-/** Most tickets are alone on their key from start to end, and need no queue to be built. */
+/**
+ * Most tickets are alone on their key from start to end, and need no queue to be built. Needs
+ * `ACTIONS`, `LAYOUT`, `STATE` and `stored`. Gives `expires`, the `answers` so far, `crowded` (the
+ * requests that are left) and `firstUse` (each key's first request).
+ */
 const LONE_TICKETS = /* lua */ `
 local expires, usual = now + ttl, not voting and now >= pausedUntil
 -- Tokens only have to grow within a key, so all the lone tickets of a batch share one.
@@ -92,6 +106,7 @@ if length > 2 or not crowded then store(written) end
 if not crowded then return taken == count and lastToken or answers end
 `;
 
+/** Carries out the requests that are left. Needs `LONE_TICKETS` and `QUEUES`. */
 const QUEUED_TICKETS = /* lua */ `
 -- With so many waiters ahead, a waiter need not poll often.
 local NEAR = 16
@@ -101,7 +116,7 @@ local FAILOVER, checkLifetime = 0, math.min(1500, longestTtl * 0.15)
 local contestedUntil = now < pausedUntil and pauseReason == FAILOVER and not voting and epochStart + checkLifetime or 0
 
 -- A quorum sends a token for each request, which a granted ticket takes in place of its own. The
--- quorumToken is the largest of those.
+-- largest of those is kept as quorumToken.
 local function carryOut(queue, id, action, vote)
   local ticket, position, index = find(queue, id)
   if not ticket then

@@ -4,26 +4,30 @@
 // Their arguments start with the epoch that the caller knows, the start of the `run_id` that it
 // expects, and its `ttl`. An epoch lasts for as long as no ticket can have been lost.
 
-/** Reads the state from `stored[1]`, and the time. */
+/**
+ * Reads the state and the time. Needs `stored`, whose first entry is the packed state. Gives `hash`,
+ * `ttl`, `now`, `micros`, a local for each field of the state, `packState` and `store`.
+ */
 export const STATE = /* lua */ `
 local hash, ttl = KEYS[1], tonumber(ARGV[3])
 local time = redis.call('TIME')
 local micros = time[1] * 1e6 + time[2]
 local now = math.floor(micros / 1000)
 
-local epoch, server, failovers, epochStart, lastToken, pausedUntil, longestTtlUntil, quorumToken = '', '', 0, 0, 0, 0, now, 0
-local longestTtl, pauseReason, sweepAt, sweepCursor = 0, 0, 0, '0'
+local epoch, server, failovers, epochStart, lastToken, pausedUntil = '', '', 0, 0, 0, 0
+local longestTtlUntil, quorumToken, longestTtl, pauseReason, sweepAt, sweepCursor = now, 0, 0, 0, 0, '0'
 if stored[1] then
   local rest
-  epoch, server, failovers, epochStart, lastToken, pausedUntil, longestTtlUntil, quorumToken, rest = struct.unpack('<ssdddddd', stored[1])
-  -- Version 0.1 wrote no more than that.
+  epoch, server, failovers, epochStart, lastToken, pausedUntil, longestTtlUntil, quorumToken, rest =
+    struct.unpack('<ssdddddd', stored[1])
+  -- What version 0.1 stored ends here.
   longestTtl = longestTtlUntil - now
   if rest <= #stored[1] then longestTtl, pauseReason, sweepAt, sweepCursor = struct.unpack('<dbds', stored[1], rest) end
 end
 
 local function packState()
-  return struct.pack('<ssdddddddbds', epoch, server, failovers, epochStart, lastToken, pausedUntil, longestTtlUntil, quorumToken,
-    longestTtl, pauseReason, sweepAt, sweepCursor)
+  return struct.pack('<ssdddddddbds', epoch, server, failovers, epochStart, lastToken, pausedUntil,
+    longestTtlUntil, quorumToken, longestTtl, pauseReason, sweepAt, sweepCursor)
 end
 
 -- Takes fields and their values in turn.
@@ -36,7 +40,10 @@ local function store(entries)
 end
 `;
 
-/** Stops a caller that has missed a loss of data, or whose proxy has moved on to another server. */
+/**
+ * Stops a caller that has missed a loss of data, or whose proxy has moved on to another server.
+ * Needs `STATE`.
+ */
 export const GUARD = /* lua */ `
 if epoch ~= ARGV[1] or ARGV[2] ~= '' and not string.find(redis.call('INFO', 'server'), ARGV[2], 1, true) then
   return redis.error_reply('NEWEPOCH join the epoch again')
@@ -62,9 +69,10 @@ elseif lapsed and (ttl < longestTtl or longestTtl == 0) then
 end
 `;
 
+/** Gives `stored`. */
 export const READ = /* lua */ `
 local stored = redis.call('HMGET', KEYS[1], '')
 `;
 
-/** How a script starts that reads nothing else along with the state. */
+/** How a script starts that reads nothing else along with the state. Gives what `STATE` does. */
 export const OPENING = READ + STATE + GUARD;
