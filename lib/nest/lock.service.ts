@@ -108,8 +108,8 @@ export class LockService {
    */
   reserve(key: string, options: ReserveOptions): Promise<Reservation> {
     return promised(() => {
-      const { for: time, ...rest } = parseOptions(reserveOptions, options ?? {});
-      return this.runtime.reservations.reserve(key, time, this.settings(rest));
+      const { for: time, owner, ...rest } = parseOptions(reserveOptions, options ?? {});
+      return this.runtime.reservations.reserve(key, time, this.settings(rest), owner);
     });
   }
 
