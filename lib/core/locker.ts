@@ -1,5 +1,5 @@
 import { type Clock, systemClock } from '../base/clock.js';
-import { LockBusyError, LockConfigError } from '../base/errors.js';
+import { LockBusyError, LockConfigError, LockStoreError } from '../base/errors.js';
 import { parseOptions } from '../base/parse-options.js';
 import { promised } from '../base/promised.js';
 import { messageOf } from '../base/text.js';
@@ -238,7 +238,14 @@ export class Locker {
     return promised(() => {
       const keys = parseKeys(named);
       const noted = this.note && settings.note === undefined ? this.withNote(settings) : settings;
-      const taking = this.scheduler.take(keys, noted, reenters);
+      let taking = this.scheduler.take(keys, noted, reenters);
+      // A call that asks once may find a dead connection, and the store has made a new one by then.
+      if (settings.wait === 0 && this.client.wasIdle && !this.current()) {
+        taking = taking.catch((error: unknown) => {
+          if (!(error instanceof LockStoreError)) throw error;
+          return this.scheduler.take(keys, noted, reenters);
+        });
+      }
       if (!this.environment.events.observed) return taking;
       return UsedPromise.passOn(taking, this.reportWait(taking, settings, keys));
     });
