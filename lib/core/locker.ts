@@ -22,6 +22,7 @@ import {
 } from './options.js';
 import { Records } from './records.js';
 import { ReservationClient } from './reservation-client.js';
+import type { StallThread } from './stall/messages.js';
 import type { LockStore } from './store/contract.js';
 import { newOwner } from './store/ticket-id.js';
 import { currentTransaction, outsideTransactions } from './transactions/context.js';
@@ -36,6 +37,8 @@ export interface Surroundings {
   readonly transactions?: TransactionHook | false | undefined;
   /** Names the instance in ticket ids. Default: its host, its process id and a random part. */
   readonly owner?: string | undefined;
+  /** Renews while the event loop is blocked. Default: a worker thread, on the system's clock. */
+  readonly stallThread?: StallThread | undefined;
 }
 
 const UNOBSERVED: EventSink = { observed: false, next() {}, warn() {} };
@@ -76,17 +79,20 @@ export class Locker {
       clock = systemClock,
       transactions,
       owner = newOwner(),
+      stallThread,
     }: Surroundings = {},
   ): Promise<Locker> {
     const {
       namespace,
       ttl,
       shutdownTimeout = ttl,
+      maxStall,
       note,
       ...rest
     } = parseOptions(lockerOptions, options);
     const environment = new Environment(clock, events);
-    const client = await StoreClient.open(store, { namespace, ttl, owner }, environment);
+    const settings = { namespace, ttl, owner, maxStall, stallThread };
+    const client = await StoreClient.open(store, settings, environment);
     const defaults = settingsOf(rest);
     return new Locker(store, client, environment, defaults, note, shutdownTimeout, transactions);
   }

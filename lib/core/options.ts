@@ -38,6 +38,8 @@ export interface LockerOptions extends Pick<
   ttl?: Duration | undefined;
   /** How long holders get to finish on shutdown before their locks count as lost. Default: `ttl`. */
   shutdownTimeout?: Duration | undefined;
+  /** For how long a thread renews the locks while the event loop is blocked. `0`: never. Default 2 min. */
+  maxStall?: Duration | undefined;
   /** Gives the `note` of each call that has none. It runs in the caller's async context. */
   note?: (() => unknown) | undefined;
 }
@@ -110,6 +112,7 @@ export const lockerOptions = v.strictObject({
   ),
   ttl: v.optional(duration(100, 86_400_000), 10_000),
   shutdownTimeout: v.optional(duration(0)),
+  maxStall: v.optional(duration(0), 120_000),
   note: v.optional(v.function('a function that returns the note')),
 });
 

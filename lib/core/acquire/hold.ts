@@ -81,6 +81,6 @@ export class BodyFrame extends Frame {
 
 /** What the work returned, unless its hold was lost before it ended. */
 export function resultOf<T>({ loss }: Hold, result: T): T {
-  if (loss) throw new LockLostError(loss.key, loss.reason, result);
+  if (loss) throw new LockLostError(loss.key, loss.reason, result, loss.detail);
   return result;
 }

@@ -81,6 +81,7 @@ export class Lock implements LockHandle, Hold, Holder {
     for (const grant of grants) grant.holder = this;
     if (settings.maxHold !== Infinity) {
       this.#holdTimer = clock.setTimeout(() => this.#overstay(), settings.maxHold).unref();
+      for (const grant of grants) grant.limitHold(this.#grantedAt + settings.maxHold);
     }
     keeper?.add(this);
   }
@@ -236,7 +237,8 @@ export class Lock implements LockHandle, Hold, Holder {
 
   lose(key: string, reason: LossReason): void {
     if (this.#loss) return;
-    const loss = (this.#loss = new LockLostError(key, reason));
+    const detail = reason === 'expired' ? this.#environment.explainExpiry() : undefined;
+    const loss = (this.#loss = new LockLostError(key, reason, undefined, detail));
     for (const grant of this.#grants) grant.lose(reason);
     this.#environment.inBackground(() => this.#controller?.abort(loss));
     this.#environment.announce({ type: 'lost', reason, ...this.#describe() });
