@@ -1,5 +1,6 @@
 import { clearTimeout, setImmediate, setTimeout } from 'node:timers';
 import { setImmediate as endOfTick } from 'node:timers/promises';
+import { unwatch, watch } from './abort.js';
 import { type Clock, systemClock } from './clock.js';
 
 // For code that talks to a real server. Imported, as users' tests may fake the global ones.
@@ -10,23 +11,36 @@ export function now(): number {
   return systemClock.now();
 }
 
-/** Rejects if the work takes longer than `timeout`. The work itself goes on. */
-export function within<T>(timeout: number, work: Promise<T>, clock = systemClock): Promise<T> {
+/**
+ * Rejects if the work takes longer than `timeout`, or as soon as the signal aborts. The work itself
+ * goes on.
+ */
+export function within<T>(
+  timeout: number,
+  work: Promise<T>,
+  clock = systemClock,
+  signal?: AbortSignal,
+): Promise<T> {
   return new Promise((resolve, reject) => {
+    const end = (): void => {
+      clock.clearTimeout(timer);
+      if (signal) unwatch(signal, watcher);
+    };
+    const cancel = (reason: unknown): void => {
+      end();
+      reject(reason);
+    };
+    const watcher = { cancel };
     // After a stall, timers run before sockets are read, so give a waiting answer its chance.
     const timer = clock.setTimeout(() => {
-      clock.setImmediate(() => reject(new Error(`no answer within ${Math.round(timeout)} ms`)));
+      clock.setImmediate(() => cancel(new Error(`no answer within ${Math.round(timeout)} ms`)));
     }, timeout);
-    work.then(
-      (value) => {
-        clock.clearTimeout(timer);
-        resolve(value);
-      },
-      (error: unknown) => {
-        clock.clearTimeout(timer);
-        reject(error);
-      },
-    );
+    work.then((value) => {
+      end();
+      resolve(value);
+    }, cancel);
+    if (signal?.aborted) cancel(signal.reason);
+    else if (signal) watch(signal, watcher);
   });
 }
 

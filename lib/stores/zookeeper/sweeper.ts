@@ -1,5 +1,6 @@
 import { randomInt } from 'node:crypto';
 import { systemClock } from '../../base/clock.js';
+import { repeat } from '../../base/periodic.js';
 import { now, sleep } from '../../base/time.js';
 import type { Link } from './client/link.js';
 import { Code, remove } from './client/protocol.js';
@@ -32,14 +33,9 @@ export class Sweeper {
   constructor(private readonly parts: SweeperParts) {}
 
   /** Sweeps about once an `interval`, until it is closed. */
-  async run(interval: number): Promise<void> {
-    const { signal } = this.closing;
-    for (;;) {
-      await sleep(systemClock, interval * (0.5 + Math.random()), signal);
-      if (signal.aborted) return;
-      // What fails now is still due the next time.
-      await this.sweep().catch(() => {});
-    }
+  run(interval: number): Promise<void> {
+    const pause = (): number => interval * (0.5 + Math.random());
+    return repeat(pause, () => this.sweep(), this.closing.signal);
   }
 
   close(): void {
