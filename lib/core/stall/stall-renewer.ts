@@ -83,18 +83,18 @@ export class StallRenewer {
       notify() {},
       recheck() {},
     }));
+    // The stall may end at any step, and what fails after that is of no interest.
+    const current = (): boolean => this.connection === connecting;
+    const fail = (error: unknown): void => {
+      if (current()) this.report({ failure: messageOf(error) });
+    };
     this.renewAt = Infinity;
-    const connection = await connecting.catch((error: unknown) => void this.fail(error));
-    // The stall may have ended while the store's code was loading.
-    if (this.connection !== connecting) return;
+    const connection = await connecting.catch(fail);
+    if (!current()) return;
     if (!connection) return this.disconnect();
-    const renewed = await Promise.all(
-      batchesOf(entries, connection).map((batch) =>
-        this.renew(batch, connection).catch((error: unknown) => this.fail(error)),
-      ),
-    );
-    if (this.connection !== connecting) return;
-    this.renewAt = renewed.every(Boolean) ? time + ttl * RENEW_AFTER : 0;
+    const batches = batchesOf(entries, connection);
+    const done = await Promise.all(batches.map((one) => this.renew(one, connection).catch(fail)));
+    if (current()) this.renewAt = done.every(Boolean) ? time + ttl * RENEW_AFTER : 0;
   }
 
   /** Resolves to whether the store has had its last word on each. */
@@ -124,11 +124,6 @@ export class StallRenewer {
     if (!batch[0]!.reserved) return connection.send(requests);
     const duration = Math.ceil(ttl * RUN_EXTENSION);
     return [await connection.reservations!.extend(requests[0]!.ticket, duration)];
-  }
-
-  private fail(error: unknown): false {
-    this.report({ failure: messageOf(error) });
-    return false;
   }
 
   private disconnect(): void {

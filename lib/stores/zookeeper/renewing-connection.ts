@@ -167,9 +167,13 @@ class TakenSession {
   private async open(): Promise<void> {
     const { link, tokens } = this;
     await link.opened;
-    this.lease = await this.heartbeat.start();
-    await tokens.connected(link);
-    const paths = await link.ephemerals(this.namespace.layout.root);
+    // The lease is running, so these go together. The server still takes them in this order.
+    const [lease, paths] = await Promise.all([
+      this.heartbeat.start(),
+      link.ephemerals(this.namespace.layout.root),
+      tokens.connected(link),
+    ]);
+    this.lease = lease;
     const stats = await link.statOfEach(paths);
     for (const [index, path] of paths.entries()) {
       const [entry, stat] = [parseName(posix.basename(path)), stats[index]];

@@ -5,6 +5,8 @@ import { check } from './protocol.js';
 
 // In session timeouts:
 const BEAT_INTERVAL = 1 / 20;
+/** After such a gap in the beats, the stall thread may have taken the session over. */
+const LONG_GAP = 1 / 6;
 /** The leader asks its followers for news twice a tick, and a session lasts two ticks or more. */
 const REPORT_LAG = 1 / 4;
 /** The lag, the wait for a beat, and a tenth for a beat that is late. */
@@ -29,6 +31,8 @@ export class Heartbeat {
   /** The leader has renewed the session since this time. It does so itself for a handshake. */
   private reportedSince = now();
   private readonly unreported: { sentAt: number; answeredAt: number }[] = [];
+  /** When the latest of its transactions that was answered had been sent. */
+  private lastBeat = now();
   private margin = 0;
   private beats = 0;
   private timer: NodeJS.Timeout | undefined;
@@ -70,17 +74,28 @@ export class Heartbeat {
     return this.margin === 0 || time - this.reportedSince <= this.margin;
   }
 
+  /** After a stall, finds out whether the link still has the session, so that no request fails for it. */
+  checkAfterGap(): Promise<unknown> | undefined {
+    const sentAt = now();
+    if (sentAt - this.lastBeat < this.link.sessionTimeout * LONG_GAP) return undefined;
+    return this.link.transact([check(this.path)]).then(
+      () => (this.lastBeat = sentAt),
+      () => {},
+    );
+  }
+
   private async beat(): Promise<void> {
     this.timer?.refresh();
     const sentAt = now();
+    const transacts = ++this.beats % BEATS_PER_TRANSACTION === 0;
     try {
-      if (++this.beats % BEATS_PER_TRANSACTION > 0) await this.link.touch();
-      else await this.link.transact([check(this.path)]);
+      await (transacts ? this.link.transact([check(this.path)]) : this.link.touch());
     } catch {
       // The link ends itself when it is broken, and a beat that was refused just does not count.
       return;
     }
     const answeredAt = now();
+    if (transacts) this.lastBeat = sentAt;
     this.unreported.push({ sentAt, answeredAt });
     this.settleReports(answeredAt);
   }

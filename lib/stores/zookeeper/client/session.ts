@@ -60,6 +60,8 @@ export class Session {
     for (;;) {
       const { attempt } = this;
       const link = await attempt;
+      const checking = this.heartbeat?.checkAfterGap();
+      if (checking) await checking;
       if (attempt !== this.attempt) continue;
       if (this.heartbeat?.vouchesFor(askedAt)) return link;
       // A handshake is the one thing that renews a session on the leader itself, and says so.
