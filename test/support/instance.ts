@@ -19,7 +19,8 @@ export async function openInstance(
   };
   const locker = await Locker.open(
     store,
-    { shutdownTimeout: 0, ...options },
+    // From the sources, a thread takes a second of processor time to start. Its own tests turn it on.
+    { shutdownTimeout: 0, maxStall: 0, ...options },
     { events: sink, ...surroundings },
   );
   onTestFinished(() => locker.close());
