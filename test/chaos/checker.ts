@@ -3,7 +3,7 @@ import { KEEP, TTL } from './keys.js';
 
 export interface Violation {
   readonly kind:
-    'conflict' | 'token' | 'counter' | 'repeat' | 'no-progress' | 'leftover' | 'failure';
+    'conflict' | 'token' | 'counter' | 'repeat' | 'stall' | 'no-progress' | 'leftover' | 'failure';
   readonly detail: string;
 }
 
@@ -23,7 +23,15 @@ export function check(history: readonly Entry[]): Violation[] {
   }
   report('counter', counterFaults(history));
   report('repeat', repeats(history, mayHaveForgotten));
-  for (const { stuck, endedAt } of entriesOf(history, 'round')) {
+  for (const { faults, stuck, endedAt } of entriesOf(history, 'round')) {
+    // A stall may cost a lock only if something else is wrong too.
+    if (faults.every(({ kind }) => kind === 'worker-stall')) {
+      const lost = faults.filter(({ lostLock, from }) => lostLock && !mayHaveForgotten(from, from));
+      report(
+        'stall',
+        lost.map(({ victim, lostLock }) => `${victim}: ${lostLock}`),
+      );
+    }
     if (stuck.length > 0) report('no-progress', [`${stuck.join(', ')} by ${endedAt.toFixed(0)}`]);
   }
   for (const { names } of entriesOf(history, 'leftovers')) report('leftover', names);

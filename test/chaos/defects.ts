@@ -32,6 +32,8 @@ export const DEFECTS = {
   }),
   /** Lets in every call that has a holder's async context, whether or not the holder waits. */
   'always-enter': { options: { reentrant: 'always' } },
+  /** Renews nothing while the event loop is blocked. */
+  'no-thread': { options: { maxStall: 0 } },
   /** Releases a lock before the commit of the transaction that it was taken in. */
   'early-release': { surroundings: { transactions: undefined } },
   /** Keeps results, and reservations, for a tenth of their time. */

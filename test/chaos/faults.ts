@@ -26,6 +26,17 @@ export const CLIENT_FAULTS: Faults = {
     const seat = random.pick(stage.seats);
     return stage.inTurn([seat], () => frozen(seat.worker.name, seat.worker, () => aWhile(random)));
   },
+  // Only its event loop is blocked, so its thread goes on.
+  'worker-stall': (stage, random) => {
+    const seat = random.pick(stage.seats);
+    return stage.inTurn([seat], async () => {
+      let lostLock;
+      const outcome = await timed(seat.worker.name, async () => {
+        lostLock = await seat.worker.ask('stall', TTL * random.between(1, 3));
+      });
+      return { ...outcome!, lostLock };
+    });
+  },
   // Its servers are far away, or its event loop is busy. It has to get its turn all the same.
   'worker-slow': (stage, random) => {
     const seat = random.pick(stage.seats);

@@ -53,6 +53,8 @@ export interface Fault {
   readonly victim: string;
   /** Whether it may cost the store data. */
   readonly forgets?: boolean;
+  /** For a stall: why the lock of the body that blocked was lost, if it was. */
+  readonly lostLock?: string;
   readonly from: number;
   readonly to: number;
 }

@@ -25,6 +25,11 @@ it.each<[string, Partial<ChaosOptions>, string[]]>([
   ],
   ['never releases', { defect: 'no-release', patience: 1000 }, ['no-progress', 'leftover']],
   ['lets forks in', { defect: 'always-enter', ...BRIEF }, ['conflict', 'token', 'counter']],
+  [
+    'loses its locks in a stall',
+    { defect: 'no-thread', only: ['worker-stall'], overlap: 1 },
+    ['stall'],
+  ],
   ['releases before the commit', { defect: 'early-release', ...BRIEF }, ['conflict']],
 ])(
   'catches a library that %s',

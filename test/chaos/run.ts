@@ -1,9 +1,10 @@
 import { rmSync } from 'node:fs';
+import { join } from 'node:path';
 import { setImmediate as nextTick, setTimeout as sleep } from 'node:timers/promises';
 import { messageOf } from '../../lib/base/text.js';
 import { scratchDirectory } from '../servers/server-process.js';
+import { compile } from '../support/compile.js';
 import type { Defect } from './defects.js';
-import { bundleWorker } from './bundle.js';
 import { check } from './checker.js';
 import { CLIENT_FAULTS, withNewcomers } from './faults.js';
 import { clock, entriesOf, holdsOf, readHistory, recorder, type Round } from './history.js';
@@ -95,7 +96,8 @@ async function perform(target: Target, directory: string, options: ChaosOptions)
     Object.keys(group).filter((kind) => only?.includes(kind) ?? true),
   );
   const record = recorder(directory, 'schedule');
-  const program = await bundleWorker(directory);
+  // Once, as a run starts hundreds of workers.
+  const program = await compile(join(import.meta.dirname, 'worker.ts'), directory);
   const stage = new Stage(target, { seed, program, pace, directory, defect }, record, patience);
   let played = 0;
 

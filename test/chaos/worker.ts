@@ -72,6 +72,8 @@ const methods = {
 
   probe: (patience: number) => workload.probe(patience),
 
+  stall: (duration: number) => workload.stall(duration),
+
   /** Blocks the event loop for `slice` milliseconds in each of its turns. 0 ends that. */
   slowDown(slice: number) {
     clearInterval(blocker);

@@ -1,4 +1,5 @@
 import { setImmediate as nextTick, setTimeout as sleep } from 'node:timers/promises';
+import type { LockLostError } from '../../lib/base/errors.js';
 import type { LockOptions } from '../../lib/core/options.js';
 import { ContextCalls } from './context-calls.js';
 import { clock } from './history.js';
@@ -61,6 +62,19 @@ export class Workload {
       return false;
     });
     return (await Promise.all(tries)).every(Boolean);
+  }
+
+  /** Blocks the event loop inside a lock that others want. Resolves to why that was lost, if it was. */
+  async stall(duration: number): Promise<string | undefined> {
+    const { random, witness } = this.around;
+    let loss: LockLostError | undefined;
+    await witness.call([random.pick(HOT_KEYS)], {}, async (lock, look) => {
+      Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, duration);
+      // It has to renew by itself again.
+      for (const end = clock() + TTL; look() && clock() < end;) await sleep(25);
+      loss = lock.signal.reason;
+    });
+    return loss?.reason === 'revoked' ? undefined : loss?.message;
   }
 
   private loops(count: number, longestPause: number, step: () => Promise<unknown>) {
