@@ -92,7 +92,13 @@ export class SqlConnection implements StoreConnection {
       const name = this.nameOf(request.ticket.key);
       const edit =
         edits.get(name) ??
-        new TicketEdit(name, this.known.guess(name, sentAt), this.context.ttl, batch);
+        new TicketEdit(
+          name,
+          this.known.guess(name, sentAt),
+          this.context.ttl,
+          batch,
+          this.known.isFresh(name, sentAt),
+        );
       edits.set(name, edit.add(index, request));
     }
     await this.editor.edit([...edits.values()], this.table.writers, sentAt);

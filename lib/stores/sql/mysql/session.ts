@@ -4,7 +4,15 @@ import { LockConfigError } from '../../../base/errors.js';
 import { now } from '../../../base/time.js';
 import { type DriverError, hasCode } from '../session/driver-error.js';
 import type { Bind, Patch } from '../session/patch.js';
-import { absentRow, type Change, nameOf, type Outcome, type Row } from '../session/rows.js';
+import {
+  absentRow,
+  bytesOf,
+  type Change,
+  nameOf,
+  type Outcome,
+  type Row,
+  rowAfter,
+} from '../session/rows.js';
 import {
   among,
   type ReplicaSigns,
@@ -35,6 +43,12 @@ type Setting = [name: string, value: string];
 type Switch = number | string;
 
 const LOST_RACE = ['ER_LOCK_DEADLOCK', 'ER_CHECKREAD'];
+/** MySQL lets no insert read its own table, any server may have no room, and a proxy no support. */
+const NOT_PREPARED = [
+  'ER_UPDATE_TABLE_USED',
+  'ER_MAX_PREPARED_STMT_COUNT_REACHED',
+  'ER_UNSUPPORTED_PS',
+];
 /** The classes of SQL states for a broken connection and for a statement that was cut short. */
 const INTERRUPTED = /^(08|70)/;
 
@@ -49,6 +63,9 @@ export class MySqlSession extends Session {
   private readonly sql: MySqlStatements;
   /** Whether the server has replicas of a kind that needs no binary log. */
   private clustered = false;
+  /** The origin that it last saw, and so expects to see again. */
+  private origin = '';
+  private readonly unprepared = new Set<string>();
 
   constructor(
     private readonly settings: MySqlSettings,
@@ -82,7 +99,7 @@ export class MySqlSession extends Session {
     type Results = [[[logs: Switch, Origin]], Setting[]];
     const [[[logs, origin]], [connections]] = await this.run<Results>(...this.sql.replicas());
     const possible = this.clustered || (isOn(logs) && connections?.[1] !== '0');
-    return { possible, origin: String(origin ?? '') };
+    return { possible, origin: (this.origin = String(origin ?? '')) };
   }
 
   async signs(): Promise<ServerSigns> {
@@ -101,7 +118,10 @@ export class MySqlSession extends Session {
   async write(changes: readonly Change[]): Promise<Outcome[]> {
     try {
       const sole = changes.length === 1 ? changes[0] : undefined;
-      return sole?.expected === 0 ? [await this.insertOne(sole)] : await this.writeAll(changes);
+      // A lone update would not show its row, which would cost another round trip.
+      const outcome =
+        sole && (sole.expected === 0 || sole.queue === '') && (await this.writeOne(sole));
+      return outcome ? [outcome] : await this.writeAll(changes);
     } catch (error) {
       // The statements before the one that failed have committed.
       return unsaved(error, changes, changes.length > 1);
@@ -111,6 +131,8 @@ export class MySqlSession extends Session {
   /** In a transaction, so that nobody changes a row again before the look at it. */
   async swap(changes: readonly Change[]): Promise<boolean[]> {
     try {
+      const outcome = changes.length === 1 && (await this.writeOne(changes[0]!));
+      if (outcome) return [outcome.maybeSaved];
       // Only a look beforehand tells this delete from a rival's.
       const deletes = changes.some(({ queue }) => queue === '');
       const look = this.sql.find(changes, 0);
@@ -164,7 +186,9 @@ export class MySqlSession extends Session {
 
   protected async select(clauses: (bind: Bind) => string, length?: number): Promise<Row[]> {
     const [rows] = await this.run<[Columns[]]>(this.sql.select(clauses(hex), length));
-    return rows.map(toRow);
+    const found = rows.map(toRow);
+    this.origin = found[0]?.origin ?? this.origin;
+    return found;
   }
 
   protected execute(statement: string): Promise<unknown> {
@@ -201,16 +225,36 @@ export class MySqlSession extends Session {
     if (!durable) this.fragileSince = now() - Math.max(0, Number(uptime) - 1) * 1000;
   }
 
-  /** The reply carries the stamp, or 0 if the row is another's, which spares a look at the row. */
-  private async insertOne(change: Change): Promise<Outcome> {
-    const [{ insertId }, [[origin]]] = await this.run<[mysql.ResultSetHeader, [[Origin]]]>(
-      this.sql.insert([change]),
-      `SELECT ${this.sql.origin}`,
-    );
-    const { name, version, queue } = change;
-    const stamp = Number(insertId);
-    const row = { name, version, stamp, queue, now: stamp, origin: String(origin ?? '') };
-    return { maybeSaved: true, row: stamp === 0 ? undefined : row };
+  /** Exact, and `undefined` if the server will not prepare the statement. */
+  private async writeOne(change: Change): Promise<Outcome | undefined> {
+    const { expected, version, lasts = 0 } = change;
+    const [name, queue] = [bytesOf(change.name), Buffer.from(change.queue)];
+    const { sql, origin } = this;
+    const inserts = expected === 0;
+    const result = await (queue.length === 0
+      ? this.runPrepared(sql.deleteOne, [name, expected])
+      : inserts
+        ? this.runPrepared(sql.insertOne, [name, version, queue, name, lasts, origin])
+        : this.runPrepared(sql.updateOne, [version, queue, lasts, name, expected]));
+    if (!result) return undefined;
+    // An inserted row counts once, and twice more for its stamp.
+    const maybeSaved = result.affectedRows === (inserts ? 3 : 1);
+    const known = maybeSaved && (queue.length === 0 || result.insertId > 0);
+    return { maybeSaved, row: known ? rowAfter(change, result.insertId, origin) : undefined };
+  }
+
+  private runPrepared(
+    statement: string,
+    values: (Buffer | string | number)[],
+  ): Promise<mysql.ResultSetHeader | undefined> {
+    return new Promise((resolve, reject) => {
+      if (this.unprepared.has(statement)) return resolve(undefined);
+      this.connection.execute<mysql.ResultSetHeader>(statement, values, (error, result) => {
+        if (error && !hasCode(error, ...NOT_PREPARED)) return reject(error);
+        if (error) this.unprepared.add(statement);
+        resolve(result);
+      });
+    });
   }
 
   /** One round trip: a statement for each kind of change, and then a look at what they left. */

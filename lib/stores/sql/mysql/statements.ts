@@ -12,14 +12,19 @@ export const TIME: StatementTime = { microseconds: NOW, milliseconds: `(${NOW} D
 /** A named lock has one holder, so a connection that flags the table as used takes the first free one of so many. */
 const USED_FLAGS = 32;
 
-/** Values go in hex, which means the same in every character set and SQL mode. */
-export function hex(value: string | Buffer): string {
+/** Text goes in hex, which means the same in every character set and SQL mode. */
+export function hex(value: string | number | Buffer): string {
+  if (typeof value === 'number') return String(value);
   return `X'${(typeof value === 'string' ? Buffer.from(value) : value).toString('hex')}'`;
 }
 
 /** The statements about one lock table, whose name is quoted. */
 export class MySqlStatements {
   readonly origin: string;
+  /** Prepared, for a lone change. Each costs the server half of what a statement in text does. */
+  readonly insertOne: string;
+  readonly updateOne: string;
+  readonly deleteOne: string;
   private readonly usedFlags: string[];
 
   /** `fullName` has the database in it, as named locks belong to the whole server. */
@@ -27,7 +32,13 @@ export class MySqlStatements {
     readonly table: string,
     fullName: string,
   ) {
-    this.origin = `(SELECT CONCAT(version, '@', @@server_id) FROM ${table} WHERE ${among([MARKER], hex)})`;
+    this.origin = `(SELECT CONCAT(version, '@', @@server_id) FROM ${table} AS marker WHERE ${among([MARKER], hex)})`;
+    // As `insert`. The reply carries the stamp, unless the origin is not the last parameter.
+    this.insertOne = `INSERT INTO ${table} (name, version, stamp, queue) VALUES (?, ?, 0, ?), (?, 0, ?, '')
+      ON DUPLICATE KEY UPDATE stamp = IF(stamp <> 0, stamp,
+        IF(${this.origin} = ?, LAST_INSERT_ID(${CLOCK} + VALUES(stamp)), ${CLOCK} + VALUES(stamp)))`;
+    this.updateOne = `UPDATE ${table} SET version = ?, queue = ?, stamp = ${CLOCK} + ? WHERE name = ? AND version = ?`;
+    this.deleteOne = `DELETE FROM ${table} WHERE name = ? AND version = ?`;
     const stem = `distributed-lock:${numberOf(fullName)}`;
     this.usedFlags = Array.from({ length: USED_FLAGS }, (_, at) => `'${stem}:${at}'`);
   }
@@ -72,7 +83,7 @@ export class MySqlStatements {
       return `(${bytes}, ${version}, 0, ${hex(queue)}), (${bytes}, 0, ${lasts}, '')`;
     });
     return `INSERT INTO ${this.table} (name, version, stamp, queue) VALUES ${rows.join()}
-      ON DUPLICATE KEY UPDATE stamp = stamp + LAST_INSERT_ID(IF(stamp = 0, ${CLOCK} + VALUES(stamp), 0))`;
+      ON DUPLICATE KEY UPDATE stamp = IF(stamp <> 0, stamp, ${CLOCK} + VALUES(stamp))`;
   }
 
   // No two rows have one version, so it also says which change is meant for a row. Without the

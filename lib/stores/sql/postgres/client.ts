@@ -3,10 +3,15 @@ import type { Client, CustomTypesConfig } from 'pg';
 /** Whatever parsers the application has installed, the store reads the server's own text. */
 const AS_TEXT = { getTypeParser: () => String } as CustomTypesConfig;
 
+/** Each prepared statement takes some of the server's memory. */
+const MOST_PREPARED = 40;
+
 /** One connection to PostgreSQL, or to a pooler in front of it. */
 export class PostgresClient {
   /** Whether the server's session is this connection's alone, so that state may be kept in it. */
   direct = false;
+  /** The names of its prepared statements, by their text. */
+  private readonly prepared = new Map<string, string>();
 
   constructor(
     private readonly client: Client,
@@ -24,16 +29,16 @@ export class PostgresClient {
     return row?.[1] === 't';
   }
 
-  /** A statement with a name is planned only once, where the session allows that. */
+  /** A statement that is `common` is planned only once, where the session allows that. */
   async query<Columns extends unknown[]>(
     text: string,
     values: unknown[] = [],
-    name?: string,
+    common = false,
   ): Promise<Columns[]> {
     const { rows } = await this.client.query<Columns>({
       text,
       values,
-      name: this.direct ? name : undefined,
+      name: common && this.direct ? this.nameFor(text) : undefined,
       rowMode: 'array',
       types: AS_TEXT,
     });
@@ -49,5 +54,12 @@ export class PostgresClient {
     // The goodbye keeps the server from logging a lost connection.
     void this.client.end();
     this.client.connection.stream.destroy();
+  }
+
+  private nameFor(text: string): string | undefined {
+    const { prepared } = this;
+    if (!prepared.has(text) && prepared.size < MOST_PREPARED)
+      prepared.set(text, `s${prepared.size}`);
+    return prepared.get(text);
   }
 }

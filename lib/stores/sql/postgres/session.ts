@@ -1,14 +1,7 @@
 import { ownerOf } from '../../../core/store/ticket-id.js';
 import { CHECK_LOGIN, type DriverError, hasCode } from '../session/driver-error.js';
 import { type Bind, type Patch, patchSql } from '../session/patch.js';
-import {
-  absentRow,
-  bytesOf,
-  type Change,
-  nameOf,
-  type Outcome,
-  type Row,
-} from '../session/rows.js';
+import { bytesOf, type Change, nameOf, type Outcome, type Row, rowAfter } from '../session/rows.js';
 import {
   type ReplicaSigns,
   type ServerSigns,
@@ -22,6 +15,8 @@ import { IDENTITY, PROMOTED, PostgresStatements, TIME } from './statements.js';
 
 type Origin = string | null;
 type Columns = [name: string, version: string, stamp: string, queue: string, now: string, Origin];
+
+const MOST_VALUES_PREPARED = 32;
 
 const UNDEFINED_TABLE = '42P01';
 /** Undefined column, operator or function, wrong type, and no primary key. */
@@ -69,7 +64,7 @@ export class PostgresSession extends Session {
   }
 
   async replicas(): Promise<ReplicaSigns> {
-    const row = await this.ifOffered<[string, Origin]>(this.sql.replicas(), 'replicas');
+    const row = await this.ifOffered<[string, Origin]>(this.sql.replicas(), true);
     return { possible: row?.[0] !== 'f', origin: row?.[1] ?? '' };
   }
 
@@ -87,32 +82,14 @@ export class PostgresSession extends Session {
   }
 
   async write(changes: readonly Change[]): Promise<Outcome[]> {
-    const deletes = changes.some(({ queue }) => queue === '');
-    const values = [
-      changes.map(({ name }) => bytesOf(name)),
-      changes.map(({ expected }) => expected),
-      changes.map(({ version }) => version),
-      changes.map(({ queue }) => queue),
-      changes.map(({ lasts = 0 }) => lasts),
-      ...wakeValues(changes),
-      deletes || changes.some(({ expected }) => expected === 0),
-      deletes && changes.some(({ expected, queue }) => expected !== 0 && queue !== ''),
-    ];
-    let saved: [version: string, stamp: string, Origin][];
     try {
-      saved = await this.client.query(this.sql.write, values, 'write');
+      const sole = changes.length === 1 ? changes[0] : undefined;
+      return sole && !sole.wake?.length
+        ? [await this.writeOne(sole)]
+        : await this.writeAll(changes);
     } catch (error) {
       return unsaved(error, changes);
     }
-    const origin = saved[0]?.[2] ?? '';
-    const stamps = new Map(saved.map(([version, stamp]) => [Number(version), Number(stamp)]));
-    return changes.map(({ name, expected, version, queue }) => {
-      const stamp = stamps.get(queue === '' ? expected : version);
-      if (stamp === undefined) return { maybeSaved: false, row: undefined };
-      const row =
-        queue === '' ? absentRow(name) : { name, version, stamp, queue, now: stamp, origin };
-      return { maybeSaved: true, row };
-    });
   }
 
   async swap(changes: readonly Change[]): Promise<boolean[]> {
@@ -122,8 +99,10 @@ export class PostgresSession extends Session {
   async patch(patches: readonly Patch[]): Promise<Outcome[]> {
     const values: unknown[] = wakeValues(patches);
     const statement = this.sql.patch(patchSql(patches, binder(values), TIME));
+    // The small patches of a key that changes hands come in only a few shapes.
+    const common = patches.length === 1 && values.length <= MOST_VALUES_PREPARED;
     try {
-      const rows = (await this.client.query<Columns>(statement, values)).map(toRow);
+      const rows = (await this.client.query<Columns>(statement, values, common)).map(toRow);
       const saved = new Map(rows.map((row) => [row.name, row]));
       return patches.map(({ name }) => ({ maybeSaved: saved.has(name), row: saved.get(name) }));
     } catch (error) {
@@ -140,7 +119,7 @@ export class PostgresSession extends Session {
   }
 
   protected find(names: readonly string[]): Promise<Row[]> {
-    return this.rows(this.sql.read, [names.map(bytesOf)], 'read');
+    return this.rows(this.sql.read, [names.map(bytesOf)], true);
   }
 
   protected select(clauses: (bind: Bind) => string, length?: number): Promise<Row[]> {
@@ -159,11 +138,46 @@ export class PostgresSession extends Session {
     return cureFor(error) ? 'no right' : undefined;
   }
 
+  private async writeOne(change: Change): Promise<Outcome> {
+    const { expected, version, queue, lasts = 0, mayBeLost = false } = change;
+    const name = bytesOf(change.name);
+    const run = (statement: string, ...values: unknown[]): Promise<[string, Origin][]> => {
+      return this.client.query(statement, [name, ...values], true);
+    };
+    const [saved] = await (queue === ''
+      ? run(this.sql.deleteOne, expected, mayBeLost)
+      : expected === 0
+        ? run(this.sql.insertOne, version, queue, lasts)
+        : run(this.sql.updateOne, version, queue, lasts, expected));
+    return outcomeOf(change, saved?.[0], saved?.[1]);
+  }
+
+  private async writeAll(changes: readonly Change[]): Promise<Outcome[]> {
+    const deletes = changes.some(({ queue }) => queue === '');
+    const values = [
+      changes.map(({ name }) => bytesOf(name)),
+      changes.map(({ expected }) => expected),
+      changes.map(({ version }) => version),
+      changes.map(({ queue }) => queue),
+      changes.map(({ lasts = 0 }) => lasts),
+      ...wakeValues(changes),
+      deletes || changes.some(({ expected }) => expected === 0),
+      deletes && changes.some(({ expected, queue }) => expected !== 0 && queue !== ''),
+    ];
+    type Saved = [version: string, stamp: string, Origin];
+    const saved = await this.client.query<Saved>(this.sql.write, values, true);
+    const stamps = new Map(saved.map(([version, stamp]) => [Number(version), stamp]));
+    return changes.map((change) => {
+      const stamp = stamps.get(change.queue === '' ? change.expected : change.version);
+      return outcomeOf(change, stamp, saved[0]?.[2]);
+    });
+  }
+
   /** Where every transaction is serializable, even a read can lose a race. */
-  private async rows(statement: string, values: unknown[], name?: string): Promise<Row[]> {
+  private async rows(statement: string, values: unknown[], common?: boolean): Promise<Row[]> {
     for (;;) {
       try {
-        return (await this.client.query<Columns>(statement, values, name)).map(toRow);
+        return (await this.client.query<Columns>(statement, values, common)).map(toRow);
       } catch (error) {
         if (!hasCode(error, ...LOST_RACE)) throw error;
       }
@@ -191,10 +205,10 @@ export class PostgresSession extends Session {
 
   private async ifOffered<Answer extends unknown[]>(
     query: string,
-    name?: string,
+    common?: boolean,
   ): Promise<Answer | undefined> {
     try {
-      return (await this.client.query<Answer>(query, [], name))[0];
+      return (await this.client.query<Answer>(query, [], common))[0];
     } catch (error) {
       const { code = '' } = error as DriverError;
       if (code === UNDEFINED_TABLE || !NOT_OFFERED.test(code)) throw error;
@@ -204,7 +218,11 @@ export class PostgresSession extends Session {
 }
 
 function binder(values: unknown[]): Bind {
-  return (value) => `$${values.push(value)}::${typeof value === 'string' ? 'text' : 'bytea'}`;
+  return (value) => {
+    const type =
+      typeof value === 'string' ? 'text' : typeof value === 'number' ? 'bigint' : 'bytea';
+    return `$${values.push(value)}::${type}`;
+  };
 }
 
 function wakeValues(writes: readonly (Change | Patch)[]): unknown[] {
@@ -214,6 +232,12 @@ function wakeValues(writes: readonly (Change | Patch)[]): unknown[] {
     wakes.map(({ id }) => channelOf(ownerOf(id))),
     wakes.map(({ id }) => id),
   ];
+}
+
+/** The statement returns a stamp for each change that it has made. */
+function outcomeOf(change: Change, stamp: string | undefined, origin?: Origin): Outcome {
+  if (stamp === undefined) return { maybeSaved: false, row: undefined };
+  return { maybeSaved: true, row: rowAfter(change, Number(stamp), origin ?? '') };
 }
 
 /** The outcomes of a statement that was rolled back for another session's sake. */

@@ -20,10 +20,18 @@ export const IDENTITY = `
 
 export const PROMOTED = `SELECT pg_last_wal_receive_lsn() IS NOT NULL, ${STARTED}`;
 
+/** A grant that a crash forgets would be given twice. */
+const DURABLE = `CASE WHEN current_setting('synchronous_commit') = 'off'
+  THEN set_config('synchronous_commit', 'on', true) END`;
+
 /** The statements about one lock table, whose name is quoted. */
 export class PostgresStatements {
   readonly write: string;
   readonly read: string;
+  /** For a lone change that wakes nobody. Each costs the server half of what `write` does. */
+  readonly insertOne: string;
+  readonly updateOne: string;
+  readonly deleteOne: string;
   private readonly origin: string;
   /** Behind a pooler there is no session to set this in. It is read when a wait begins. */
   private readonly patience: string;
@@ -34,9 +42,20 @@ export class PostgresStatements {
   ) {
     const marker = `decode('${bytesOf(MARKER).toString('hex')}', 'hex')`;
     this.origin = `(SELECT version || '@' || ${STARTED} FROM ${table} WHERE name = ${marker})`;
-    this.patience = `(SELECT set_config('lock_timeout', '${lockTimeout}', true)) <> ''`;
+    const limitWait = `set_config('lock_timeout', '${lockTimeout}', true)`;
+    this.patience = `(SELECT ${limitWait}) <> ''`;
     this.write = this.writeSql();
     this.read = this.select('name = ANY ($1::bytea[])');
+
+    const locked = `${limitWait} || ${lockKey('$1')}::text`;
+    const returning = `RETURNING stamp, ${this.origin}, ${DURABLE}`;
+    this.insertOne = `INSERT INTO ${table} (name, version, stamp, queue)
+      VALUES ($1, $2, CASE WHEN ${locked} <> '' THEN ${CLOCK} + $4 END, $3)
+      ON CONFLICT (name) DO NOTHING ${returning}`;
+    this.updateOne = `UPDATE ${table} SET version = $2, stamp = ${CLOCK} + $4, queue = $3
+      WHERE name = $1 AND version = $5 AND ${this.patience} ${returning}`;
+    this.deleteOne = `DELETE FROM ${table} WHERE name = $1 AND version = $2 AND (SELECT ${locked}) <> ''
+      RETURNING stamp, CASE WHEN $3 THEN set_config('synchronous_commit', 'off', true) ELSE ${DURABLE} END`;
   }
 
   /** The name is binary, as text cannot hold every key. */
@@ -95,9 +114,7 @@ export class PostgresStatements {
    * Makes all the changes of a batch, and returns the version and stamp of each row that it wrote or
    * deleted. No two rows have one version, so that also says which change is meant for a row.
    *
-   * The advisory lock lasts for this statement only. It makes an insert read the clock when no other
-   * insert or delete of the key can come between. Otherwise a whole grant and release could, with a
-   * later token. A batch of mere updates takes none, as each needs a place in a small shared table.
+   * A batch of mere updates locks no key, as each such lock needs a place in a small shared table.
    *
    * A batch with both updates and deletes first locks its rows in order, as a patch does. Otherwise
    * the two could deadlock.
@@ -109,7 +126,7 @@ export class PostgresStatements {
     const { table } = this;
     return `
     WITH change AS (
-      SELECT *, CASE WHEN $9 THEN pg_advisory_xact_lock(hashtextextended(encode(name, 'hex'), 0)) END
+      SELECT *, CASE WHEN $9 THEN ${lockKey('name')} END
       FROM unnest($1::bytea[], $2::bigint[], $3::bigint[], $4::text[], $5::bigint[])
         AS given (name, expected, version, queue, lasts)
       WHERE ${this.patience}
@@ -144,7 +161,13 @@ function afterSaving(first: number): string {
      FROM unnest($${first}::bigint[], $${first + 1}::text[], $${first + 2}::text[])
        AS wake (version, channel, ticket)
      WHERE wake.version = saved.version),
-    -- A grant that a crash forgets would be given twice.
-    (SELECT set_config('synchronous_commit', 'on', true)
-     WHERE current_setting('synchronous_commit') = 'off')`;
+    (SELECT ${DURABLE})`;
+}
+
+/**
+ * It lasts for its statement only, and makes an insert read the clock when no other insert or delete
+ * of the key can come between. Otherwise a whole grant and release could, with a later token.
+ */
+function lockKey(name: string): string {
+  return `pg_advisory_xact_lock(hashtextextended(encode(${name}, 'hex'), 0))`;
 }

@@ -155,6 +155,7 @@ export class Draft {
       expected: this.row.version,
       version: newVersion(),
       queue: tickets.length > 0 ? JSON.stringify(saved) : '',
+      mayBeLost: tickets.length === 0 && !this.dropped.some(isReserved),
       wake: this.wokenBesides(owner),
     };
   }

@@ -10,11 +10,16 @@ import type { Table } from '../table/table.js';
 import { Draft, type SqlTicket } from './draft.js';
 import type { Queues } from './queues.js';
 
+/** The most tickets in a queue that is rewritten whole although others use it. */
+const FEW = 8;
+
 /** Something to do to one key's queue. */
 export interface Edit {
   readonly name: string;
   /** What the row probably holds. A wrong guess costs a round trip, and nothing else. */
   readonly guess: Draft | undefined;
+  /** Whether the guess is only moments old. */
+  readonly fresh?: boolean;
   /** Called on the row as it is, again and again, until it leaves a draft unedited. */
   apply(draft: Draft): void;
   /** The last draft was saved, or may have been. */
@@ -163,11 +168,17 @@ export class Editor {
     }
   }
 
-  private needsPatch({ draft, contended }: Attempt): boolean {
+  private needsPatch({ draft, contended, edit }: Attempt): boolean {
     const { row, saved, tickets, dropped, changes } = draft!;
     if (row.version === 0 || (tickets.length === 0 && dropped.length === 0)) return false;
     const shared = new Set([...tickets, ...dropped].map(({ id }) => ownerOf(id))).size > 1;
-    const wanted = contended || (shared && changes <= MOST_PER_PATCH);
+    // While a mutex's few waiters stand still, the swap that hands it over costs far less than a patch.
+    const calm =
+      edit.fresh &&
+      row.version > 0 &&
+      tickets.length <= FEW &&
+      tickets.every(({ limit }) => limit === 1);
+    const wanted = contended || (shared && !calm && changes <= MOST_PER_PATCH);
     // A patch finds tickets by their text, so the row has to be spelled as the store spells it.
     return wanted && JSON.stringify(saved) === row.queue;
   }

@@ -3,10 +3,12 @@ import { absentRow } from '../session/rows.js';
 import { Draft } from './draft.js';
 
 const NO_TICKETS = { floor: 0, issued: 0, tickets: [] };
+/** A process's turn at a key is over within so many milliseconds. */
+const ONE_TURN = 20;
 
 /** The rows that hold this instance's tickets, so that changing one needs no read first. */
 export class KnownRows {
-  private readonly rows = new Map<string, { draft: Draft; goodUntil: number }>();
+  private readonly rows = new Map<string, { draft: Draft; seenAt: number; goodUntil: number }>();
   private tidyAt = 0;
 
   constructor(
@@ -22,12 +24,21 @@ export class KnownRows {
     return time < known.goodUntil ? new Draft(row, saved, leases) : undefined;
   }
 
+  /** Whether a row was seen so lately that others have most likely not changed it since. */
+  isFresh(name: string, time: number): boolean {
+    return time - (this.rows.get(name)?.seenAt ?? -Infinity) < ONE_TURN;
+  }
+
   /** Keeps a row until a ticket in it may have expired, which only the database can confirm. */
   remember(draft: Draft, askedAt: number): void {
     const { row, tickets, edited } = draft;
     if (tickets.some(({ id }) => ownerOf(id) === this.owner)) {
       const left = Math.min(this.ttl, untilFirstEnd(draft, tickets));
-      this.rows.set(row.name, { draft, goodUntil: edited ? askedAt : askedAt + left });
+      this.rows.set(row.name, {
+        draft,
+        seenAt: askedAt,
+        goodUntil: edited ? askedAt : askedAt + left,
+      });
     } else {
       this.rows.delete(row.name);
     }

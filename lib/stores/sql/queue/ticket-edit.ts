@@ -24,6 +24,7 @@ export class TicketEdit implements Edit {
     readonly guess: Draft | undefined,
     private readonly ttl: number,
     private readonly batch: number,
+    readonly fresh = false,
   ) {}
 
   add(index: number, request: TicketRequest): this {
@@ -40,7 +41,7 @@ export class TicketEdit implements Edit {
   }
 
   maybeSaved(): void {
-    this.woken.push(...this.draft!.woken);
+    for (const id of this.draft!.woken) this.woken.push(id);
     for (const step of this.steps) step.removed = step.status.state === 'removed';
   }
 

@@ -27,7 +27,7 @@ export type Replacement = readonly [from: SavedTicket, to: SavedTicket | undefin
 export const MOST_PER_PATCH = 64;
 
 /** Puts a value in a statement, as a parameter or in hex. */
-export type Bind = (value: string | Buffer) => string;
+export type Bind = (value: string | number | Buffer) => string;
 
 /** The time at which the statement began, as SQL. */
 export interface StatementTime {
@@ -44,12 +44,12 @@ const TOKEN_BASE = `greatest(stamp, ${FLOOR})`;
 /** The `SET` and `WHERE` of one statement that makes all the patches. Both databases read it alike. */
 export function patchSql(patches: readonly Patch[], bind: Bind, time: StatementTime): string {
   const names = patches.map(({ name }) => bind(bytesOf(name)));
-  const each = (expression: (patch: Patch) => string | number): string => {
+  const each = (expression: (patch: Patch) => string): string => {
     const cases = patches.map((patch, at) => `WHEN ${names[at]} THEN ${expression(patch)}`);
     return `CASE name ${cases.join(' ')} END`;
   };
   return `SET queue = ${each((patch) => newText(patch, bind, time))},
-      version = ${each(({ version }) => version)}
+      version = ${each(({ version }) => bind(version))}
     WHERE name IN (${names.join()}) AND ${each((patch) => condition(patch, bind))}`;
 }
 
@@ -66,8 +66,8 @@ function condition({ required, added }: Patch, bind: Bind): string {
 function newText(patch: Patch, bind: Bind, time: StatementTime): string {
   const { required, optional, added, lowestToken } = patch;
   const moment = (value: number): string =>
-    isOffset(value) ? `${time.milliseconds} + ${value}` : String(value);
-  const ticketText = (ticket: SavedTicket, token = String(ticket[3])): string => {
+    isOffset(value) ? `${time.milliseconds} + ${bind(value)}` : bind(value);
+  const ticketText = (ticket: SavedTicket, token = bind(ticket[3])): string => {
     const start = bind(`${JSON.stringify(ticket.slice(0, 3)).slice(0, -1)},`);
     const end = bind(`,${JSON.stringify(ticket[6])}],`);
     return `concat(${start}, ${token}, ',', ${moment(ticket[4])}, ',', ${moment(ticket[5])}, ${end})`;
@@ -80,7 +80,7 @@ function newText(patch: Patch, bind: Bind, time: StatementTime): string {
   }
   if (added.length > 0) {
     // The clock counts too, as the row may be a replica's old copy that lacks later tokens.
-    const last = `greatest(${TOKEN_BASE} + ${ISSUED}, ${time.microseconds}, ${lowestToken})`;
+    const last = `greatest(${TOKEN_BASE} + ${ISSUED}, ${time.microseconds}, ${bind(lowestToken)})`;
     const tickets = added.map((ticket, at) => ticketText(ticket, `${last} + ${at + 1}`));
     const issued = `concat(',"issued":', ${last} - ${TOKEN_BASE} + ${added.length})`;
     text = `replace(${text}, ']}', concat(${tickets.join()}, ']}'))`;

@@ -36,6 +36,8 @@ export interface Change {
   readonly queue: string;
   /** Microseconds to add to the stamp, which then says when the row expires. */
   readonly lasts?: number;
+  /** For a delete that need not wait for the disk, as all that a crash would bring back soon expires. */
+  readonly mayBeLost?: boolean;
   /** The ids of other instances' tickets that this grants or revokes. */
   readonly wake?: readonly string[];
 }
@@ -73,6 +75,11 @@ export function absentRow(name: string): Row {
 /** The change that gives a row another text, or deletes it. */
 export function changeOf({ name, version: expected }: Row, queue: string, lasts = 0): Change {
   return { name, expected, version: newVersion(), queue, lasts };
+}
+
+/** The row that a change has left, as its own statement saw it. */
+export function rowAfter({ name, version, queue }: Change, stamp: number, origin: string): Row {
+  return queue === '' ? absentRow(name) : { name, version, stamp, queue, now: stamp, origin };
 }
 
 export function bytesOf(name: string): Buffer {

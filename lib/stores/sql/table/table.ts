@@ -91,7 +91,10 @@ export class Table {
    * because it has followed the address to a new primary, where it still holds the key.
    */
   confirmExpiries(drafts: readonly { readonly sinceExpiry: number }[]): Promise<void> | undefined {
-    const latest = Math.min(...drafts.map(({ sinceExpiry }) => sinceExpiry));
+    const latest = drafts.reduce(
+      (least, { sinceExpiry }) => Math.min(least, sinceExpiry),
+      Infinity,
+    );
     return latest === Infinity ? undefined : this.address?.confirmSince(now() - latest);
   }
 
