@@ -2,7 +2,7 @@ import { type DynamicModule, Module, ValidationPipe } from '@nestjs/common';
 import { APP_PIPE } from '@nestjs/core';
 import { ScheduleModule } from '@nestjs/schedule';
 import { DistributedLockModule, type DistributedLockOptions } from 'nestjs-distributed-lock';
-import { CheckoutsController } from './checkout/checkouts.controller.js';
+import { EditsController } from './edits/edits.controller.js';
 import { HealthController } from './health.controller.js';
 import { InventoryService } from './inventory/inventory.service.js';
 import { OrdersController } from './inventory/orders.controller.js';
@@ -18,7 +18,7 @@ export interface AppSettings {
 
 /** An inventory service that any number of instances can serve together. */
 @Module({
-  controllers: [ProductsController, OrdersController, CheckoutsController, HealthController],
+  controllers: [ProductsController, OrdersController, EditsController, HealthController],
   providers: [
     InventoryService,
     StockReportService,

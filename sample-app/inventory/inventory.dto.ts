@@ -14,6 +14,9 @@ import {
 const PRODUCT_ID = /^[\w-]{1,64}$/;
 const MOST = 1_000_000;
 
+/** With no colon, so that one user's key can never read as another's. */
+export const USER = /^[\w.@+-]{1,128}$/;
+
 /** A new product. */
 export class CreateProductDto {
   @Matches(PRODUCT_ID)

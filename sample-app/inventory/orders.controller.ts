@@ -1,25 +1,10 @@
-import {
-  BadRequestException,
-  Body,
-  Controller,
-  Headers,
-  Post,
-  UnprocessableEntityException,
-} from '@nestjs/common';
+import { BadRequestException, Body, Controller, Headers, Post } from '@nestjs/common';
 import { Once } from 'nestjs-distributed-lock';
 import type { Product } from '../stock/stock.repository.js';
-import { OrderDto, type OrderLineDto } from './inventory.dto.js';
+import { OrderDto, type OrderLineDto, USER } from './inventory.dto.js';
 import { InventoryService } from './inventory.service.js';
 
-/** With no colon, so that one buyer's key can never read as another's. */
-const BUYER = /^[\w.@+-]{1,128}$/;
 const IDEMPOTENCY_KEY = /^.{1,255}$/;
-
-/** What was ordered, and the stock that it left. */
-interface Receipt {
-  ordered: string;
-  products: Product[];
-}
 
 /** Takes orders, and answers with the stock that is left. */
 @Controller('orders')
@@ -34,22 +19,20 @@ export class OrdersController {
     @Headers('x-buyer') buyer = '',
   ): Promise<Product[]> {
     if (key === undefined) return this.inventory.order(lines);
-    if (!IDEMPOTENCY_KEY.test(key) || !BUYER.test(buyer)) {
+    if (!IDEMPOTENCY_KEY.test(key) || !USER.test(buyer)) {
       throw new BadRequestException(
         'An Idempotency-Key has 1 to 255 characters, and needs an X-Buyer of letters, digits and "_.@+-".',
       );
     }
-    const { ordered, products } = await this.placeOnce(buyer, key, lines);
-    if (ordered === summaryOf(lines)) return products;
-    throw new UnprocessableEntityException('This Idempotency-Key was used for another order.');
+    return this.placeOnce(buyer, key, lines);
   }
 
-  @Once('order:#<args.buyer>:#<args.key>', { keep: '1d' })
-  async placeOnce(buyer: string, key: string, lines: OrderLineDto[]): Promise<Receipt> {
-    return { ordered: summaryOf(lines), products: await this.inventory.order(lines) };
+  /** The same key with other lines gets 422. */
+  @Once('order:#<args.buyer>:#<args.key>', {
+    keep: '1d',
+    fingerprint: (_buyer: string, _key: string, lines: OrderLineDto[]) => lines,
+  })
+  async placeOnce(buyer: string, key: string, lines: OrderLineDto[]): Promise<Product[]> {
+    return this.inventory.order(lines);
   }
-}
-
-function summaryOf(lines: readonly OrderLineDto[]): string {
-  return lines.map(({ id, quantity }) => `${quantity} ${id}`).join(', ');
 }

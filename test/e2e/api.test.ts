@@ -82,15 +82,21 @@ describe.each(['memory', 'Redis'])('the inventory, with its stock in %s', (kind)
     }
   });
 
-  it('frees a product when its checkout is cancelled, or cannot begin', async () => {
-    await create('rug', 1);
-    const begin = (quantity: number) => call(`${url}/checkouts`, { id: 'rug', quantity });
+  it("keeps a product's edit form for one user, and the product on sale", async () => {
+    await create('rug', 2);
+    const open = (user: string, id = 'rug') =>
+      call(`${url}/products/${id}/edit`, {}, { 'x-user': user });
+    const save = (id: string, quantity: number) => call(`${url}/edits/${id}/save`, { quantity });
 
-    expect((await begin(2)).body.message).toBe('"rug" has only 1 left.');
-    const { body } = await begin(1);
-    expect((await call(`${url}/checkouts/${body.id}/cancel`, {})).status).toBe(204);
-    expect((await call(`${url}/checkouts/${body.id}/confirm`, {})).status).toBe(404);
+    const { body } = await open('ada');
+    expect(await open('ada')).toMatchObject({ status: 201, body: { id: body.id } });
+    const refused = [await open('bob'), await open(''), await open('ada', 'none')];
+    expect(refused.map(({ status }) => status)).toEqual([409, 400, 404]);
     expect((await change('rug', 'decrement', 1)).status).toBe(200);
+
+    expect((await save(body.id, 2)).body.message).toBe('"rug" has only 1 left.');
+    expect((await call(`${url}/edits/${body.id}/cancel`, {})).status).toBe(204);
+    expect([(await save(body.id, 1)).status, (await open('bob')).status]).toEqual([410, 201]);
   });
 
   it('answers 404 for an unknown product', async () => {

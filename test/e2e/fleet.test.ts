@@ -43,6 +43,10 @@ describe.each(PLAIN_STORES)('three processes on %s', (name) => {
 
   const buy = (instance: number, id: string) =>
     call(`${fleet.urls[instance]}/products/${id}/decrement`, { quantity: 1 });
+  const edit = (instance: number, id: string) =>
+    call(`${fleet.urls[instance]}/products/${id}/edit`, {}, { 'x-user': 'ada' });
+  const save = (instance: number, form: string) =>
+    call(`${fleet.urls[instance]}/edits/${form}/save`, { quantity: 1 });
 
   it.each(['locked', 'batched'] as const)(
     'sell exactly 100 items to 400 buyers, %s',
@@ -72,16 +76,16 @@ describe.each(PLAIN_STORES)('three processes on %s', (name) => {
     expect(await stock.read('mug')).toBe(8);
   });
 
-  it('keep a product for a checkout, which another instance confirms once', async () => {
-    await stock.create({ id: 'seat', stock: 2 });
-    const { body } = await call(`${fleet.urls[0]}/checkouts`, { id: 'seat', quantity: 1 });
-    const rival = call(`${fleet.urls[1]}/products/seat/decrement`, { quantity: 2 });
-    const confirm = (instance: number) =>
-      call(`${fleet.urls[instance]}/checkouts/${body.id}/confirm`, {});
+  it('give a user one edit form on any instance, and save it once', async () => {
+    await stock.create({ id: 'vase', stock: 5 });
+    const forms = await Promise.all([0, 1].map((instance) => edit(instance, 'vase')));
+    expect(forms[0].body.id).toBe(forms[1].body.id);
 
-    const replies = await Promise.all([1, 2, 1].map(confirm));
-    expect(replies.map(({ status }) => status).sort((a, b) => a - b)).toEqual([200, 404, 404]);
-    expect((await rival).body.message).toBe('"seat" has only 1 left.');
+    const replies = await Promise.all(
+      [1, 2, 1].map((instance) => save(instance, forms[0].body.id)),
+    );
+    expect(replies.map(({ status }) => status).sort((a, b) => a - b)).toEqual([200, 410, 410]);
+    expect(await stock.read('vase')).toBe(4);
   });
 
   // These share no product and no victim, and two of them only wait for a lease to end.
@@ -104,16 +108,16 @@ describe.each(PLAIN_STORES)('three processes on %s', (name) => {
     },
   );
 
-  it.concurrent('go on selling after a holder is killed, and keep its checkouts', async () => {
+  it.concurrent('go on selling after a holder is killed, and keep its edit forms', async () => {
     await stock.create({ id: 'orphan', stock: 1 });
     await stock.create({ id: 'kept', stock: 1 });
-    const { body } = await call(`${fleet.urls[2]}/checkouts`, { id: 'kept', quantity: 1 });
+    const { body } = await edit(2, 'kept');
     const doomed = buy(2, 'orphan').catch(() => 'no answer');
     await stock.duringNextRead('orphan', () => fleet.processes[2].kill('SIGKILL'));
 
     expect(await buy(1, 'orphan')).toEqual({ status: 200, body: { id: 'orphan', stock: 0 } });
     expect(await doomed).toBe('no answer');
-    expect(await call(`${fleet.urls[1]}/checkouts/${body.id}/confirm`, {})).toEqual({
+    expect(await save(1, body.id)).toEqual({
       status: 200,
       body: { id: 'kept', stock: 0 },
     });

@@ -257,7 +257,7 @@ describe('@LeaderOnly', () => {
   });
 
   it('does not start a job after the one before it has stalled past the lease', async () => {
-    const { jobs } = (await pair({ ttl: 300 })).a;
+    const { jobs } = (await pair({ ttl: 300, maxStall: 0 })).a;
     const stall = () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 300);
     const next = vi.fn();
     const outcomes = await Promise.allSettled([jobs.run(stall), jobs.run(next)]);

@@ -1,4 +1,5 @@
 import { hash, randomUUID } from 'node:crypto';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { afterAll, beforeAll, describe, expect, it } from 'vitest';
 import { LockBusyError, LockDeadlockError, LockStoreError } from '../../lib/base/errors.js';
 import { resolveStore } from '../../lib/stores/resolve-store.js';
@@ -167,6 +168,17 @@ describe('an outage', () => {
     freed.open();
     expect((await reserving).fencingToken).toBeGreaterThan(token);
   });
+});
+
+it('answers the first call after a pause in which the connection was dropped', async () => {
+  const { a } = await fleet({ ttl: 100 });
+  const { id } = await a.reserve('k');
+  const tryAcquire = () => a.locker.withLock('j', () => 'entered', a.locker.settings({ wait: 0 }));
+  await sleep(150);
+  failFrom(a.link, 0, 1);
+  expect(await tryAcquire()).toBe('entered');
+  failFrom(a.link, 0, 1);
+  expect(await a.resume(id)).toMatchObject({ id });
 });
 
 describe('a ticket that nobody can use', () => {

@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it } from 'vitest';
 import { LockBusyError, LockConfigError } from '../../lib/base/errors.js';
 import { followMethod } from '../../lib/core/transactions/follow.js';
@@ -92,6 +93,8 @@ describe.each([
     const waiting = errorOf((await b.resume(reservation.id))!.run(() => 'ran twice'));
     await untilWaiting(b.locker, 'reservation:k', 1);
     expect(await errorOf(b.reserve('k', { wait: 0 }))).toBeInstanceOf(LockBusyError);
+    a.link.intercept = (kind, carryOut) =>
+      kind === 'write' ? sleep(30).then(carryOut) : carryOut();
     commit.open();
     await done;
     expect(await a.resume(reservation.id)).toBeNull();
