@@ -3,6 +3,7 @@ import { LockBusyError, LockConfigError, LockStoreError } from '../base/errors.j
 import { parseOptions } from '../base/parse-options.js';
 import { promised } from '../base/promised.js';
 import { messageOf } from '../base/text.js';
+import type { DelegatedCall } from './acquire/delegated-call.js';
 import { runUnder } from './acquire/hold.js';
 import { Lock, type LockHandle, scope } from './acquire/lock.js';
 import { Scheduler } from './acquire/scheduler.js';
@@ -157,6 +158,11 @@ export class Locker {
   /** Runs `work` in the async context of start-up, which is no caller's. */
   inBackground<T>(work: () => T): T {
     return this.environment.inBackground(work);
+  }
+
+  /** For a call that leaves the locking to another. It gives nothing outside a lock. */
+  delegate<T>(result: Promise<T>, settings: CallSettings): DelegatedCall<T> | undefined {
+    return this.scheduler.delegate(result, settings);
   }
 
   /** Whether the running code is in a transaction, or inside a lock on one of the keys. */

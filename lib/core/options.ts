@@ -1,6 +1,7 @@
 import * as v from 'valibot';
 import { LockConfigError } from '../base/errors.js';
-import { type Duration, duration, integer, parseOptions } from '../base/parse-options.js';
+import { type Duration, duration, integer, oneOf, parseOptions } from '../base/parse-options.js';
+import type { Grant } from './lease/grant.js';
 
 /** Options for one call. */
 export interface LockOptions {
@@ -63,9 +64,16 @@ export interface CallSettings {
   /** Other proof than the async stack that the holder of an outer lock waits for this call. */
   readonly awaitedBy: ((holder: object) => boolean) | undefined;
   /** For a call that stands in for several: those callers. */
-  readonly onBehalfOf: { readonly size: number } | undefined;
+  readonly onBehalfOf: Represented | undefined;
   /** For a call that stands in for an earlier one: that one's `lastChanceOf`. */
   readonly lastChance?: number;
+}
+
+/** The callers that one call stands in for. */
+export interface Represented {
+  readonly waiting: number;
+  /** Those that were made inside a lock. */
+  readonly nested: readonly { look(): void; blockedGrants(): Grant[] }[];
 }
 
 /** However short its wait, a call gives the store this long to grant a key that is free. */
@@ -77,10 +85,18 @@ export function lastChanceOf(startedAt: number, wait: number): number {
 }
 
 export const MAX_NOTE_BYTES = 1000;
+export const MAX_LABEL = 1024;
 
 export function isNote(value: unknown): boolean {
   try {
-    return Buffer.byteLength(JSON.stringify(value)) <= MAX_NOTE_BYTES;
+    // Each part takes a byte or more, so a huge value is refused without being written out.
+    let least = 0;
+    const count = (_: string, part: unknown): unknown => {
+      if (part !== undefined) least += typeof part === 'string' ? part.length || 1 : 1;
+      if (least > MAX_NOTE_BYTES) throw new RangeError();
+      return part;
+    };
+    return Buffer.byteLength(JSON.stringify(value, count)) <= MAX_NOTE_BYTES;
   } catch {
     return false;
   }
@@ -89,16 +105,20 @@ export function isNote(value: unknown): boolean {
 const defaults = {
   wait: v.optional(duration(0)),
   maxHold: v.optional(duration(1)),
-  reentrant: v.optional(v.union([v.boolean(), v.literal('always')], `true, false or 'always'`)),
-  release: v.optional(v.picklist(['await', 'background'], `'await' or 'background'`)),
+  reentrant: v.optional(oneOf(true, false, 'always')),
+  release: v.optional(oneOf('await', 'background')),
 };
 
 export const callOptions = v.strictObject({
   ...defaults,
   signal: v.optional(v.instance(AbortSignal, 'an AbortSignal')),
-  mode: v.optional(v.picklist(['exclusive', 'shared'], `'exclusive' or 'shared'`)),
+  mode: v.optional(oneOf('exclusive', 'shared')),
   limit: v.optional(integer(1, 1000)),
-  label: v.optional(v.string('a string')),
+  label: v.optional(
+    v.config(v.pipe(v.string(), v.maxLength(MAX_LABEL)), {
+      message: `a string of up to ${MAX_LABEL} characters`,
+    }),
+  ),
   note: v.optional(v.custom<unknown>(isNote, `a JSON value of up to ${MAX_NOTE_BYTES} bytes`)),
 });
 

@@ -1,3 +1,4 @@
+import { Inject, Optional } from '@nestjs/common';
 import { LockConfigError } from '../base/errors.js';
 import { within } from '../base/time.js';
 import type { LockRuntime } from './lock-runtime.js';
@@ -27,10 +28,25 @@ export class ApplicationLocks {
   }
 }
 
+/** When the module is missing, Nest fails to start and prints this description. */
+export const LOCKS = Symbol(
+  'locks: add DistributedLockModule.forRoot() to the root module, or LockTestingModule to a testing module',
+);
+
+/** The prototypes whose objects Nest refuses to make without the module. */
+const needingModule: object[] = [];
+
 /** The applications running in this process. */
 const running = new Set<LockRuntime>();
 const owners = new WeakMap<object, LockRuntime>();
 let standIn: LockRuntime | undefined;
+
+/** Has Nest give the objects of a class their application's locks. */
+export function injectLocks(prototype: object): void {
+  Inject(ApplicationLocks)(prototype, LOCKS);
+  if (standIn) Optional()(prototype, LOCKS);
+  else needingModule.push(prototype);
+}
 
 export function addApplication(runtime: LockRuntime): void {
   running.add(runtime);
@@ -43,9 +59,10 @@ export function removeApplication(runtime: LockRuntime): void {
   if (standIn === runtime) standIn = undefined;
 }
 
-/** In unit tests, serves the objects that belong to no application. */
+/** In unit tests, serves the objects that belong to no application, or to one with no locks. */
 export function setStandIn(runtime: LockRuntime): void {
   standIn = runtime;
+  for (const prototype of needingModule.splice(0)) Optional()(prototype, LOCKS);
 }
 
 /** The application of an object that Nest did not construct, such as a factory's product. */

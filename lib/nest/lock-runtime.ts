@@ -1,6 +1,7 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import { LockConfigError } from '../base/errors.js';
 import { quote } from '../base/text.js';
+import { showsAwaits } from '../core/acquire/await-chain.js';
 import { Locker } from '../core/locker.js';
 import type { CallSettings, LockerOptions } from '../core/options.js';
 import type { LockStore } from '../core/store/contract.js';
@@ -25,6 +26,8 @@ export interface Host {
 }
 
 const NO_HOST: Host = { prototypes: new Set(), tokens: [], providers: () => [] };
+
+const NO_AWAITS = `This runtime does not show who awaits whom, as Bun and Node with --frozen-intrinsics or --no-async-stack-traces do not. So a nested call on a held key waits for its own holder. Set reentrant: 'always' in the module's options, and start calls that are not awaited in locks.detached().`;
 
 /** Background work inherits the async context that locks are opened in, which may be a request's. */
 const withoutCaller = AsyncLocalStorage.snapshot();
@@ -93,6 +96,8 @@ export class LockRuntime {
       }
     }
     main.followProviders();
+    if ((defaults.reentrant ?? true) === true && !(await showsAwaits()))
+      main.locker.warn(NO_AWAITS);
     return main;
   }
 

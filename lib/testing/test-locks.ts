@@ -78,7 +78,7 @@ export class LockTestingModule {}
 let latest: TestLocks | undefined;
 
 /**
- * Gives fresh in-memory locks to every object that was made without Nest, and closes those of the
+ * Gives fresh in-memory locks to every object that was made without Nest or without the module, and closes those of the
  * call before.
  *
  * @example

@@ -67,6 +67,19 @@ export function areAwaiting(frames: readonly (Frame | undefined)[]): boolean[] {
   return found;
 }
 
+class Probe extends Frame {
+  async run(): Promise<boolean> {
+    const outcome = new Outcome<boolean>();
+    outcome.inspect(() => outcome.resolve(areAwaiting([this])[0]!));
+    return await outcome.promise;
+  }
+}
+
+/** Whether this runtime shows who awaits whom at all. */
+export function showsAwaits(): Promise<boolean> {
+  return new Probe().run();
+}
+
 function asyncReceivers(): (string | null)[] {
   // oxlint-disable-next-line typescript/unbound-method
   const { prepareStackTrace, stackTraceLimit } = Error;

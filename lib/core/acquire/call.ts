@@ -82,7 +82,7 @@ export class Call implements Claim, Claimant, Caller {
   }
 
   get callers(): number {
-    return this.settings.onBehalfOf?.size ?? 1;
+    return this.settings.onBehalfOf?.waiting ?? 1;
   }
 
   start(): Promise<Lock> {
@@ -123,7 +123,19 @@ export class Call implements Claim, Claimant, Caller {
 
   /** Finds out, within a few microtasks, who awaits it. */
   look(): void {
-    if (!this.settled) this.outcome.inspect(() => this.afterLook());
+    if (this.settled) return;
+    for (const call of this.settings.onBehalfOf?.nested ?? []) call.look();
+    if (this.nesting) this.outcome.inspect(() => this.afterLook());
+  }
+
+  /** The grants that cannot be given back until it has ended, as of the latest look. */
+  blockedGrants(): Grant[] {
+    const represented = this.settings.onBehalfOf?.nested ?? [];
+    return [
+      ...(this.nesting?.blockedGrants() ?? []),
+      ...represented.flatMap((call) => call.blockedGrants()),
+      ...this.grants(),
+    ];
   }
 
   /** Moves to other queues, if another lock can lend a key now. */

@@ -117,6 +117,11 @@ export class Lock implements LockHandle, Hold, Holder {
     return Lock.innermost(this.#outer, this.#environment);
   }
 
+  /** How many running locks it is inside of, and one for itself. */
+  get depth(): number {
+    return (this.outer?.depth ?? 0) + 1;
+  }
+
   get frame(): BodyFrame | undefined {
     return this.#frame;
   }

@@ -10,7 +10,7 @@ export class Nesting {
   /** In a transaction: whether anyone has asked for the call's result. */
   used = false;
   /** The outer locks that were waiting for the call at the latest look. */
-  private seen: readonly Lock[] = [];
+  private seen: Set<Lock> | undefined;
 
   constructor(
     private readonly outer: Lock | undefined,
@@ -26,12 +26,14 @@ export class Nesting {
     const locks = this.outerLocks();
     const found = areAwaiting(locks.map(({ frame }) => frame));
     // Whoever waits for a lock that waits for the call, waits for the call too.
-    const proofs = new Set([this.settings.awaitedBy]);
-    this.seen = locks.filter((lock, index) => {
-      const waits = found[index] || [...proofs].some((awaitedBy) => awaitedBy?.(lock));
-      if (waits) proofs.add(lock.settings.awaitedBy);
-      return waits;
-    });
+    const proofs = [this.settings.awaitedBy];
+    this.seen = new Set();
+    for (const [index, lock] of locks.entries()) {
+      if (!found[index] && !proofs.some((awaitedBy) => awaitedBy?.(lock))) continue;
+      this.seen.add(lock);
+      proofs.push(lock.settings.awaitedBy);
+      for (const call of lock.settings.onBehalfOf?.nested ?? []) call.look();
+    }
   }
 
   /** The grant that the call may borrow, if it need not queue for the key like any other. */
@@ -63,7 +65,12 @@ export class Nesting {
     const inside = locks.filter(({ keeper }) => keeper === this.transaction);
     const fork = !this.used || inside.some((lock) => !this.awaits(lock));
     const kept = this.transaction && !fork ? this.transaction.grants() : [];
-    return [...waiting.flatMap(({ grants }) => grants), ...kept];
+    const represented = waiting.flatMap(({ settings }) => settings.onBehalfOf?.nested ?? []);
+    return [
+      ...waiting.flatMap(({ grants }) => grants),
+      ...represented.flatMap((call) => call.blockedGrants()),
+      ...kept,
+    ];
   }
 
   /** The locks around the call that are still running, innermost first. */
@@ -82,7 +89,7 @@ export class Nesting {
   }
 
   private awaits(lock: Lock): boolean {
-    return this.seen.includes(lock);
+    return this.seen?.has(lock) ?? false;
   }
 
   private lends(lock: Lock): boolean {

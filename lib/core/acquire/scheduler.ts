@@ -1,9 +1,12 @@
 import { Chain } from '../../base/chain.js';
 import { ChurnMap } from '../../base/churn-map.js';
 import type { Timer } from '../../base/clock.js';
-import { LockStoreError } from '../../base/errors.js';
+import { LockConfigError, LockStoreError } from '../../base/errors.js';
+import { quote } from '../../base/text.js';
 import { sleep } from '../../base/time.js';
 import type { Environment } from '../environment.js';
+import type { Grant } from '../lease/grant.js';
+import type { Renewable } from '../lease/renewer.js';
 import type { StoreClient } from '../lease/store-client.js';
 import type { CallSettings } from '../options.js';
 import { KeyQueue } from '../queue/key-queue.js';
@@ -11,10 +14,15 @@ import { KeptLocks } from '../transactions/kept-locks.js';
 import type { CurrentTransaction } from '../transactions/open-transaction.js';
 import { UsedPromise } from '../transactions/used-promise.js';
 import { Call, type CallHost } from './call.js';
+import { DelegatedCall } from './delegated-call.js';
 import { Lock, scope } from './lock.js';
 import { Nesting } from './nesting.js';
 
 const MAX_WAITING = 100_000;
+/** Each nested call looks at all the locks around it. */
+const MAX_DEPTH = 250;
+/** A shutdown that takes this many milliseconds says what it waits for. */
+const SLOW_SHUTDOWN = 500;
 /** A call or a lock that lasts this many milliseconds is worth a timer, and a closer look. */
 const SWEEP_AFTER = 100;
 
@@ -34,6 +42,8 @@ export class Scheduler implements CallHost {
   private sweeper: Timer | undefined;
   /** Calls that are inside a lock or a transaction belong to a holder, and are exempt from these. */
   private waitsEnd = Infinity;
+  /** The leases that shutdown has waited for in vain, and does not wait for again. */
+  private overdue: ReadonlySet<object> = new Set();
   private closing = false;
   private closed = false;
 
@@ -65,6 +75,11 @@ export class Scheduler implements CallHost {
       throw new LockStoreError(`This process is at its limit of ${MAX_WAITING} waiting callers.`);
     }
     const outer = this.currentLock();
+    if (outer && outer.depth >= MAX_DEPTH) {
+      throw new LockConfigError(
+        `Locked calls can be nested at most ${MAX_DEPTH} deep. Take the lock once, around the recursion.`,
+      );
+    }
     const transaction = settings.ownTicket ? undefined : this.currentTransaction();
     const nesting =
       (outer ?? transaction) && new Nesting(outer, transaction, settings, reenters, environment);
@@ -78,6 +93,13 @@ export class Scheduler implements CallHost {
     if (!nesting) call.endBy(this.waitsEnd);
     const taking = call.start();
     return nesting?.transaction ? UsedPromise.of(taking, () => (nesting.used = true)) : taking;
+  }
+
+  /** For a call that leaves the locking to another. It gives nothing outside a lock. */
+  delegate<T>(result: Promise<T>, settings: CallSettings): DelegatedCall<T> | undefined {
+    const outer = this.currentLock();
+    const nesting = outer && new Nesting(outer, undefined, settings, false, this.environment);
+    return nesting && new DelegatedCall(nesting, result);
   }
 
   queueFor(key: string): KeyQueue {
@@ -105,9 +127,14 @@ export class Scheduler implements CallHost {
   async drain(timeout: number): Promise<void> {
     const calls = this.endWaits(timeout);
     await this.waitWhile(() => calls.some(({ settled }) => !settled), this.waitsEnd);
-    const leases = this.queues.values().flatMap((queue) => queue.heldLeases());
-    const grants = leases.flatMap((lease) => lease.grants.toArray());
+    const grants = this.heldGrants();
     await this.waitWhile(() => grants.some(({ returned }) => !returned), this.waitsEnd);
+    // A body is sure to end, but a handle from `acquire` may be meant for the process's life.
+    const handles = grants.filter((grant) => !grant.returned && !Lock.holding(grant)?.frame);
+    const overdue = new Set(handles.map(({ lender }) => lender));
+    for (const grant of this.heldGrants())
+      if (Lock.holding(grant)?.frame) overdue.delete(grant.lender);
+    this.overdue = overdue;
   }
 
   /** Takes no new calls, serves the waiters, and gives the holders `timeout` to finish. */
@@ -118,8 +145,10 @@ export class Scheduler implements CallHost {
     this.closing = true;
     await this.waitWhile(() => calls.some(({ settled }) => !settled), this.waitsEnd);
     for (const call of calls) call.cancel(shuttingDown());
+    const isAwaited = (lease: Renewable): boolean =>
+      lease.state !== 'leaving' && !this.overdue.has(lease);
     await this.waitWhile(
-      () => this.calls.size > 0 || renewer.all().some(({ state }) => state !== 'leaving'),
+      () => this.calls.size > 0 || renewer.all().some(isAwaited),
       clock.now() + timeout,
     );
 
@@ -142,7 +171,25 @@ export class Scheduler implements CallHost {
 
   private async waitWhile(busy: () => boolean, deadline: number): Promise<void> {
     const { clock } = this.environment;
+    const slowFrom = clock.now() + SLOW_SHUTDOWN;
+    while (clock.now() < Math.min(slowFrom, deadline) && busy()) await sleep(clock, 5);
+    if (clock.now() < deadline && busy()) this.explainShutdown(deadline - clock.now());
     while (clock.now() < deadline && busy()) await sleep(clock, 5);
+  }
+
+  private explainShutdown(timeLeft: number): void {
+    const wanted = this.calls.toArray().flatMap(({ keys }) => keys);
+    const keys = [...new Set([...this.heldGrants().map(({ key }) => key), ...wanted])];
+    const named = keys.slice(0, 5).map(quote).join(', ') + (keys[5] ? ' and more' : '');
+    this.environment.warnOnce(
+      'shutdown',
+      `Shutdown waits for up to ${Math.ceil(timeLeft / 1000)} s for the locks on ${named}. Release a handle from acquire() in onModuleDestroy().`,
+    );
+  }
+
+  private heldGrants(): Grant[] {
+    const leases = this.queues.values().flatMap((queue) => queue.heldLeases());
+    return leases.flatMap((lease) => lease.grants.toArray());
   }
 
   private readonly forget = (queue: KeyQueue): void => {

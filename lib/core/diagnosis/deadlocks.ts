@@ -73,7 +73,8 @@ export class Deadlocks {
     const calls: Call[] = [];
     let call = this.scheduler.calls.first;
     for (; call?.swept && calls.length < MOST_CALLS; call = call.next) {
-      if (call.nesting || call.keys.length > 1) calls.push(call);
+      if (call.nesting || call.keys.length > 1 || call.settings.onBehalfOf?.nested[0])
+        calls.push(call);
     }
     return calls;
   }
@@ -81,7 +82,7 @@ export class Deadlocks {
   private async run(): Promise<boolean> {
     const { clock } = this.store;
     const calls = this.candidates();
-    for (const call of calls) if (call.nesting) call.look();
+    for (const call of calls) call.look();
     await new Promise<void>((resolve) => clock.setImmediate(resolve));
     this.own = new Map(calls.flatMap((call) => this.waits.of(call).map((wait) => [wait, call])));
     const waits = firstThatFit(this.own.keys(), MOST_BYTES);

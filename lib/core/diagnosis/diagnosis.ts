@@ -13,7 +13,7 @@ import { Inspection } from './inspection.js';
 /** Bounds on finding out who holds a busy key, so that a refusal stays quick and cheap. */
 const LOOKUP = { timeout: 250, mostOwners: 16, keep: 1000 };
 
-const CURES = `If the holder does wait for this call, through something that hides the await (such as RxJS, p-limit or a callback), set reentrant: 'always'. If the call is meant to run after the holder, start it in locks.detached().`;
+const CURES = `If the holder does wait for this call, through something that hides the await (a callback, RxJS, p-limit, a TypeScript target before ES2017, a tracer that adds its own then(), or a runtime such as Bun), set reentrant: 'always'. If the call is meant to run after the holder, start it in locks.detached().`;
 
 /** Explains slow and refused calls, and breaks deadlocks. */
 export class Diagnosis implements Observer {

@@ -37,7 +37,7 @@ export class Waits {
   constructor(private readonly owner: string) {}
 
   of(call: Call): Wait[] {
-    const blocked = new Set([...(call.nesting?.blockedGrants() ?? []), ...call.grants()]);
+    const blocked = new Set(call.blockedGrants());
     // A grant that is lent on comes back only after its borrower's.
     for (const { parent } of blocked) if (parent) blocked.add(parent);
     const exclusive = [...blocked].filter(({ limit, loss }) => limit === 1 && !loss);

@@ -7,6 +7,7 @@ import {
   type CallSettings,
   callOptions,
   type LockOptions,
+  MAX_LABEL,
   settingsOf,
 } from '../../core/options.js';
 import { contextOfArguments } from '../../core/transactions/arguments.js';
@@ -66,7 +67,7 @@ class DecoratedMethod<Options extends Schema> implements Decorated {
     this.wrapped =
       typeof written === 'function' && written !== method ? (written as Method) : undefined;
     if (this.wrapped) markFrames(this.wrapped);
-    this.label = labelOf(plan.key, site);
+    this.label = labelOf(plan.key, site).slice(0, MAX_LABEL);
     const fixed = typeof plan.options === 'function' ? undefined : this.parse(plan.options);
     this.fixed = fixed;
     this.keysOf = 'key' in plan ? compileKeys(plan.key!, site, plan) : () => site.name;

@@ -1,10 +1,9 @@
 import { types } from 'node:util';
-import { Inject } from '@nestjs/common';
 import { isObservable, type Observable } from 'rxjs';
 import { LockConfigError } from '../../base/errors.js';
 import { messageOf } from '../../base/text.js';
 import { promised } from '../../base/promised.js';
-import { ApplicationLocks, findApplication } from '../applications.js';
+import { ApplicationLocks, findApplication, injectLocks, LOCKS } from '../applications.js';
 import { disguise, type Method } from '../disguise.js';
 import type { MethodSite } from '../keys/method-site.js';
 import type { LockRuntime } from '../lock-runtime.js';
@@ -46,9 +45,6 @@ export type StartCall = (
   signal?: AbortSignal,
 ) => Promise<unknown>;
 
-/** When the module is missing, Nest fails to start and prints this description. */
-const LOCKS = Symbol('locks: add DistributedLockModule.forRoot() to the root module');
-
 /** Makes a decorator that replaces a method, and finds the application of each call's object. */
 export function wrapMethod(
   decorator: string,
@@ -70,7 +66,7 @@ export function wrapMethod(
     } catch (error) {
       throw new LockConfigError(`${title}: ${messageOf(error)}`);
     }
-    if (owner !== target) Inject(ApplicationLocks)(target, LOCKS);
+    if (owner !== target) injectLocks(target);
 
     const start = (instance: unknown, args: unknown[], signal?: AbortSignal): Promise<unknown> =>
       promised(() => {

@@ -1,9 +1,10 @@
 import { Chain } from '../../base/chain.js';
 import type { Clock } from '../../base/clock.js';
-import { LockLostError } from '../../base/errors.js';
+import { LockDeadlockError, LockLostError } from '../../base/errors.js';
+import type { DelegatedCall } from '../../core/acquire/delegated-call.js';
 import { type Exits, type Hold, runUnder } from '../../core/acquire/hold.js';
 import type { Locker } from '../../core/locker.js';
-import { type CallSettings, lastChanceOf } from '../../core/options.js';
+import { type CallSettings, lastChanceOf, type Represented } from '../../core/options.js';
 import { Caller, type Group } from '../caller.js';
 
 /** One caller's share of a batch. */
@@ -14,6 +15,8 @@ interface Part {
   readonly signal: AbortSignal | undefined;
   /** Whether the method was called with its items. */
   began: boolean;
+  /** Whether it was made inside a lock, and so can be part of a deadlock. */
+  nested: boolean;
 }
 
 type Member = Caller<unknown[], Part>;
@@ -34,9 +37,10 @@ export interface BatchWork extends Pick<Exits<Hold>, 'method'> {
 }
 
 /** Calls that wait for one lock together. Whoever is still there when it is granted is in the run. */
-export class Batch implements Group<unknown[], Part> {
+export class Batch implements Group<unknown[], Part>, Represented {
   readonly clock: Clock;
   readonly callers = new Chain<Member>();
+  readonly nested: DelegatedCall<unknown[]>[] = [];
   /** How many items its callers have between them. */
   size = 0;
   /** When the request for the lock runs out. A caller that waits as long needs no timer. */
@@ -51,20 +55,31 @@ export class Batch implements Group<unknown[], Part> {
     this.clock = work.locker.clock;
   }
 
+  get waiting(): number {
+    return this.callers.size;
+  }
+
   /** Adds a call. `items` becomes the batch's own. */
-  join(
-    items: unknown[],
-    { wait, signal }: CallSettings,
-    ifRefused?: IfRefused,
-  ): Promise<unknown[]> {
+  join(items: unknown[], settings: CallSettings, ifRefused?: IfRefused): Promise<unknown[]> {
+    const { wait, signal } = settings;
     const now = this.clock.now();
-    const part: Part = { items, lastChance: lastChanceOf(now, wait), signal, began: false };
+    const part: Part = {
+      items,
+      lastChance: lastChanceOf(now, wait),
+      signal,
+      began: false,
+      nested: false,
+    };
     const caller = new Caller(this, part, now + wait, signal);
     this.size += items.length;
     if (this.deadline === undefined) this.ask(caller.deadline, wait, signal !== undefined);
     else if (caller.deadline < this.deadline || (this.asksOnce && wait > 0)) this.expire(caller);
-    if (!ifRefused) return caller.outcome;
-    return caller.outcome.catch((error: unknown) => {
+    const nested = this.work.locker.delegate(caller.outcome, settings);
+    if (nested) this.nested.push(nested);
+    part.nested = nested !== undefined;
+    const outcome = nested?.promise ?? caller.outcome;
+    if (!ifRefused) return outcome;
+    return outcome.catch((error: unknown) => {
       if (part.began) throw error;
       return ifRefused(error) as unknown[];
     });
@@ -84,7 +99,7 @@ export class Batch implements Group<unknown[], Part> {
     this.asksOnce = wait === 0;
     this.request = abortable ? new AbortController() : undefined;
     const signal = this.request?.signal;
-    const settings = { ...this.work.settings, wait, signal, onBehalfOf: this.callers };
+    const settings = { ...this.work.settings, wait, signal, onBehalfOf: this };
     locker.inBackground(() => {
       runUnder(locker.enter(keys, settings), () => this.run(), this.work).then(
         () => this.answer(),
@@ -134,11 +149,12 @@ export class Batch implements Group<unknown[], Part> {
     const now = this.clock.now();
     let latest = -Infinity;
     for (const caller of this.callers.toArray()) {
-      if (caller.deadline <= Math.max(now, this.deadline!)) caller.cancel(error);
+      const over = caller.deadline <= Math.max(now, this.deadline!);
+      if (error instanceof LockDeadlockError ? caller.detail.nested : over) caller.cancel(error);
       else latest = Math.max(latest, caller.deadline);
     }
     if (this.callers.size === 0) return;
-    this.ask(latest, Math.ceil(latest - now), true);
+    this.ask(latest, Math.max(0, Math.ceil(latest - now)), true);
     for (const caller of this.callers.toArray()) if (caller.deadline < latest) this.expire(caller);
   }
 
