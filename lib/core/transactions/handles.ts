@@ -1,7 +1,7 @@
 import { Attempt } from './attempt.js';
 import type { Endings, Library } from './library.js';
 import { isObject } from './recognise.js';
-import { wrap } from './wrap.js';
+import { type Method, wrap } from './wrap.js';
 
 interface Known {
   readonly library: Library;
@@ -51,8 +51,18 @@ function wrapEndings(handle: object, endings: Endings): void {
     (whole ? current().outermost : current()).end(committed);
   };
 
+  /** Whether a commit was turned into a rollback, which the caller's own must not repeat. */
+  let refused = false;
+
   wrap(handle, endings.commit, async (commit, args) => {
-    current().beforeCommit();
+    try {
+      current().beforeCommit();
+    } catch (loss) {
+      // Not every library rolls back after a commit has failed. Knex rejects with the argument.
+      await (Reflect.get(handle, endings.rollback) as Method).call(handle, loss);
+      refused = true;
+      throw loss;
+    }
     const result = Promise.resolve(commit(...args));
     try {
       await (endings.outcomeOf?.(handle, result) ?? result);
@@ -64,6 +74,7 @@ function wrapEndings(handle: object, endings: Endings): void {
   });
 
   wrap(handle, endings.rollback, async (rollback, args) => {
+    if (refused) return void (refused = false);
     try {
       return await rollback(...args);
     } finally {
@@ -73,6 +84,7 @@ function wrapEndings(handle: object, endings: Endings): void {
 
   if (endings.begin) {
     wrap(handle, endings.begin, (begin, args) => {
+      refused = false;
       if (!endings.isOpen(handle)) end(false);
       else if (current().open) known.get(handle)!.attempt = current().savepoint();
       return begin(...args);

@@ -24,13 +24,19 @@ export class TransactionCall {
     this.outerHandle = library.outerOf
       ? library.outerOf(receiver, args)
       : ((lookUp(receiver) && receiver) ?? asPassed(receiver)?.handle);
-    this.parent = this.attemptOf(this.outerHandle);
+    const parent = this.attemptOf(this.outerHandle);
+    this.parent = parent?.open ?? parent;
+  }
+
+  /** Whether the handle's own methods tell all, so that no result needs to be watched. */
+  private get endsByHandle(): boolean {
+    const { endings } = this.library;
+    return endings !== undefined && !endings.retriesCommit;
   }
 
   run(call: () => unknown): unknown {
-    const { endings } = this.library;
-    // Its handle tells of the end, so the result stays as it is. Knex's is more than a promise.
-    if (endings && !endings.retriesCommit) return call();
+    // The result then stays as it is. Knex's is more than a promise.
+    if (this.endsByHandle) return call();
     return after(
       call,
       () => this.own?.end(true),
@@ -53,7 +59,7 @@ export class TransactionCall {
     if (attempt === this.own) library.beforeCommit?.(given as object, check);
     watchAmbient();
     try {
-      return contexts.run(context, () => (library.endings ? callback() : after(callback, check)));
+      return contexts.run(context, () => (this.endsByHandle ? callback() : after(callback, check)));
     } finally {
       // `typeorm-transactional` makes a transaction the ambient one only inside its callback.
       watchAmbient();
@@ -65,15 +71,14 @@ export class TransactionCall {
     const passed = library.handleOf ? asPassed(given)?.handle : library.ambient?.(receiver);
     // Only a library that has modes of propagation can run its callback in no transaction.
     const handle = library.joins ? passed : (passed ?? given);
-    const database = library.databaseOf?.(receiver, handle) ?? receiver;
-    if (library.joins && handle === undefined) return { outer, database };
+    if (library.joins && handle === undefined) return { outer, database: this.databaseOf(handle) };
     if (outerHandle !== undefined && !parent)
       return { outer, refusal: () => cannotFollow(library) };
-    const attempt = this.attemptFor(handle, database);
+    const attempt = this.attemptFor(handle);
     return { outer, database: attempt.database, attempt, handle };
   }
 
-  private attemptFor(handle: unknown, database: unknown): Attempt {
+  private attemptFor(handle: unknown): Attempt {
     const { library, args, outerHandle, parent } = this;
     if (library.endings) return this.watch(handle as object);
     const below = lookUp(asPassed(handle)?.handle ?? handle);
@@ -81,14 +86,18 @@ export class TransactionCall {
     // A library that is followed too has begun it, on behalf of this one.
     if (begun && begun !== parent && handle !== outerHandle) return begun;
     if (parent && library.joins?.(args, handle, outerHandle)) return parent;
-    this.own = parent?.savepoint() ?? new Attempt(database);
+    this.own = parent?.savepoint() ?? new Attempt(this.databaseOf(handle));
     if (handle !== this.receiver) remember(handle, library, this.own);
     return this.own;
   }
 
+  private databaseOf(handle: unknown): unknown {
+    return this.library.databaseOf?.(this.receiver, handle) ?? this.receiver;
+  }
+
   private watch(handle: object): Attempt {
     const attempt = watch(handle, this.library);
-    if (this.library.endings!.retriesCommit) this.own = attempt.outermost;
+    if (!this.endsByHandle) this.own = attempt.outermost;
     return attempt;
   }
 
@@ -97,7 +106,7 @@ export class TransactionCall {
     if (handle === undefined) return undefined;
     let context = this.outer;
     while (context && context.handle !== handle) context = context.outer;
-    return (context ?? lookUp(asPassed(handle)?.handle ?? handle))?.attempt?.open;
+    return (context ?? lookUp(asPassed(handle)?.handle ?? handle))?.attempt;
   }
 }
 

@@ -95,7 +95,11 @@ export async function openBank(
 
   @Module({
     imports: [...tool.imports, DistributedLockModule.forRoot({ store: url, ...options })],
-    providers: [Bank],
+    // A bundle has to have its data sources among the providers. Elsewhere they need not be.
+    providers: [
+      Bank,
+      ...(import.meta.url.endsWith('.ts') ? [] : [{ provide: 'db', useValue: sources }]),
+    ],
   })
   class BankModule {}
   const app = await NestFactory.createApplicationContext(BankModule, {
