@@ -36,7 +36,8 @@ export async function withLocker<T>(
   };
   const locker = await Locker.open(
     store,
-    { namespace, ttl },
+    // The command never blocks its event loop, so it needs no thread for that.
+    { namespace, ttl, maxStall: 0 },
     { events: { observed: false, next, warn: say } },
   );
   try {
