@@ -6,7 +6,7 @@ import type { Locker } from '../core/locker.js';
 import { type CallSettings, FIRST_ANSWER } from '../core/options.js';
 
 /** A request to the store fails by itself after this many milliseconds at most. */
-const LONGEST_REQUEST = 5000;
+export const LONGEST_REQUEST = 5000;
 
 type Patience = Pick<CallSettings, 'wait'> & Partial<Pick<CallSettings, 'signal'>>;
 

@@ -102,6 +102,38 @@ describe('a result', () => {
   });
 });
 
+describe('a call after many first runs', () => {
+  async function afterFirstRuns() {
+    const { a, b } = await fleet();
+    await b.once('kept', () => 'old');
+    for (let key = 0; key < 8; key++) await a.once(`k${key}`, () => key);
+    a.link.requests.length = 0;
+    return { a, b };
+  }
+
+  it('makes no read, until a call finds a result', async () => {
+    const { a } = await afterFirstRuns();
+    expect(await a.once('new', () => 'new')).toBe('new');
+    expect(a.link.requests.map(({ kind }) => kind)).toEqual(['send', 'write', 'write', 'send']);
+    expect(await Promise.all(times(3, () => a.once('kept', never)))).toEqual(times(3, () => 'old'));
+    a.link.requests.length = 0;
+    await a.once('kept', never);
+    expect(a.link.requests.map(({ kind }) => kind)).toEqual(['read']);
+  });
+
+  it('gets a kept result while another holds the key', async () => {
+    const { a, b } = await afterFirstRuns();
+    await b.locker.acquire('kept');
+    expect(await a.once('kept', never)).toBe('old');
+  });
+
+  it.each(['send', 'write'] as const)('gets a kept result while each %s fails', async (kind) => {
+    const { a } = await afterFirstRuns();
+    a.link.refuse(kind);
+    expect(await a.once('kept', never)).toBe('old');
+  });
+});
+
 describe('a failure', () => {
   it('goes to its own caller only, and the next caller runs the body', async () => {
     const { a, b } = await fleet();

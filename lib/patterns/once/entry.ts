@@ -49,6 +49,10 @@ export function isKept(record: StoredRecord): boolean {
   return !running && !overlapOnly;
 }
 
+export function isRunning(record: StoredRecord | undefined): boolean {
+  return record !== undefined && entryOf(record).running === true;
+}
+
 /** An entry, and the record's value that it makes. */
 export interface Encoded {
   readonly entry: Entry;

@@ -7,7 +7,7 @@ import type { Lock, LockHandle } from '../../core/acquire/lock.js';
 import { type CallSettings, FIRST_ANSWER } from '../../core/options.js';
 import type { StoredRecord } from '../../core/store/records.js';
 import type { Deadline } from '../retry.js';
-import { copyOf, entryOf, isKept, recordName, refusalOf } from './entry.js';
+import { copyOf, entryOf, isKept, isRunning, recordName, refusalOf } from './entry.js';
 import { type RunContext, RunMark } from './run-mark.js';
 
 export type Body<T = unknown> = (lock: LockHandle) => T | PromiseLike<T>;
@@ -40,8 +40,9 @@ export class OnceCall implements Exits<Lock> {
   found: Found | undefined;
   /** Whether it answers with what its own body returned, rather than with a copy. */
   givesOriginal = false;
+  ranBody = false;
   /** The key's record when the call began. */
-  private first: StoredRecord | undefined | 'unknown' = 'unknown';
+  private first: StoredRecord | undefined | 'unread' | 'unknown' = 'unread';
   /** The key's record at the latest look. */
   private seen: StoredRecord | undefined;
   /** Settles once a result that the store has failed to take needs the lock no longer. */
@@ -62,10 +63,11 @@ export class OnceCall implements Exits<Lock> {
       this.first = this.seen = await this.request.deadline.tryOnce(this.read());
     } catch {
       // The lock waits out an outage, or else gives the right error for it.
+      this.first = 'unknown';
       return undefined;
     }
     if (!this.seen || isKept(this.seen)) return this.seen;
-    if (entryOf(this.seen).running && this.differsFrom(this.seen)) {
+    if (isRunning(this.seen) && this.differsFrom(this.seen)) {
       if (await this.isOthersRun(this.seen)) throw new LockMismatchError(this.request.key);
     }
     return undefined;
@@ -76,7 +78,7 @@ export class OnceCall implements Exits<Lock> {
     const { first } = this;
     const { running, overlapOnly } = entryOf(record);
     if (running || this.request.number > asOf) return false;
-    return !overlapOnly || (first !== 'unknown' && first?.version !== record.version);
+    return !overlapOnly || (typeof first !== 'string' && first?.version !== record.version);
   }
 
   copyFrom(record: StoredRecord): unknown {
@@ -91,7 +93,7 @@ export class OnceCall implements Exits<Lock> {
   async waitOrRun(lookFirst: boolean): Promise<unknown> {
     const { locker, key, settings, deadline } = this.request;
     if (lookFirst && (await this.lookOnce())) return this.copyFrom(this.found!.record);
-    if (this.seen ? !entryOf(this.seen).running : this.first !== 'unknown') {
+    if (this.seen ? !isRunning(this.seen) : this.first !== 'unknown') {
       const explainsBusy = settings.explainsBusy && settings.wait === 0;
       const lock = await locker
         .enter(key, { ...settings, wait: 0, explainsBusy })
@@ -101,6 +103,8 @@ export class OnceCall implements Exits<Lock> {
         });
       if (lock) return await this.runUnder(Promise.resolve(lock));
     }
+    const kept = this.first === 'unread' && (await this.readFirst());
+    if (kept) return this.copyFrom(kept);
     const reading = { ...this.remaining(), limit: Infinity, release: 'background' } as const;
     const share = await locker.acquire(key, reading);
     const ready = await this.lookOnce();
@@ -133,11 +137,18 @@ export class OnceCall implements Exits<Lock> {
     }
     lock.keepKeysUntilEnd();
     const mark = new RunMark(this.request, key, lock, fingerprint);
-    if (!(await this.placeUnlessDone(mark, lock))) return this.copyFrom(this.found!.record);
+    const placed = await this.placeUnlessDone(mark, lock).catch((error: unknown) => {
+      // The write may have got through all the same.
+      void mark.withdraw();
+      throw error;
+    });
+    if (!placed) return this.copyFrom(this.found!.record);
+    marks.set(key, mark);
 
     let result: unknown;
     try {
       lock.assertHeld();
+      this.ranBody = true;
       result = await body(lock);
     } catch (error) {
       await mark.withdraw();
@@ -152,26 +163,33 @@ export class OnceCall implements Exits<Lock> {
   private async placeUnlessDone(mark: RunMark, lock: Lock): Promise<boolean> {
     const { locker, deadline } = this.request;
     const { clock } = locker;
+    const place = (): Promise<boolean> => mark.place(this.seen?.version);
+    const look = (): Promise<boolean> => deadline.retry(() => this.look(), lock);
+    if (this.first === 'unread') {
+      // One try only, as a store that refuses writes may still have the result.
+      if (await deadline.tryOnce(place()).catch(() => false)) return true;
+      if (await look()) return false;
+    } else if (isRunning(this.seen) && (await look())) {
+      return false;
+    }
+
     const grace = Math.min(locker.ttl / 2, LONGEST_GRACE, Math.max(deadline.left, FIRST_ANSWER));
     const graceEnds = clock.now() + grace;
-    for (let looks = 0; ; looks++) {
+    for (let tries = 1; ; tries++) {
       const left = graceEnds - clock.now();
-      if (!this.resultMayFollow(looks) || left <= 0) {
-        if (await mark.place(this.seen?.version, deadline)) return true;
-      } else if (looks > 0) {
-        await sleep(clock, Math.min(left, backoff(looks, grace / 10, clock)));
+      if (left > 0 && this.seen?.version !== mark.version && this.resultMayFollow()) {
+        await sleep(clock, Math.min(left, backoff(tries, grace / 10, clock)));
+      } else if (await deadline.retry(place, lock)) {
+        return true;
       }
-      if (await deadline.retry(() => this.look(), lock)) return false;
+      if (await look()) return false;
     }
   }
 
   /** A mark with no lock behind it is that of a crash, or of a run that an outage has cut off. */
-  private resultMayFollow(looks: number): boolean {
-    if (!this.seen || !entryOf(this.seen).running) return false;
-    // What it saw before it had the lock is out of date.
-    if (looks === 0) return true;
-    const state = this.ownMark(this.seen)?.state;
-    return state !== 'withdrawn' && state !== 'uncommitted';
+  private resultMayFollow(): boolean {
+    const state = this.seen && this.ownMark(this.seen)?.state;
+    return isRunning(this.seen) && state !== 'withdrawn' && state !== 'uncommitted';
   }
 
   /** Stores the result, and resolves to what the caller gets. */

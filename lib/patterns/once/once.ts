@@ -9,7 +9,7 @@ import type { CallSettings } from '../../core/options.js';
 import type { StoredRecord } from '../../core/store/records.js';
 import { Caller, type Group } from '../caller.js';
 import { type ExclusiveOptions, exclusiveOptions, LONGEST_KEEP } from '../options.js';
-import { Deadline } from '../retry.js';
+import { Deadline, LONGEST_REQUEST } from '../retry.js';
 import { isKept, recordName } from './entry.js';
 import { hashFingerprint } from './fingerprint.js';
 import { type Body, OnceCall } from './once-call.js';
@@ -44,6 +44,9 @@ export const onceOptions = v.strictObject({
 
 export const FEATURE = 'Running once';
 
+/** A wrong guess costs three requests, and a right one saves one. */
+const RUNS_TO_EXPECT_MORE = 8;
+
 /** What a caller that waits in this process is told: the result, to act next, or that time is up. */
 type News = StoredRecord | 'next' | 'late';
 
@@ -52,6 +55,8 @@ export class Once {
   private readonly waiting = new ChurnMap<string, Group<News, OnceCall>>();
   private readonly marks = new ChurnMap<string, RunMark>();
   private readonly counter = { calls: 0 };
+  /** How many of the latest calls found no result. */
+  private runsInARow = 0;
 
   constructor(private readonly locker: Locker) {}
 
@@ -81,8 +86,9 @@ export class Once {
     };
     settings.signal?.throwIfAborted();
     const call = new OnceCall(request, counter);
-    const kept = await call.readFirst();
+    const kept = this.expectsNoResult(call) ? undefined : await call.readFirst();
     const result = kept ? call.copyFrom(kept) : await this.obtain(call);
+    this.runsInARow = call.ranBody ? this.runsInARow + 1 : 0;
     return (revive && !call.givesOriginal ? revive(result) : result) as T;
   }
 
@@ -110,6 +116,19 @@ export class Once {
       .read(recordName(info.key))
       .catch(() => undefined);
     return record && isKept(record) ? { ...info, resultKept: true } : info;
+  }
+
+  /**
+   * Where most keys are new, as with webhooks, a call saves its first read and asks for the lock at
+   * once. If there is a result after all, the write of its mark fails and it reads then.
+   */
+  private expectsNoResult({ request: { key, keep, settings } }: OnceCall): boolean {
+    const { locker } = this;
+    if (this.runsInARow < RUNS_TO_EXPECT_MORE || this.waiting.get(key)) return false;
+    // These need the read: to tell who overlaps, to be answered in time, or to hold no needless lock.
+    return (
+      keep > 0 && settings.wait > LONGEST_REQUEST && !locker.current() && !locker.transaction()
+    );
   }
 
   private async obtain(call: OnceCall): Promise<unknown> {

@@ -59,22 +59,13 @@ export class RunMark {
     return this.context.locker.transaction()?.outermost.ended === this.transaction;
   }
 
-  /** Resolves to whether the record was still at the `expected` version. */
-  async place(expected: string | undefined, deadline: Deadline): Promise<boolean> {
+  /** Resolves to whether the record was still at the `expected` version. It is safe to repeat. */
+  place(expected: string | undefined): Promise<boolean> {
     const { context, key, lock, version, fingerprint } = this;
     // A version that was read after a loss may be the next holder's mark.
     lock.assertHeld();
     const value = JSON.stringify({ running: true, fingerprint } satisfies Entry);
-    const change = { expected, version, value, keep: MARK_LIFE };
-    try {
-      const made = await deadline.retry(() => context.records.write(recordName(key), change), lock);
-      if (made) context.marks.set(key, this);
-      return made;
-    } catch (error) {
-      // The write may have got through all the same.
-      void this.withdraw();
-      throw error;
-    }
+    return context.records.write(recordName(key), { expected, version, value, keep: MARK_LIFE });
   }
 
   /** Notes the result, for `store` to write. */
