@@ -94,8 +94,8 @@ export class HeldTickets {
       const entry = version & 1 ? this.entryAt(place) : undefined;
       // An entry that changed while it was read may be a mix of two tickets.
       if (!entry || Atomics.load(counters, place * 2) !== version) continue;
-      const rival = entries.get(entry.serial);
-      if (!rival || rival.until < entry.until) entries.set(entry.serial, entry);
+      const other = entries.get(entry.serial);
+      if (!other || other.until < entry.until) entries.set(entry.serial, entry);
     }
     return [...entries.values()];
   }

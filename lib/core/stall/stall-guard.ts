@@ -17,6 +17,15 @@ export interface GuardedStore {
   renewed(serial: number, status: TicketStatus, renewal: Renewal): void;
 }
 
+interface Stall {
+  readonly endedAt: number;
+  readonly length: number;
+  /** Why the thread could not renew, if it could not. */
+  readonly obstacle: string | undefined;
+  readonly renewed: boolean;
+  readonly tooLong: boolean;
+}
+
 /**
  * Keeps one locker's locks while its event loop is blocked. It shows the thread which tickets are
  * held and that the loop still turns, and afterwards hands the leases what the store confirmed.
@@ -35,7 +44,7 @@ export class StallGuard {
   /** Since the last beat: whether anything was renewed, and why the latest try failed, if it did. */
   private renewed = false;
   private failure: string | undefined;
-  private lastStall: { readonly endedAt: number; readonly story: string } | undefined;
+  private lastStall: Stall | undefined;
 
   constructor(
     private readonly store: GuardedStore,
@@ -98,9 +107,8 @@ export class StallGuard {
   /** For the error of a lock that has just expired: the stall that may be to blame. */
   explainExpiry(): string | undefined {
     const time = this.environment.clock.now();
-    if (this.isStalled(time)) return this.storyOfStall(time);
-    const { lastStall } = this;
-    return lastStall && time - lastStall.endedAt < this.store.ttl ? lastStall.story : undefined;
+    const stall = this.isStalled(time) ? this.stallUntil(time) : this.lastStall;
+    return stall && time - stall.endedAt < this.store.ttl ? describeStall(stall, true) : undefined;
   }
 
   close(): void {
@@ -122,8 +130,8 @@ export class StallGuard {
     this.catchUp();
     const time = clock.now();
     if (this.isStalled(time)) {
-      this.lastStall = { endedAt: time, story: this.storyOfStall(time) };
-      if (this.renewed || this.failure) events.warn(this.lastStall.story);
+      this.lastStall = this.stallUntil(time);
+      if (this.renewed || this.failure) events.warn(describeStall(this.lastStall, false));
     }
     this.renewed = false;
     this.failure = undefined;
@@ -135,15 +143,10 @@ export class StallGuard {
     return this.timer !== undefined && time - this.beatAt >= this.store.ttl * BEAT * MISSED_BEATS;
   }
 
-  private storyOfStall(time: number): string {
-    const length = time - this.beatAt;
-    const blocked = `blocked for ${(length / 1000).toFixed(1)} s`;
+  private stallUntil(endedAt: number): Stall {
+    const length = endedAt - this.beatAt;
     const obstacle = this.unavailable ?? this.failure;
-    if (obstacle)
-      return `The event loop was ${blocked}, and no thread could renew its locks: ${obstacle}.`;
-    if (!this.renewed) return `The process was frozen or ${blocked}.`;
-    const limit = length > this.maxStall ? `only for "maxStall"` : 'meanwhile';
-    return `The event loop was ${blocked}. Its locks were renewed ${limit}.`;
+    return { endedAt, length, obstacle, renewed: this.renewed, tooLong: length > this.maxStall };
   }
 
   /** A store in this process stood still too, so the renewals can be made up for afterwards. */
@@ -174,4 +177,16 @@ export class StallGuard {
     this.channel?.close();
     this.channel = undefined;
   }
+}
+
+/** The words for the log, or for the error of a lock that was `lost`. */
+function describeStall({ length, obstacle, renewed, tooLong }: Stall, lost: boolean): string {
+  const blocked = `blocked for ${(length / 1000).toFixed(1)} s`;
+  const start = `The event loop was ${blocked}`;
+  if (obstacle) return `${start}, and no thread could renew its locks: ${obstacle}.`;
+  if (!renewed) return `The process was frozen or ${blocked}.`;
+  if (tooLong) return `${start}. Its locks were renewed only for "maxStall".`;
+  return lost
+    ? `${start}, and a renewal came too late.`
+    : `${start}. Its locks were renewed meanwhile.`;
 }
