@@ -68,6 +68,20 @@ export const BUNDLERS = {
   },
 };
 
+/** As `nest build --webpack` does it: the application's own files in one, and its packages left out. */
+export async function bundleLikeNest(app: Folder, entry: string): Promise<string> {
+  const stats = await promisify<webpack.Configuration, webpack.Stats | undefined>(webpack)({
+    entry: join(app.path, entry),
+    mode: 'none',
+    target: 'node',
+    output: { path: app.path, filename: 'bundle.js' },
+    externalsType: 'commonjs',
+    externals: /^[^./]/,
+  });
+  if (stats?.hasErrors()) throw new Error(stats.toString('errors-only'));
+  return 'bundle.js';
+}
+
 function isNestOptional(request: string, importer: string): boolean {
   return (
     importer.includes('/node_modules/@nestjs/') &&

@@ -1,9 +1,10 @@
 import { existsSync } from 'node:fs';
+import { writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { afterAll, beforeAll, describe, expect, it, vi } from 'vitest';
 import { startRedis } from '../servers/redis.js';
 import type { Deployment } from '../servers/server-process.js';
-import { BUNDLERS } from './bundlers.js';
+import { bundleLikeNest, BUNDLERS } from './bundlers.js';
 import { compile, expectOneSale, INSTALLED } from './checks.js';
 import { Folder } from './folder.js';
 import { ENTRIES, manifest, ROOT } from './manifest.js';
@@ -106,6 +107,43 @@ describe('an application that has ioredis and no other optional peer', () => {
 
     const { output } = await out.attempt(process.execPath, bundle, 'postgres://127.0.0.1/shop');
     expect(output).toContain('Run: npm install pg');
+  });
+
+  describe.concurrent('and blocks its event loop', () => {
+    const KEPT = { outcome: 'done', warnings: [expect.stringContaining('renewed meanwhile')] };
+    const MAIN = 'dist/stall-main.js';
+    const report = async (app: Folder, ...args: string[]) =>
+      JSON.parse(await app.run(process.execPath, ...args, redis.url));
+
+    it('keeps its lock as an ES module', async () => {
+      expect(await report(await workspace.copyWith(apps.nest12, 'ioredis'), MAIN)).toEqual(KEPT);
+    });
+
+    it('keeps its lock in the CommonJS build, bundled as by `nest build --webpack`', async () => {
+      const app = await workspace.copyWith(apps.nest11, 'ioredis');
+      const bundle = await bundleLikeNest(app, MAIN);
+      expect(await report(app, '--no-experimental-require-module', bundle)).toEqual(KEPT);
+    });
+
+    it('keeps its lock under Jest', async () => {
+      const app = await workspace.copyWith(apps.nest11, 'ioredis');
+      const spec = `it('reports', async () => {
+        const result = await require('./dist/stall.js').report(${JSON.stringify(redis.url)});
+        process.stdout.write(JSON.stringify(result));
+      }, 30_000);`;
+      await writeFile(join(app.path, 'stall.spec.js'), spec);
+      const config = JSON.stringify({ transform: {}, cacheDirectory: join(app.path, '.jest') });
+      expect(JSON.parse(await app.run(app.bin('jest'), '-i', '--config', config))).toEqual(KEPT);
+    });
+
+    it('loses it in a single file, and says why in the error and once in the log', async () => {
+      const out = workspace.below('single-file');
+      const entry = join(apps.nest12.path, MAIN);
+      const bundle = await BUNDLERS.esbuild({ entry, modules, out, type: 'module' });
+      const { outcome, warnings } = await report(out, bundle);
+      expect(outcome).toContain('this package is bundled');
+      expect(warnings.filter((text: string) => text.includes('maxStall: 0'))).toHaveLength(1);
+    });
   });
 });
 

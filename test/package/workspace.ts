@@ -1,5 +1,5 @@
 import { existsSync } from 'node:fs';
-import { cp, mkdtemp, rm, symlink, writeFile } from 'node:fs/promises';
+import { cp, mkdir, mkdtemp, readdir, rm, symlink, writeFile } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { pathToFileURL } from 'node:url';
@@ -50,7 +50,7 @@ export class Workspace extends Folder {
         outDir: 'dist',
         ...stack.compilerOptions,
       },
-      files: ['main.ts', 'entries.ts'],
+      files: ['main.ts', 'stall-main.ts', 'entries.ts'],
     });
     const nest = ['common', 'core', 'testing'].map((part) => `@nestjs/${part}@${stack.nest}`);
     const packages = [source, ...nest, '@types/node@20', ...stack.packages];
@@ -63,6 +63,21 @@ export class Workspace extends Folder {
     const modules = await mkdtemp(join(this.path, 'modules-'));
     await symlink(join(ROOT, 'node_modules', name), join(modules, name));
     return modules;
+  }
+
+  /** A copy of a compiled application that has this one of the checkout's packages too. */
+  async copyWith(app: Folder, name: string): Promise<Folder> {
+    const copy = new Folder(await mkdtemp(join(this.path, `${name}-`)));
+    const [from, to] = [join(app.path, 'node_modules'), join(copy.path, 'node_modules')];
+    await mkdir(to);
+    for (const linked of (await readdir(from)).filter((one) => one !== manifest.name)) {
+      await symlink(join(from, linked), join(to, linked));
+    }
+    await symlink(join(ROOT, 'node_modules', name), join(to, name));
+    for (const part of ['package.json', 'dist', `node_modules/${manifest.name}`]) {
+      await cp(join(app.path, part), join(copy.path, part), { recursive: true });
+    }
+    return copy;
   }
 
   remove(): Promise<void> {
