@@ -292,7 +292,7 @@ export class Lease implements Ticket, HeldTicket, Sender, Lender {
     const queued = status.state === 'waiting' || status.state === 'paused';
     if (status.state === 'granted' || (this.pending && queued)) {
       this.extend(sentAt, ttl);
-      this.renewAt = sentAt + nextQuestion(status, ttl);
+      this.renewAt = sentAt + delayOfNextRequest(status, ttl);
       renewer.wakeBy(this.renewAt);
     }
     this.learn(status);
@@ -353,7 +353,7 @@ class Request implements TicketRequest {
 }
 
 /** How long after a request the next one is due. */
-function nextQuestion(status: TicketStatus, ttl: number): number {
+function delayOfNextRequest(status: TicketStatus, ttl: number): number {
   const renewal = ttl * RENEW_AFTER;
   if (status.state === 'granted') return renewal;
   const hint = status.state === 'waiting' ? status.pollAfter : undefined;

@@ -51,7 +51,7 @@ export class Outbox {
   private readonly urgent: Sender[] = [];
   private readonly ordinary: Sender[] = [];
   private underWay: Batch[] = [];
-  private watchdog: Timer | undefined;
+  private deadlineTimer: Timer | undefined;
   private retry: Timer | undefined;
   private scheduled = false;
   private failures = 0;
@@ -80,7 +80,7 @@ export class Outbox {
   close(): void {
     this.closed = true;
     this.clock.clearTimeout(this.retry);
-    this.clock.clearTimeout(this.watchdog);
+    this.clock.clearTimeout(this.deadlineTimer);
   }
 
   private get due(): number {
@@ -115,7 +115,7 @@ export class Outbox {
     const batch = new Batch(senders, clock.now());
     this.underWay.push(batch);
     channel.batches++;
-    this.watchdog ??= clock.setTimeout(this.watch, channel.timeout).unref();
+    this.deadlineTimer ??= clock.setTimeout(this.checkDeadlines, channel.timeout).unref();
     channel.send(
       requests,
       (statuses) => {
@@ -132,17 +132,17 @@ export class Outbox {
   }
 
   /** After a stall, timers run before sockets are read, so waiting answers get their chance first. */
-  private readonly watch = (): void => {
+  private readonly checkDeadlines = (): void => {
     this.clock.setImmediate(() => this.clock.setImmediate(this.failOverdue));
   };
 
   private readonly failOverdue = (): void => {
     const { timeout } = this.channel;
-    this.watchdog = undefined;
+    this.deadlineTimer = undefined;
     for (const batch of this.underWay) {
       const left = batch.sentAt + timeout - this.clock.now();
       if (left <= 0) this.fail(batch, new Error(`no answer within ${timeout} ms`));
-      else this.watchdog ??= this.clock.setTimeout(this.watch, left).unref();
+      else this.deadlineTimer ??= this.clock.setTimeout(this.checkDeadlines, left).unref();
     }
   };
 

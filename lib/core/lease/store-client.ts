@@ -17,7 +17,7 @@ import { describePause, type Pause } from '../store/pause.js';
 import { type Channel, Outbox } from './outbox.js';
 import { Renewer } from './renewer.js';
 
-const PROBE_INTERVAL = 1000;
+const PING_INTERVAL = 1000;
 
 /** The outboxes for one partition of the store. They are one, unless the store asks for two. */
 export interface Outboxes {
@@ -26,7 +26,7 @@ export interface Outboxes {
 }
 
 export interface ClientSettings extends Pick<StoreContext, 'namespace' | 'ttl' | 'owner'> {
-  readonly maxStall?: number;
+  readonly maxStall: number;
   readonly stallThread?: StallThread | undefined;
 }
 
@@ -42,7 +42,7 @@ export class StoreClient implements Channel, GuardedStore {
   batches = 0;
   private readonly partitions = new Map<number, Outboxes>();
   private pingFailure: LockStoreError | undefined;
-  private probe: Timer | undefined;
+  private pingTimer: Timer | undefined;
   private pausedUntil = -Infinity;
   private down = false;
   private answeredAt: number;
@@ -54,7 +54,7 @@ export class StoreClient implements Channel, GuardedStore {
     readonly connection: StoreConnection,
     readonly context: StoreContext,
     private readonly environment: Environment,
-    { maxStall = 0, stallThread = systemThread }: ClientSettings,
+    { maxStall, stallThread = systemThread }: ClientSettings,
   ) {
     this.clock = environment.clock;
     this.answeredAt = this.clock.now();
@@ -179,10 +179,10 @@ export class StoreClient implements Channel, GuardedStore {
     if (this.closed) return;
     const error = this.pingFailure ?? this.outboxes().find(({ failure }) => failure)?.failure;
     // A failing outbox always has a ticket to retry. A failed ping needs another to clear it.
-    this.clock.clearTimeout(this.probe);
+    this.clock.clearTimeout(this.pingTimer);
     if (this.pingFailure) {
       const ping = (): void => void this.ping().catch(() => {});
-      this.probe = this.clock.setTimeout(ping, PROBE_INTERVAL).unref();
+      this.pingTimer = this.clock.setTimeout(ping, PING_INTERVAL).unref();
     }
     if (this.down === (error !== undefined)) return;
     this.down = !this.down;
@@ -193,7 +193,7 @@ export class StoreClient implements Channel, GuardedStore {
     this.closed = true;
     this.renewer.stop();
     this.stalls?.close();
-    this.clock.clearTimeout(this.probe);
+    this.clock.clearTimeout(this.pingTimer);
     for (const outbox of this.outboxes()) outbox.close();
     await this.connection.close();
   }

@@ -164,7 +164,7 @@ export class ZooKeeperConnection implements StoreConnection {
     for (let index = 0; ; index++) {
       this.sessions[index] ??= new SessionTickets(this.context, this.options, this.tokenMemory);
       const session = this.sessions[index]!;
-      if (session.adopt(node)) return session;
+      if (session.add(node)) return session;
     }
   }
 
@@ -180,7 +180,7 @@ export class ZooKeeperConnection implements StoreConnection {
     } finally {
       for (const { ticket } of requests) {
         this.busy.delete(ticket.id);
-        // It was adopted for this request alone.
+        // It was added for this request alone.
         const node = session.nodes.get(ticket.id);
         if (node?.reservation && !node.exists) session.forget(node);
       }

@@ -9,15 +9,15 @@ import type { Tokens } from './tokens.js';
 import type { TicketNode } from './ticket-node.js';
 import type { Waiters } from './waiters.js';
 
-const CROWDED_KEYS_KEPT = 1024;
+const CONTENDED_KEYS_KEPT = 1024;
 
 /**
- * ZooKeeper's lock recipe, a ticket at a time. It bets that a key is free: then one transaction
+ * ZooKeeper's lock recipe, a ticket at a time. It assumes that a key is free: then one transaction
  * makes the parent and the ticket, another removes both, and many keys share each.
  */
 export class Recipe {
-  /** The parents for which that bet was lost of late. */
-  private readonly crowded = new Set<string>();
+  /** The parents for which that was wrong of late. */
+  private readonly contended = new Set<string>();
 
   constructor(
     private readonly waiters: Waiters,
@@ -37,7 +37,7 @@ export class Recipe {
     if (node.reservation || node.exists) return this.renew(pipeline, node);
     if (action === 'queue') {
       while (!node.exists) {
-        if (this.crowded.has(node.parent)) {
+        if (this.contended.has(node.parent)) {
           const queue = await this.join(pipeline, node);
           if (queue) return this.place(pipeline.link, node, queue);
         } else {
@@ -49,7 +49,7 @@ export class Recipe {
   }
 
   /** Deletes a node that no ticket stands for. */
-  async discard(link: Link, path: string): Promise<void> {
+  async removeUnknown(link: Link, path: string): Promise<void> {
     await link.transact([remove(path)]);
     await this.removeIfEmpty(link, posix.dirname(path));
   }
@@ -64,7 +64,7 @@ export class Recipe {
     );
     if (code === Code.ok) return node.created(paths[1]!, await this.tokens.of(zxid), true);
     node.state = 'absent';
-    if (code === Code.nodeExists) this.markCrowded(parent);
+    if (code === Code.nodeExists) this.markContended(parent);
     else if (code === Code.noNode) await this.createRoot();
     else throw refusal(code, parent);
   }
@@ -83,7 +83,7 @@ export class Recipe {
     }
     node.state = 'absent';
     if (code !== Code.noNode) throw refusal(code, parent);
-    this.crowded.delete(parent);
+    this.contended.delete(parent);
     return undefined;
   }
 
@@ -133,10 +133,10 @@ export class Recipe {
   private async remove(pipeline: Pipeline, node: TicketNode): Promise<TicketStatus> {
     const { parent, path } = node;
     this.waiters.leave(node);
-    if (node.madeParent && !this.crowded.has(parent)) {
+    if (node.madeParent && !this.contended.has(parent)) {
       const { code } = await pipeline.together(remove(path), remove(parent));
       if (code === Code.ok) return { state: 'removed' };
-      if (code === Code.notEmpty) this.markCrowded(parent);
+      if (code === Code.notEmpty) this.markContended(parent);
     }
     const removal = pipeline.alone(remove(path));
     // Should this fail, the server removes the empty container by itself.
@@ -152,12 +152,12 @@ export class Recipe {
   }
 
   private async removeIfEmpty(link: Link, parent: string): Promise<void> {
-    if (await removeIfEmpty(link, parent)) this.crowded.delete(parent);
+    if (await removeIfEmpty(link, parent)) this.contended.delete(parent);
   }
 
-  private markCrowded(parent: string): void {
-    this.crowded.add(parent);
-    const [oldest] = this.crowded;
-    if (this.crowded.size > CROWDED_KEYS_KEPT) this.crowded.delete(oldest!);
+  private markContended(parent: string): void {
+    this.contended.add(parent);
+    const [oldest] = this.contended;
+    if (this.contended.size > CONTENDED_KEYS_KEPT) this.contended.delete(oldest!);
   }
 }

@@ -135,7 +135,7 @@ class TakenSession {
   }
 
   get usable(): boolean {
-    return !this.ended && this.heartbeat.vouchesFor(now());
+    return !this.ended && this.heartbeat.provesLeaseFrom(now());
   }
 
   has(id: string): boolean {

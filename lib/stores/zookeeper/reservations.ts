@@ -19,8 +19,8 @@ export interface Terms {
 }
 
 /**
- * A reservation is a persistent node in the place of its ticket's, so earlier releases and Curator
- * take it for a holder. Its end is the name of its child, since a forced release overwrites its data.
+ * A reservation is a persistent node in the place of its ticket's, so Curator takes it for
+ * a holder. Its end is the name of its child, since a forced release overwrites its data.
  * Every change deletes that child in its transaction, which makes it a compare-and-swap.
  */
 export class Reservations {

@@ -43,7 +43,7 @@ export class SessionTickets implements SessionObserver {
   }
 
   /** Takes on a ticket, if there is room for it. */
-  adopt(node: TicketNode): boolean {
+  add(node: TicketNode): boolean {
     if (this.bytes + node.bytes > SESSION_BYTES) return false;
     this.bytes += node.bytes;
     this.nodes.set(node.id, node);
@@ -85,7 +85,7 @@ export class SessionTickets implements SessionObserver {
     await this.tokens.connected(link);
     this.waiters.connected(link);
     // If this fails, the next sweep does it.
-    this.discardStrays(link).catch(() => {});
+    this.removeUnknownNodes(link).catch(() => {});
   }
 
   expired(): void {
@@ -101,12 +101,12 @@ export class SessionTickets implements SessionObserver {
    * An election can bring back nodes whose deletion the server had confirmed. They belong to this
    * session, so they would block their keys for as long as it lives.
    */
-  async discardStrays(link: Link): Promise<void> {
-    const strays = (await link.ephemerals(this.options.namespace.layout.root)).filter((path) => {
+  async removeUnknownNodes(link: Link): Promise<void> {
+    const unknown = (await link.ephemerals(this.options.namespace.layout.root)).filter((path) => {
       const entry = parseName(posix.basename(path));
       return entry && !this.nodes.get(entry.id)?.mayBeAt(path);
     });
-    await Promise.all(strays.map((path) => this.recipe.discard(link, path)));
+    await Promise.all(unknown.map((path) => this.recipe.removeUnknown(link, path)));
   }
 
   private unlessPaused(status: TicketStatus): TicketStatus {

@@ -22,7 +22,7 @@ export interface SweeperParts {
 }
 
 /**
- * Deletes this instance's stray nodes, and expired records and reservations. The expiry index has a
+ * Deletes this instance's forgotten nodes, and expired records and reservations. The expiry index has a
  * directory for each hour and, in that, for each second, so a sweep reads only what is due. Instances
  * sweep at random moments and in a random order, and leave a second to whoever is already at it,
  * which shares the work among them.
@@ -44,7 +44,8 @@ export class Sweeper {
 
   private async sweep(): Promise<void> {
     const { ready, namespace, sessions } = this.parts;
-    for (const tickets of sessions()) await tickets.discardStrays(await tickets.session.ready());
+    for (const tickets of sessions())
+      await tickets.removeUnknownNodes(await tickets.session.ready());
     const { expiry } = namespace.layout;
     const link = await ready();
     const hours = await link.children(expiry);
@@ -86,7 +87,7 @@ export class Sweeper {
     }
     const removals = await records.removalsOf(link, ofRecords);
     if (removals.length === 0) return true;
-    // Alone, it finds a rival for the price of one refusal.
+    // Alone, it learns of another sweeper for the price of one refusal.
     const first = await link.transact(removals.shift()!);
     if (first.code !== Code.ok) return false;
     const pipeline = new Pipeline(link);

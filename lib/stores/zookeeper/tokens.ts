@@ -5,7 +5,7 @@ import { check, Code, create, refusal } from './client/protocol.js';
 import type { Namespace } from './namespace.js';
 
 /** Covers what this instance had not seen yet: 256 elections. It leaves room for 8,000 wipes. */
-const HEADROOM = 2 ** 40;
+const UNSEEN_TOKENS = 2 ** 40;
 
 /** The mark of one wipe. Each transaction from `zxid` on has `offset` added to its token. */
 interface Wipe {
@@ -81,7 +81,7 @@ export class Tokens {
     await link.transact([check(this.namespace.layout.root)]);
     await this.readMarks(link);
     while (this.raised(link.zxid) < highest) {
-      await this.mark(link, highest + HEADROOM);
+      await this.mark(link, highest + UNSEEN_TOKENS);
       await this.readMarks(link);
     }
     this.link = link;

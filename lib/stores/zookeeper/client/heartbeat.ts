@@ -69,7 +69,7 @@ export class Heartbeat {
    * Whether a transaction sent now would prove a whole lease from `time`. After a gap in the beats,
    * as when this process has stalled, it would not.
    */
-  vouchesFor(time: number): boolean {
+  provesLeaseFrom(time: number): boolean {
     this.settleReports(now());
     return this.margin === 0 || time - this.reportedSince <= this.margin;
   }

@@ -49,7 +49,7 @@ const ANYONE: Acl = { perms: ALL_PERMISSIONS, scheme: 'world', id: 'anyone' };
 const READS_PER_REQUEST = 250;
 const DATA_WATCHES = 2;
 const PERSISTENT_WATCH = 0;
-const PATIENCE_TICKS = 5;
+const SILENT_TICKS = 5;
 
 /**
  * One TCP connection to one server. The driver connects, authenticates, numbers and writes. It is
@@ -66,7 +66,7 @@ export class Link {
   zxid = 0;
 
   private readonly manager: ConnectionManager;
-  private watchdog: NodeJS.Timeout | undefined;
+  private silenceTimer: NodeJS.Timeout | undefined;
   private open = false;
   private failure: Error | undefined;
   private onEnd!: (reason: Error) => void;
@@ -206,7 +206,7 @@ export class Link {
   destroy(reason: Error): Error {
     if (this.failure) return this.failure;
     this.failure = reason;
-    clearTimeout(this.watchdog);
+    clearTimeout(this.silenceTimer);
     clearTimeout(this.manager.connectTimeoutHandler);
     this.manager.socket.destroy();
     this.onEnd(reason);
@@ -284,11 +284,11 @@ export class Link {
   /** It counts ticks rather than time, so that a stall of this process is not blamed on the link. */
   private watchForSilence(): void {
     // Soon enough for a holder to renew through another server.
-    const patience = Math.min(this.options.timeout, Math.max(500, this.sessionTimeout / 5));
-    this.watchdog = setTimeout(() => {
+    const longestSilence = Math.min(this.options.timeout, Math.max(500, this.sessionTimeout / 5));
+    this.silenceTimer = setTimeout(() => {
       this.quietTicks = this.open && this.idle ? 0 : this.quietTicks + 1;
-      if (this.quietTicks < PATIENCE_TICKS) this.watchForSilence();
+      if (this.quietTicks < SILENT_TICKS) this.watchForSilence();
       else this.destroy(new Error(`${this.address} does not answer`));
-    }, patience / PATIENCE_TICKS);
+    }, longestSilence / SILENT_TICKS);
   }
 }

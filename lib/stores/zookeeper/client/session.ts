@@ -63,7 +63,7 @@ export class Session {
       const checking = this.heartbeat?.checkAfterGap();
       if (checking) await checking;
       if (attempt !== this.attempt) continue;
-      if (this.heartbeat?.vouchesFor(askedAt)) return link;
+      if (this.heartbeat?.provesLeaseFrom(askedAt)) return link;
       // A handshake is the one thing that renews a session on the leader itself, and says so.
       this.start(this.replace(link), 0);
     }
@@ -73,8 +73,8 @@ export class Session {
     this.closing.abort();
     const { link } = this;
     if (link && this.heartbeat) {
-      const farewell = this.drain(link).then(() => link.endSession());
-      await within(CLOSE_TIMEOUT, farewell).catch(() => {});
+      const ending = this.drain(link).then(() => link.endSession());
+      await within(CLOSE_TIMEOUT, ending).catch(() => {});
     }
     link?.destroy(new Error('the application has shut down'));
   }
