@@ -95,7 +95,12 @@ export class LockRuntime {
         throw inStore(name, error);
       }
     }
-    main.followProviders();
+    try {
+      main.followProviders();
+    } catch (error) {
+      await main.close();
+      throw error;
+    }
     if ((defaults.reentrant ?? true) === true && !(await showsAwaits()))
       main.locker.warn(NO_AWAITS);
     return main;

@@ -130,7 +130,7 @@ it('a transaction inside an options object counts too', async () => {
   const { client, isHeld, untilFree } = await open('Sequelize');
   class Service {
     @Locked('stock:tea')
-    async save(_: object) {}
+    async save(_tx: object) {}
   }
   const transaction = await client.transaction();
   await new Service().save({ transaction });

@@ -20,7 +20,7 @@ async function open() {
     }
 
     @Locked('stock')
-    async take(_: unknown) {}
+    async take(_tx: unknown) {}
   }
   const started = await startApp({
     providers: [Payments, { provide: 'db', useValue: connection }],

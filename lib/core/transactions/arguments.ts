@@ -1,7 +1,7 @@
 import type { Attempt } from './attempt.js';
 import { type Context, contexts, currentContext } from './context.js';
 import { lookUp, watch } from './handles.js';
-import { asPassed, kindOf, type Passed } from './recognise.js';
+import { asPassed, isObject, kindOf, type Passed, storedValues } from './recognise.js';
 import { cannotFollow } from './transaction-call.js';
 
 /**
@@ -11,10 +11,10 @@ import { cannotFollow } from './transaction-call.js';
 export function contextOfArguments(args: readonly unknown[]): Context | undefined {
   let found: Passed[] | undefined;
   for (const arg of args) {
-    if (Object(arg) !== arg) continue;
+    if (!isObject(arg)) continue;
     // Sequelize's way is to pass `{ transaction }`.
     const plain = !kindOf(arg) && Object.getPrototypeOf(arg) === Object.prototype;
-    for (const value of plain ? Object.values(arg as object) : [arg]) {
+    for (const value of plain ? storedValues(arg) : [arg]) {
       const passed = asPassed(value);
       if (passed) (found ??= []).push(passed);
     }

@@ -3,7 +3,7 @@ import { LockConfigError } from '../../base/errors.js';
 import { messageOf, quote } from '../../base/text.js';
 import { LIBRARIES } from './libraries.js';
 import type { Library } from './library.js';
-import { isObject, kindOf } from './recognise.js';
+import { isObject, kindOf, storedValues } from './recognise.js';
 import { TransactionCall } from './transaction-call.js';
 import { around, type Method, wrap } from './wrap.js';
 
@@ -13,6 +13,11 @@ export function followIfKnown(client: unknown): boolean {
   if (!kind || !(kind.hasMethod || kind.leadsTo)) return false;
   const { library, shape, leadsTo } = kind;
   try {
+    if (library.hasPrivateParts?.(client as object) === false) {
+      throw new Error(
+        'its version is not known. Use an earlier one, or set "transactions: false".',
+      );
+    }
     if (!leadsTo) followAt(ownerOf(shape, library.method), library, followIfKnown);
     else if (isMethod(shape, leadsTo)) followResults(ownerOf(shape, leadsTo), leadsTo);
     else followIfKnown(Reflect.get(client as object, leadsTo));
@@ -30,9 +35,7 @@ export function followAll(holders: Iterable<unknown>): void {
   for (const holder of holders) {
     if (followIfKnown(holder) || !isObject(holder) || types.isProxy(holder)) continue;
     if (Array.isArray(holder) || ArrayBuffer.isView(holder)) continue;
-    for (const { value } of Object.values(Object.getOwnPropertyDescriptors(holder))) {
-      followIfKnown(value);
-    }
+    for (const value of storedValues(holder)) followIfKnown(value);
   }
 }
 

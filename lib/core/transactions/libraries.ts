@@ -3,6 +3,7 @@
 import type { Library } from './library.js';
 
 interface PrismaClient {
+  readonly $connect?: unknown;
   readonly $parent?: PrismaClient;
 }
 
@@ -21,6 +22,11 @@ interface MikroManager {
   readonly config: unknown;
   getTransactionContext(): object | undefined;
   getEventManager(): { registerSubscriber(subscriber: object): void };
+}
+
+interface Sequelize {
+  readonly options?: object;
+  readonly Sequelize: { readonly Transaction: new (client: object, options: object) => object };
 }
 
 interface SequelizeTransaction {
@@ -58,7 +64,7 @@ const prisma: Library = {
   members: ['$transaction', '$queryRaw', '$connect'],
   passed: [['$transaction', '$queryRaw', '$connect']],
   // A transaction is the client with some of its members hidden.
-  handleOf: (client) => ('$connect' in client ? undefined : client),
+  handleOf: (client: PrismaClient) => (client.$connect ? undefined : client),
   databaseOf(client: PrismaClient) {
     while (client.$parent && client.$parent !== client) client = client.$parent;
     return client;
@@ -116,6 +122,9 @@ const sequelize: Library = {
   name: 'Sequelize',
   method: 'transaction',
   members: ['transaction', 'authenticate', 'getQueryInterface'],
+  // Making a transaction begins none. A class's prototype has no options, and cannot tell.
+  hasPrivateParts: (client: Sequelize) =>
+    !client.options || 'parent' in new client.Sequelize.Transaction(client, {}),
   passed: [['commit', 'rollback', 'afterCommit', 'prepareEnvironment']],
   handleOf: (transaction) => transaction,
   endings: {
@@ -132,7 +141,7 @@ const drizzle: Library = {
   method: 'transaction',
   members: ['transaction', 'selectDistinct', 'insert'],
   passed: [['transaction', 'selectDistinct', 'insert']],
-  handleOf: (db) => ('rollback' in db ? db : undefined),
+  handleOf: (db: { rollback?: unknown }) => (db.rollback ? db : undefined),
 };
 
 const knex: Library = {
@@ -156,7 +165,8 @@ const kysely: Library = {
   name: 'Kysely',
   method: 'execute',
   members: ['execute', 'setIsolationLevel'],
-  entrances: [{ members: ['selectFrom', 'isTransaction', 'getExecutor'], to: 'transaction' }],
+  entrances: [{ members: ['selectFrom', 'isTransaction'], to: 'transaction' }],
+  hasPrivateParts: (client) => !('isTransaction' in client) || 'getExecutor' in client,
   passed: [['selectFrom', 'isTransaction']],
   handleOf: (db: Kysely) => (db.isTransaction ? db : undefined),
   databaseOf: (_, trx: Kysely) => trx.getExecutor().adapter,

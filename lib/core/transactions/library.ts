@@ -10,6 +10,8 @@ export interface Library {
   readonly members: readonly string[];
   /** Other classes that an application holds, and the property or method that leads on from each. */
   readonly entrances?: readonly { readonly members: readonly string[]; readonly to: string }[];
+  /** Whether a client still has what is read below although the library does not promise it. */
+  hasPrivateParts?(client: object): boolean;
   /** The members of each class that an application passes around in a transaction. */
   readonly passed?: readonly (readonly string[])[];
   /** The handle behind such an object, if it stands for a transaction that may be open. */

@@ -39,6 +39,13 @@ export function asPassed(value: unknown): Passed | undefined {
   return handle ? { library: kind.library, handle } : undefined;
 }
 
+/** The values of an object's own properties, without running any getter. */
+export function storedValues(object: object): unknown[] {
+  return Object.keys(object).map(
+    (key): unknown => Object.getOwnPropertyDescriptor(object, key)?.value,
+  );
+}
+
 function shapeOf(value: object): unknown {
   if (typeof value === 'function') return value;
   // Not `getPrototypeOf`, about which Prisma's proxies lie.

@@ -71,7 +71,7 @@ describe('locks.follow', () => {
     const db = new Kysely({ dialect });
     class Stock {
       @Locked('a')
-      async take(_: unknown) {}
+      async take(_tx: unknown) {}
     }
     const take = () =>
       db.transaction().execute((trx) => new Stock().take(trx).then(() => isHeld('a')));
@@ -86,6 +86,18 @@ describe('locks.follow', () => {
     expect(() => locks.follow(undefined as any)).toThrow('this is none of them');
     expect(() => locks.follow({} as any, 'run')).toThrow('no method "run"');
   });
+});
+
+it('start-up fails for a client that lacks a part which locks lean on', async () => {
+  class FutureKysely {
+    selectFrom() {}
+    transaction() {}
+    get isTransaction() {
+      return false;
+    }
+  }
+  const providers = [{ provide: 'db', useValue: new FutureKysely() }];
+  await expect(startApp({ providers })).rejects.toThrow(/this Kysely client: its version/);
 });
 
 it('start-up leaves mocks alone, and runs no getter of a provider', async () => {
