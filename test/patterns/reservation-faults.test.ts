@@ -136,6 +136,26 @@ describe('an outage', () => {
     );
   });
 
+  it('that fails a reserve does not cost its owner what a retry on another instance was given', async () => {
+    const { a, b } = await fleet({ ttl: 300 });
+    a.link.intercept = async (kind, carryOut, [changes]) => {
+      if (kind !== 'write' || changes.length < 2) return carryOut();
+      a.link.intercept = refuse;
+      return carryOut().then(refuse);
+    };
+    expect(await errorOf(a.reserve('k', { owner: 'ada', wait: 0 }))).toBeInstanceOf(LockStoreError);
+    const { id } = await b.reserve('k', { owner: 'ada' });
+    const cleanedUp = gate();
+    a.link.intercept = (kind, carryOut, [requests]) =>
+      carryOut().finally(() => {
+        const unlocks = ({ action, ticket }: any) =>
+          action === 'remove' && ticket.key === 'reservation:k';
+        if (kind === 'send' && requests.some(unlocks)) cleanedUp.open();
+      });
+    await cleanedUp.opened;
+    expect(await b.resume(id)).toMatchObject({ id });
+  });
+
   it('that outlasts the lease does not end a reserve that has time to wait', async () => {
     const { a, b } = await fleet({ ttl: 300 });
     a.link.intercept = (kind, carryOut) => {

@@ -33,13 +33,22 @@ export class Releases {
     if (!run.runLock.held) this.releaseInBackground(stored);
   }
 
-  /** Tries for as long as an outage lasts. It starts once `first` has settled. */
-  releaseInBackground(stored: StoredReservation, first?: Promise<unknown>): void {
+  /**
+   * Tries for as long as an outage lasts. It starts once `first` has settled. Given `onlyIfEnds`,
+   * it leaves a ticket alone whose end is none of those.
+   */
+  releaseInBackground(
+    stored: StoredReservation,
+    first?: Promise<unknown>,
+    onlyIfEnds?: readonly number[],
+  ): void {
     const { locker, background } = this;
     const { key } = stored.ticket;
     const done = locker.inBackground(async () => {
       await Promise.allSettled([first]);
-      await this.remove(stored, new Deadline(locker, { wait: Infinity })).catch(() => {});
+      await this.remove(stored, new Deadline(locker, { wait: Infinity }), onlyIfEnds).catch(
+        () => {},
+      );
       if (background.get(key)?.done === done) background.delete(key);
     });
     background.set(key, { id: stored.id, done });
@@ -105,13 +114,22 @@ export class Releases {
   }
 
   /** Waits for any run, and takes the ticket out. */
-  private async remove(stored: StoredReservation, deadline: Deadline): Promise<void> {
+  private async remove(
+    stored: StoredReservation,
+    deadline: Deadline,
+    onlyIfEnds?: readonly number[],
+  ): Promise<void> {
     const { locker } = this;
     const { ticket, tickets, terms } = stored;
+    let kept = false;
+    const target = (ends: number): number => {
+      kept = onlyIfEnds?.includes(ends) === false;
+      return kept ? Infinity : 0;
+    };
     const tryToRemove = async (runLock: LockHandle): Promise<void> => {
       try {
         await deadline.retry(
-          () => shortenTo(tickets, ticket, runLock, () => 0, terms.ends),
+          () => shortenTo(tickets, ticket, runLock, target, terms.ends),
           runLock,
         );
       } catch (error) {
@@ -131,6 +149,6 @@ export class Releases {
     }
     // Last, so that after a failure the reservation can still be resumed and released. Without the
     // ticket the records mean nothing, and they expire.
-    await stored.erase().catch(() => {});
+    if (!kept) await stored.erase().catch(() => {});
   }
 }

@@ -196,10 +196,13 @@ export class Reservations {
       if (status.state === 'granted') return status;
       throw new LockLostError(key, status.state);
     };
+    /** Once its owner may have found it, any other end shows that another call was given it. */
+    let ownEnds: number[] | undefined;
     try {
       const { token, now, ends } = await extend(time);
       // Before any record leads to the ticket: a removal of it that came late would cut a run short.
       handOver(lock);
+      if (owner !== undefined) ownEnds = [ends, now + time];
       stored.terms = { ...stored.terms, token, ends: now + time };
       // The ticket's lease may have been longer than the reservation.
       const trimming =
@@ -211,7 +214,7 @@ export class Reservations {
       return stored;
     } catch (error) {
       // Not every store lets a ticket's owner remove it once it is reserved.
-      this.releases.releaseInBackground(stored, lock.release());
+      this.releases.releaseInBackground(stored, lock.release(), ownEnds);
       throw error;
     }
   }

@@ -18,7 +18,7 @@ export async function shortenTo(
   tickets: ReservationClient,
   ticket: Ticket,
   runLock: LockHandle,
-  target: () => Promise<number> | number,
+  target: (ends: number) => Promise<number> | number,
   lastSeen = 0,
 ): Promise<void> {
   for (let asks = lastSeen === 0 || lastSeen === Infinity; ; asks = true) {
@@ -26,7 +26,7 @@ export async function shortenTo(
     if (ends === undefined) return;
     // In this order: an extension or a run that begins from here on moves the end, and so stops a
     // request of ours that comes late.
-    const to = await target();
+    const to = await target(ends);
     runLock.assertHeld();
     if (ends <= to ? asks : await tickets.shorten(ticket, ends, to)) return;
   }
