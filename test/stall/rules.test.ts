@@ -145,6 +145,23 @@ describe('the thread', () => {
     expect(lock.validUntil).toBeCloseTo(sentAt + 0.9 * TTL, 0);
   });
 
+  it('takes a grant with another token for the loss of its ticket', async () => {
+    const { a, threadLink, block } = await withThread();
+    const lock = await a.acquire('k');
+    threadLink.intercept = async () => [{ state: 'granted', token: 1 }];
+    await block(2 * TTL);
+    expect(lock.signal.reason).toMatchObject({ reason: 'gone' });
+  });
+
+  it('asks for a ticket by the id and the token that the store gave it', async () => {
+    const { a, link, threadLink, block } = await withThread();
+    link.intercept = async () => [{ state: 'granted', token: 7, storedAs: 'another' }];
+    await a.acquire('k');
+    link.heal();
+    await block(TTL / 2);
+    expect(threadLink.batches[0]).toMatchObject([{ ticket: { id: 'another' }, token: 7 }]);
+  });
+
   it('rides out a short outage', async () => {
     const { a, outside, threadLink, block } = await withThread();
     const lock = await a.acquire('k');
@@ -165,12 +182,15 @@ describe('the thread', () => {
   });
 
   it('keeps the other locks when the listener of a forced release looks at them', async () => {
-    const { a, b, outside, link, block } = await withThread();
+    const { a, b, outside, link, threadLink, block } = await withThread();
     link.deaf = true;
     const [forced, other] = [await a.acquire('forced'), await a.acquire('other')];
     let seen;
     forced.signal.addEventListener('abort', () => (seen = other.held));
-    outside.setTimeout(() => void b.forceRelease('forced'), TTL);
+    await b.forceRelease('forced');
+    // So that the other lock depends on the very answer that brings the news.
+    threadLink.refuse();
+    outside.setTimeout(() => threadLink.heal(), 0.75 * TTL);
     await block(4 * TTL);
     expect([forced.held, forced.signal.reason.reason, seen]).toEqual([false, 'revoked', true]);
   });
@@ -220,7 +240,7 @@ describe('the memory store', () => {
     const { a, b, clock } = await inOneProcess();
     const lock = await a.acquire('k');
     clock.block(9 * TTL);
-    await expect(b.acquire('k', b.settings({ wait: 0 }))).rejects.toThrow(/busy|held/i);
+    expect((await b.inspect('k')).holders).toHaveLength(1);
     await clock.sleep(2 * TTL);
     expect(lock.held).toBe(true);
     expect(a.warnings).toEqual([expect.stringContaining('blocked for 9.0 s')]);

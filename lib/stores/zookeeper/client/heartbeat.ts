@@ -1,4 +1,5 @@
 import { LockConfigError } from '../../../base/errors.js';
+import { singleFlight } from '../../../base/single-flight.js';
 import { clearTimeout, now, setTimeout } from '../../../base/time.js';
 import type { Link } from './link.js';
 import { check } from './protocol.js';
@@ -31,7 +32,7 @@ export class Heartbeat {
   /** The leader has renewed the session since this time. It does so itself for a handshake. */
   private reportedSince = now();
   private readonly unreported: { sentAt: number; answeredAt: number }[] = [];
-  /** When the latest of its transactions that was answered had been sent. */
+  /** When a transaction last showed that this link has the session. */
   private lastBeat = now();
   private margin = 0;
   private beats = 0;
@@ -76,13 +77,15 @@ export class Heartbeat {
 
   /** After a stall, finds out whether the link still has the session, so that no request fails for it. */
   checkAfterGap(): Promise<unknown> | undefined {
-    const sentAt = now();
-    if (sentAt - this.lastBeat < this.link.sessionTimeout * LONG_GAP) return undefined;
-    return this.link.transact([check(this.path)]).then(
-      () => (this.lastBeat = sentAt),
-      () => {},
-    );
+    return now() - this.lastBeat < this.link.sessionTimeout * LONG_GAP
+      ? undefined
+      : this.checkLink();
   }
+
+  private readonly checkLink = singleFlight(async () => {
+    await this.link.transact([check(this.path)]).catch(() => {});
+    this.lastBeat = now();
+  });
 
   private async beat(): Promise<void> {
     this.timer?.refresh();
