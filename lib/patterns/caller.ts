@@ -5,11 +5,11 @@ import { LockStoreError } from '../base/errors.js';
 
 const MAX_WAITING = 100_000;
 
-/** In all groups together. */
-let waiting = 0;
+/** How many wait in all groups together. A process has one clock, also in a simulation of several. */
+const waiting = new WeakMap<Clock, number>();
 
 /** A call that waits in this process while another call deals with the lock on its behalf. */
-export class Caller<Outcome, Detail> {
+export class WaitingCaller<Outcome, Detail> {
   previous: this | undefined;
   next: this | undefined;
   resolve!: (outcome: Outcome | PromiseLike<Outcome>) => void;
@@ -27,10 +27,11 @@ export class Caller<Outcome, Detail> {
     readonly deadline: number,
     private readonly signal: AbortSignal | undefined,
   ) {
-    if (waiting >= MAX_WAITING) {
+    const count = waiting.get(group.clock) ?? 0;
+    if (count >= MAX_WAITING) {
       throw new LockStoreError(`This process is at its limit of ${MAX_WAITING} waiting callers.`);
     }
-    waiting++;
+    waiting.set(group.clock, count + 1);
     group.callers.push(this);
     if (signal) watch(signal, this);
   }
@@ -53,11 +54,11 @@ export class Caller<Outcome, Detail> {
 
   /** From here on neither its signal nor its deadline counts. */
   leave(): this {
-    const { callers } = this.group;
+    const { callers, clock } = this.group;
     const before = callers.size;
     callers.remove(this);
-    waiting -= before - callers.size;
-    if (this.timer) this.group.clock.clearTimeout(this.timer);
+    if (callers.size < before) waiting.set(clock, waiting.get(clock)! - 1);
+    if (this.timer) clock.clearTimeout(this.timer);
     if (this.signal) unwatch(this.signal, this);
     return this;
   }
@@ -71,6 +72,8 @@ export class Caller<Outcome, Detail> {
 /** Callers that wait for the same thing, in the order they came. */
 export interface Group<Outcome, Detail> {
   readonly clock: Clock;
-  readonly callers: Chain<Caller<Outcome, Detail>>;
-  gaveUp?(caller: Caller<Outcome, Detail>): void;
+  readonly callers: Chain<WaitingCaller<Outcome, Detail>>;
+  gaveUp?(caller: WaitingCaller<Outcome, Detail>): void;
 }
+
+export { WaitingCaller as Caller };

@@ -167,6 +167,17 @@ describe('a once inside a once', () => {
     expect(await inner).toBe('outer');
   });
 
+  it('is recorded if it has to take the lock anew, as the outer one has lost it', async () => {
+    const { a, b } = await fleet({ ttl: 300 });
+    const outer = async () => {
+      const inner = a.once('k', () => 'inner', { reentrant: false });
+      await a.locker.forceRelease('k');
+      await inner;
+      return await b.locker.inBackground(() => b.once('k', never));
+    };
+    expect(await errorOf(a.once('k', outer))).toMatchObject({ result: 'inner' });
+  });
+
   it('that closes a cycle in one process is reported as a deadlock', async () => {
     const { a } = await fleet();
     const begun = { x: gate(), y: gate() };
@@ -182,7 +193,7 @@ describe('a once inside a once', () => {
 });
 
 it('refuses callers beyond 100,000 that wait, and takes new ones afterwards', async () => {
-  const { a } = await fleet();
+  const { a } = await fleet({ ttl: '10m' });
   const { body, begun, finish } = slowBody<number>();
   const first = a.once('k', body);
   await begun;

@@ -108,6 +108,16 @@ describe('every caller', () => {
     expect([Object.keys(copy), copy.boss === copy]).toEqual([['name', 'boss'], true]);
   });
 
+  it('gets the fields of an instance that can be iterated', async () => {
+    class List {
+      items = [1];
+      [Symbol.iterator]() {
+        return this.items.values();
+      }
+    }
+    expect(await copyOf(new List())).toEqual({ items: [1] });
+  });
+
   it('gets what revive makes of its copy', async () => {
     const revive = (copy: unknown) => Object.assign(new User(), copy, { password: undefined });
     expect(await copyOf(new User(), { revive })).toBeInstanceOf(User);
@@ -123,6 +133,7 @@ const TOO_LARGE = 'it takes more than the limit of 262144 bytes';
 it.each([
   ['result["rows"][1] is an instance of Error', new Page([1, new Error()])],
   ['result is an instance of Float32Array', new Float32Array(1)],
+  ['result is an instance of URLSearchParams', new URLSearchParams('a=1')],
   ['result[0][1] is a function', new Map([[1, () => {}]])],
   ['result["rows"][0]["end"] is a function', new Page([{ end: never }])],
   [TOO_LARGE, '€'.repeat(90_000)],

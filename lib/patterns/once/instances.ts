@@ -36,8 +36,10 @@ async function loadTransformer(): Promise<Transformer | undefined> {
   try {
     return new Transformer((await import('class-transformer')).instanceToPlain);
   } catch (error) {
+    const { code } = error as NodeJS.ErrnoException;
+    if (/MODULE_NOT_FOUND|Cannot find|Could not resolve/.test(`${code} ${String(error)}`))
+      return undefined;
     // An application that has the package relies on it to hide fields.
-    if (/(Cannot find|Could not resolve).*class-transformer/.test(String(error))) return undefined;
     throw error;
   }
 }

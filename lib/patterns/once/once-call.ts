@@ -222,7 +222,11 @@ export class OnceCall implements Exits<Lock> {
   private async isOthersRun(record: StoredRecord): Promise<boolean> {
     const { locker, key, deadline } = this.request;
     const own = this.ownMark(record);
-    if (own) return own.state !== 'withdrawn' && !own.encloses(locker.current());
+    if (own) {
+      let lock = locker.current();
+      while (lock && !own.encloses(lock)) lock = lock.outer;
+      return !lock && own.state !== 'withdrawn';
+    }
     const use = await deadline.tryOnce(locker.inspect(key)).catch(() => undefined);
     return use?.holders.some(({ local }) => !local) ?? false;
   }

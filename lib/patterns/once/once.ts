@@ -7,7 +7,7 @@ import { parseKey } from '../../core/keys.js';
 import type { Locker } from '../../core/locker.js';
 import type { CallSettings } from '../../core/options.js';
 import type { StoredRecord } from '../../core/store/records.js';
-import { Caller, type Group } from '../caller.js';
+import { WaitingCaller, type Group } from '../caller.js';
 import { type ExclusiveOptions, exclusiveOptions, LONGEST_KEEP } from '../options.js';
 import { Deadline, LONGEST_REQUEST } from '../retry.js';
 import { isKept, recordName } from './entry.js';
@@ -157,7 +157,7 @@ export class Once {
       this.waiting.set(key, { clock: this.locker.clock, callers: new Chain() });
       return 'first';
     }
-    const caller = new Caller(group, call, deadline.time, settings.signal);
+    const caller = new WaitingCaller(group, call, deadline.time, settings.signal);
     caller.expireWith(() => 'late');
     return caller.outcome;
   }

@@ -41,6 +41,15 @@ function isCopiedWhole(value: unknown): boolean {
   return types.isDate(value) || types.isRegExp(value) || types.isUint8Array(value);
 }
 
+/** Whether its fields are not what it holds, as with an error, a promise, a stream or `Headers`. */
+function isOpaque(instance: object): boolean {
+  if (Symbol.asyncIterator in instance || ArrayBuffer.isView(instance)) return true;
+  if (Symbol.iterator in instance && Object.keys(instance).length === 0) return true;
+  const { isNativeError, isPromise, isAnyArrayBuffer, isBoxedPrimitive, isWeakMap } = types;
+  const tests = [isNativeError, isPromise, isAnyArrayBuffer, isBoxedPrimitive, isWeakMap];
+  return tests.some((test) => test(instance));
+}
+
 class Copier {
   /** Equal strings are stored once, and so is an object that appears twice. */
   private readonly copies = new Map<unknown, unknown>();
@@ -56,7 +65,9 @@ class Copier {
       value !== null &&
       !isBuiltIn(value) &&
       (hasToJson(value) || !(Array.isArray(value) || isPlainObject(value)));
-    if (isInstance && !hasToJson(value)) this.assertHasFields(value);
+    if (isInstance && !hasToJson(value) && isOpaque(value)) {
+      this.refuse(`an instance of ${value.constructor?.name || 'a class'}`);
+    }
     return this.copyContent(isInstance ? this.standIn(value) : value, value);
   }
 
@@ -102,16 +113,6 @@ class Copier {
     const copy = this.copy(part);
     this.path.pop();
     return copy;
-  }
-
-  /** What an error, a promise or an `ArrayBuffer` holds is not in its fields. */
-  private assertHasFields(instance: object): void {
-    const { isNativeError, isPromise, isAnyArrayBuffer, isBoxedPrimitive, isWeakMap } = types;
-    const tests = [isNativeError, isPromise, isAnyArrayBuffer, isBoxedPrimitive, isWeakMap];
-    const isStream = Symbol.asyncIterator in instance;
-    if (isStream || Symbol.iterator in instance || tests.some((test) => test(instance))) {
-      this.refuse(`an instance of ${instance.constructor?.name || 'a class'}`);
-    }
   }
 
   private count(bytes: number): void {

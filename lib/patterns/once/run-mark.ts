@@ -48,9 +48,8 @@ export class RunMark {
   }
 
   /** Whether `lock` was entered from this run's body, and so has the same token. */
-  encloses(lock: Lock | undefined): boolean {
-    if (this.state !== 'running' || !lock) return false;
-    return lock.grantOf(this.key)?.token === this.lock.fencingToken || this.encloses(lock.outer);
+  encloses(lock: Lock): boolean {
+    return this.state === 'running' && lock.grantOf(this.key)?.token === this.lock.fencingToken;
   }
 
   /** Whether the calling code may have the result before the store does. */
