@@ -5,7 +5,7 @@ import type { DelegatedCall } from '../../core/acquire/delegated-call.js';
 import { type Exits, type Hold, runUnder } from '../../core/acquire/hold.js';
 import type { Locker } from '../../core/locker.js';
 import { type CallSettings, lastChanceOf, type Represented } from '../../core/options.js';
-import { Caller, type Group } from '../caller.js';
+import { WaitingCaller, type Group } from '../caller.js';
 
 /** One caller's share of a batch. */
 interface Part {
@@ -19,7 +19,7 @@ interface Part {
   nested: boolean;
 }
 
-type Member = Caller<unknown[], Part>;
+type Member = WaitingCaller<unknown[], Part>;
 
 /** Gives the outcome of a call whose items never reached the method. */
 export type IfRefused = (error: unknown) => unknown;
@@ -70,7 +70,7 @@ export class Batch implements Group<unknown[], Part>, Represented {
       began: false,
       nested: false,
     };
-    const caller = new Caller(this, part, now + wait, signal);
+    const caller = new WaitingCaller(this, part, now + wait, signal);
     this.size += items.length;
     if (this.deadline === undefined) this.ask(caller.deadline, wait, signal !== undefined);
     else if (caller.deadline < this.deadline || (this.asksOnce && wait > 0)) this.expire(caller);
