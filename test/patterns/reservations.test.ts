@@ -191,6 +191,44 @@ describe('a run', () => {
     expect(steps).toEqual([reservation.fencingToken, 'nested', 'end', 'fork']);
   });
 
+  it('makes a fork of a nested run wait like any other', async () => {
+    const { a } = await fleet();
+    const reservation = await a.reserve('k');
+    const steps: string[] = [];
+    let fork!: Promise<unknown>;
+    await reservation.run(async () => {
+      await reservation.run(async () => {
+        fork = a.locker.withLock('k', () => steps.push('fork'));
+        await sleep(20);
+      });
+      steps.push('end');
+      await reservation.release();
+    });
+    await fork;
+    expect(steps).toEqual(['end', 'fork']);
+  });
+
+  it('can release its reservation after its own lock has expired', async () => {
+    const { a, b } = await fleet({ ttl: 300 });
+    const reservation = await a.reserve('k');
+    const run = reservation.run(async () => {
+      a.link.intercept = () => Promise.reject(new Error('refused'));
+      await sleep(1200);
+      a.link.intercept = (_, carryOut) => carryOut();
+      await reservation.release();
+    });
+    expect(await errorOf(run)).toMatchObject({ reason: 'expired', result: undefined });
+    await untilEmpty(b.locker);
+  });
+
+  it('rejects if the application closes while it is starting', async () => {
+    const { a } = await fleet({ shutdownTimeout: 0 });
+    const reservation = await a.reserve('k');
+    a.link.intercept = (kind, carryOut) =>
+      kind === 'read' ? carryOut().finally(() => a.locker.close()) : carryOut();
+    expect(await errorOf(reservation.run(never))).toBeInstanceOf(LockError);
+  });
+
   it('holds a release back until it is over, whether that comes from inside or outside', async () => {
     const { a, b } = await fleet();
     const [first, second] = [await a.reserve('k'), await a.reserve('j')];

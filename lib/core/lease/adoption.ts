@@ -51,7 +51,7 @@ export class Adoption implements LeaseOwner {
     this.grant = new Promise((resolve, reject) => {
       this.settle = (lease) => {
         if (lease.state === 'granted') return resolve(lease.lend(true));
-        reject(lease.failure ?? new LockLostError(key, 'gone'));
+        reject(lease.failure ?? new LockLostError(key, this.verify() ?? 'gone'));
         lease.drop();
       };
     });
@@ -69,8 +69,7 @@ export class Adoption implements LeaseOwner {
   }
 
   leaseChanged(lease: Lease): void {
-    const mayPass = lease.pending && !(lease.failure?.cause instanceof LockConfigError);
-    if (mayPass && this.store.clock.now() < this.backing.waitEnds) return;
+    if (lease.pending && this.mayTryAgain(lease)) return;
     const { settle } = this;
     this.settle = undefined;
     settle?.(lease);
@@ -79,6 +78,13 @@ export class Adoption implements LeaseOwner {
   released(lease: Lease, inBackground: boolean): Release {
     lease.drop();
     return inBackground ? undefined : lease.removal;
+  }
+
+  private mayTryAgain({ failure }: Lease): boolean {
+    const { store, backing } = this;
+    if (store.closed || !backing.within.held || failure?.cause instanceof LockConfigError)
+      return false;
+    return store.clock.now() < backing.waitEnds;
   }
 }
 

@@ -24,11 +24,9 @@ export class Releases {
     if (ended) return await this.releaseAtCommit(stored, ended);
 
     const deadline = new Deadline(locker);
-    const run = runs.activeRun(stored);
+    const run = runs.enclosingRun(stored);
+    if (!run) return await this.remove(stored, deadline);
     // The caller may be part of the run, and so cannot wait for it. The run's end frees the key.
-    if (!run || !locker.isInside([runLockKey(stored.ticket.key)])) {
-      return await this.remove(stored, deadline);
-    }
     await run.waitFor(this.endWithRun(stored, run, deadline));
     if (!run.runLock.held) this.releaseInBackground(stored);
   }
@@ -66,7 +64,10 @@ export class Releases {
     return done && within(FIRST_ANSWER, done, this.locker.clock).catch(() => {});
   }
 
-  /** The transaction keeps an empty run, so no other run can start between the commit and the end. */
+  /**
+   * A run lasts until then, so that no other can start between the commit and the end. That is the
+   * caller's own run, or else an empty one that the transaction keeps.
+   */
   private async releaseAtCommit(
     stored: StoredReservation,
     ended: PromiseLike<unknown>,
@@ -81,8 +82,9 @@ export class Releases {
       };
       void run.waitFor(Promise.resolve(ended).then(committed, () => {}));
     };
+    if (runs.enclosingRun(stored)) return endAtCommit();
     try {
-      const settings = locker.settings({ label: stored.terms.label, reentrant: 'always' });
+      const settings = locker.settings({ label: stored.terms.label, reentrant: true });
       await runs.run(stored, endAtCommit, settings);
     } catch (error) {
       const over = error instanceof LockLostError && ['ended', 'revoked'].includes(error.reason);
@@ -137,11 +139,17 @@ export class Releases {
         throw error;
       }
     };
-    for (let removed = false; !removed;) {
-      const settings = locker.settings({ label: terms.label, wait: deadline.left });
+    const attempt = (): Promise<void> =>
+      locker.withLock(
+        runLockKey(ticket.key),
+        tryToRemove,
+        locker.settings({ label: terms.label, wait: deadline.left }),
+      );
+    // The lock that has expired may be the caller's own, which another try must not enter again.
+    for (let trying = attempt(); ; trying = locker.detached(attempt)) {
       try {
-        await locker.withLock(runLockKey(ticket.key), tryToRemove, settings);
-        removed = true;
+        await trying;
+        break;
       } catch (error) {
         const outlasted = error instanceof LockLostError && error.reason === 'expired';
         if (!outlasted || deadline.left === 0) throw error;

@@ -63,6 +63,14 @@ export class Runs {
     return this.active.get(ticket.id);
   }
 
+  /** That run, if the calling code was started from its body. */
+  enclosingRun(stored: StoredReservation): ActiveRun | undefined {
+    const key = runLockKey(stored.ticket.key);
+    let lock = this.locker.current();
+    while (lock && !lock.keys.includes(key)) lock = lock.outer;
+    return lock && this.activeRun(stored);
+  }
+
   private async take(stored: StoredReservation, settings: CallSettings): Promise<RunHold> {
     const transaction = this.locker.outermostTransaction();
     if (!transaction) return await this.start(stored, settings);
@@ -99,7 +107,8 @@ export class Runs {
     }
     // The run lock was lent by an outer run, which is thus known to wait for this one.
     try {
-      const lock = await this.reenter(stored, { ...settings, reentrant: 'always' });
+      const awaitedBy = (holder: object): boolean => (holder as Lock).keys.includes(key);
+      const lock = await this.reenter(stored, { ...settings, awaitedBy });
       return new RunHold(lock, runLock, true);
     } catch (error) {
       await runLock.end();
