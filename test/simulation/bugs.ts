@@ -51,7 +51,7 @@ export const BUGS: Bug[] = [
   },
   {
     name: 'A transaction lets go before its end',
-    file: 'lib/core/acquire/transaction.ts',
+    file: 'lib/core/transactions/kept-locks.ts',
     right: 'if (this.over) return false;',
     wrong: 'return false;',
   },
@@ -78,5 +78,59 @@ export const BUGS: Bug[] = [
     file: 'lib/core/acquire/nesting.ts',
     right: 'locks.filter((lock) => this.awaits(lock))',
     wrong: 'locks',
+  },
+  {
+    name: 'A savepoint that rolls back keeps its `once` run',
+    file: 'lib/core/transactions/attempt.ts',
+    right: 'return new Attempt(this.database, this);',
+    wrong: 'return Object.create(this, { end: { value() {} } });',
+  },
+  {
+    name: 'A `once` inside one for its key is recorded',
+    file: 'lib/patterns/once/once-call.ts',
+    right: 'marks.get(key)?.encloses(lock)',
+    wrong: 'false',
+  },
+  {
+    name: 'A result that the store fails to take is dropped',
+    file: 'lib/patterns/once/run-mark.ts',
+    right: 'if (made === undefined)',
+    wrong: 'if (false)',
+  },
+  {
+    name: 'A cron body that throws runs on the next instance',
+    file: 'lib/patterns/cron/once-per-tick.ts',
+    right: 'failure = { error };',
+    wrong: 'throw error;',
+  },
+  {
+    name: 'An instance that was cut off runs its old ticks',
+    file: 'lib/patterns/cron/once-per-tick.ts',
+    right: 'let startBy = tick.next;',
+    wrong: 'let startBy = Infinity;',
+  },
+  {
+    name: 'A rollback leaves its reservation',
+    file: 'lib/patterns/reservations/reservations.ts',
+    right: 'if (ended && !existing)',
+    wrong: 'if (false)',
+  },
+  {
+    name: 'A reservation whose record was evicted keeps its key',
+    file: 'lib/patterns/reservations/reservations.ts',
+    right: 'removeAbandonedTicket(locker, key)',
+    wrong: 'Promise.resolve()',
+  },
+  {
+    name: "The thread's renewal counts from its answer",
+    file: 'lib/core/lease/lease.ts',
+    right: 'this.token) this.extend(sentAt, ttl);',
+    wrong: 'this.token) this.extend(answeredAt, ttl);',
+  },
+  {
+    name: "A lease expires before it reads the thread's renewals",
+    file: 'lib/core/lease/lease.ts',
+    right: 'if (time >= this.validUntil) this.owner',
+    wrong: 'if (false) this.owner',
   },
 ];

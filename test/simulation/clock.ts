@@ -35,6 +35,8 @@ export class SimulatedClock implements Clock, EventLoop {
   private ticks: Task[] = [];
   private busyUntil = 0;
   private killed = false;
+  /** The code that is blocking the loop, and goes on when it is due. */
+  private blocking: Task | undefined;
 
   constructor(private readonly options: ClockOptions = {}) {
     this.timeline = options.timeline ?? new Timeline();
@@ -103,6 +105,15 @@ export class SimulatedClock implements Clock, EventLoop {
     this.busyUntil = this.time + duration;
   }
 
+  /** Like `block`, but the other loops run meanwhile, as a thread of this process has to. */
+  blockWhileOthersRun(duration: number): Promise<void> {
+    return new Promise((resolve) => {
+      const earlier = this.blocking;
+      const resume = () => (earlier?.work(), resolve());
+      this.blocking = this.task(resume, Math.max(this.time + duration, earlier?.at ?? 0));
+    });
+  }
+
   /** No task of this process runs again. */
   kill(): void {
     this.killed = true;
@@ -110,11 +121,19 @@ export class SimulatedClock implements Clock, EventLoop {
 
   get dueAt(): number {
     if (this.killed) return Infinity;
+    if (this.blocking) return Math.max(this.time, this.blocking.at);
     const ready = this.immediates.length + this.ticks.length > 0;
     return ready ? this.time : Math.max(this.time, Math.min(this.timers.next, this.input.next));
   }
 
   *turn(): Generator<void> {
+    const { blocking } = this;
+    this.blocking = undefined;
+    if (blocking) yield blocking.runInAsyncScope(blocking.work);
+    for (const tasks = this.runTasks(); !this.blocking && !tasks.next().done;) yield;
+  }
+
+  private *runTasks(): Generator<void> {
     const { timers, input } = this;
     while (this.ticks.length > 0) yield this.run(undefined);
     for (const agenda of [timers, input]) {
@@ -123,8 +142,8 @@ export class SimulatedClock implements Clock, EventLoop {
         while (this.ticks.length > 0) yield this.run(undefined);
       }
     }
-    for (const task of this.immediates.splice(0)) {
-      yield this.run(task);
+    for (let left = this.immediates.length; left > 0; left--) {
+      yield this.run(this.immediates.shift());
       while (this.ticks.length > 0) yield this.run(undefined);
     }
     this.block(TURN);

@@ -14,7 +14,7 @@ export interface Process {
   /** How fast its clock runs. */
   readonly rate: number;
   /** `inBody` marks a stall that a lock's body caused, and that can come just after any grant. */
-  readonly stalls: (Span & { readonly inBody: boolean })[];
+  readonly stalls: (Span & { readonly inBody: boolean; readonly frozen: boolean })[];
   crashedAt: number;
   closingAt: number;
   closedAt: number;
@@ -28,10 +28,17 @@ export interface Origin {
   awaitedFrom: number;
 }
 
+/** One call of a transaction's callback, or a savepoint. */
 export interface Transaction {
+  readonly name: string;
   readonly origin: Origin;
+  /** What a savepoint is in. */
+  readonly outer: Transaction | undefined;
   readonly holds: Hold[];
+  /** The reservations that it releases, and whose keys it holds until its end. */
+  readonly released: Hold[];
   endedAt: number;
+  committed: boolean;
 }
 
 export interface Call {
@@ -39,14 +46,21 @@ export interface Call {
   readonly plan: CallPlan;
   readonly process: Process;
   readonly origin: Origin;
-  /** The transaction that was open when it was made. */
+  /** The transaction that was open when it was made, and the innermost savepoint or else the same. */
   readonly transaction: Transaction | undefined;
+  readonly savepoint: Transaction | undefined;
   readonly calledAt: number;
   cancelledAt: number;
   /** When its body began. The calls of a batch share one. */
   enteredAt: number;
   settledAt: number;
   hold?: Hold;
+  /** Whether it ran in a batch that others could join, and so outside its caller's locks. */
+  merged?: boolean;
+  /** The reservation that it made or used, as the hold of the call that first got it. */
+  reservation?: Hold;
+  /** When that reservation was to end, as far as this call was told. */
+  expiresAt?: number;
   result?: unknown;
   error?: unknown;
 }
@@ -63,8 +77,6 @@ export interface Hold {
   firstLost: number;
   /** Absent if nobody listened to the signal. */
   abortedAt?: number;
-  /** The reservation that it is a run of. */
-  readonly reservation?: Hold | undefined;
 }
 
 export class History {
@@ -73,6 +85,7 @@ export class History {
   readonly holds: Hold[] = [];
   readonly faults: (Fault & Span)[] = [];
   readonly violations: string[] = [];
+  transactions = 0;
   private readonly lines: [number, string][] = [];
 
   constructor(

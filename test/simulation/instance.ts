@@ -1,20 +1,14 @@
-import { AsyncLocalStorage } from 'node:async_hooks';
-import type { OpenTransaction } from '../../lib/core/acquire/transaction-hook.js';
 import type { LockEvent } from '../../lib/core/events.js';
-import { Locker } from '../../lib/core/locker.js';
+import type { Locker } from '../../lib/core/locker.js';
 import type { Random } from '../chaos/random.js';
 import { SimulatedClock } from './clock.js';
-import type { History, Process, Transaction } from './history.js';
+import { Confirmations } from './confirmations.js';
+import type { History, Process } from './history.js';
+import { Library } from './library.js';
 import { Network } from './network.js';
+import { DEFAULT_WAIT } from './plan.js';
 import type { Server } from './server.js';
-
-/** Stands in for a database library, which knows the transaction of the running code. */
-export const transactions = new AsyncLocalStorage<(Transaction & OpenTransaction) | undefined>();
-
-export function openTransaction() {
-  const transaction = transactions.getStore();
-  return transaction?.endedAt === Infinity ? transaction : undefined;
-}
+import { SimulatedThread } from './stall-thread.js';
 
 /** One life of an application instance: its clock, its link to the store, and its locker. */
 export class Instance implements Process {
@@ -22,8 +16,11 @@ export class Instance implements Process {
   readonly rate: number;
   readonly clock: SimulatedClock;
   readonly network: Network;
+  readonly thread: SimulatedThread;
+  readonly confirmations = new Confirmations();
   readonly opened: Promise<void>;
   readonly stalls: Process['stalls'] = [];
+  library!: Library;
   locker!: Locker;
   crashedAt = Infinity;
   closingAt = Infinity;
@@ -40,17 +37,27 @@ export class Instance implements Process {
     random: Random,
     readonly history: History,
   ) {
-    const { ttl, shutdownTimeout, calm } = history.plan;
+    const { ttl, shutdownTimeout, maxStall, calm } = history.plan;
     this.name = `p${history.processes.push(this)}`;
     this.rate = calm ? 1 : random.between(0.92, 1.08);
-    const clock = (this.clock = new SimulatedClock({
+    const clockOptions = {
       timeline: server.clock.timeline,
       seed: random.between(0, 1),
       rate: this.rate,
       skew: random.between(-5000, 5000),
       onError: this.crashed,
-    }));
-    this.network = new Network(instance, clock, server, random, history);
+    };
+    const [clock, threadClock] = [
+      new SimulatedClock(clockOptions),
+      new SimulatedClock(clockOptions),
+    ];
+    this.clock = clock;
+    this.network = new Network(this, clock, server, random);
+    this.thread = new SimulatedThread(
+      clock,
+      threadClock,
+      new Network(this, threadClock, server, random),
+    );
     const events = {
       observed: random.chance(0.5),
       next: ({ type }: LockEvent) => {
@@ -61,11 +68,12 @@ export class Instance implements Process {
       warn: (message: string) => this.log(() => `warns: ${message.slice(0, 160)}`),
     };
     const owner = `${this.name}_1_000000000000`;
-    this.opened = Locker.open(
-      this.network,
-      { ttl, shutdownTimeout },
-      { clock, owner, events, transactions: openTransaction },
-    ).then((locker) => void (this.locker = locker));
+    const options = { ttl, shutdownTimeout, maxStall, wait: DEFAULT_WAIT };
+    const surroundings = { clock, owner, events, stallThread: this.thread.open };
+    this.opened = Library.open(this.network, options, surroundings).then((library) => {
+      this.library = library;
+      this.locker = library.locker;
+    });
   }
 
   /** The true time, but never the same twice, so that this process's events keep their order. */
@@ -90,16 +98,22 @@ export class Instance implements Process {
     });
   }
 
-  stall(duration: number, inBody: boolean): void {
-    const from = this.clock.time;
-    this.log(() => `stalls for ${duration.toFixed(1)}`);
-    this.stalls.push({ from, to: from + duration, inBody });
+  freeze(duration: number, inBody: boolean): void {
+    this.noteStall(duration, inBody, true);
+    this.thread.clock.block(duration);
     this.clock.block(duration);
+  }
+
+  /** Blocks the event loop alone. Whoever awaits this is the first to run afterwards. */
+  block(duration: number, inBody: boolean): Promise<void> {
+    this.noteStall(duration, inBody, false);
+    return this.clock.blockWhileOthersRun(duration);
   }
 
   crash(): void {
     this.crashedAt = this.stamp();
     this.clock.kill();
+    this.thread.clock.kill();
   }
 
   shutDown(): void {
@@ -109,6 +123,12 @@ export class Instance implements Process {
       await this.locker.close();
       this.closedAt = Math.min(this.closedAt, this.stamp());
     });
+  }
+
+  private noteStall(duration: number, inBody: boolean, frozen: boolean): void {
+    const from = this.clock.time;
+    this.log(() => `${frozen ? 'freezes' : 'blocks'} for ${duration.toFixed(1)}`);
+    this.stalls.push({ from, to: from + duration, inBody, frozen });
   }
 
   private readonly crashed = (error: unknown): void => {

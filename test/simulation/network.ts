@@ -6,8 +6,9 @@ import type {
   TicketStatus,
 } from '../../lib/core/store/contract.js';
 import type { Random } from '../chaos/random.js';
-import type { SimulatedClock } from './clock.js';
+import { type SimulatedClock, START } from './clock.js';
 import type { History } from './history.js';
+import type { Instance } from './instance.js';
 import type { Fault } from './plan.js';
 import type { Server } from './server.js';
 
@@ -19,21 +20,25 @@ export class Network implements LockStore {
   /** Tickets that the store was asked to queue after their owner could have asked to remove them. */
   readonly strays = new Set<string>();
   private readonly removed = new Set<string>();
+  private readonly history: History;
   private context!: StoreContext;
 
   constructor(
-    private readonly instance: number,
+    private readonly process: Instance,
     private readonly clock: SimulatedClock,
     private readonly server: Server,
     private readonly random: Random,
-    private readonly history: History,
-  ) {}
+  ) {
+    this.history = process.history;
+  }
 
   async connect(context: StoreContext): Promise<StoreConnection> {
+    const { confirmations } = this.process;
     const notify = (id: string, status: TicketStatus): void => {
       if (this.suffers('lose-notices')) return;
       this.carry(this.server.clock, this.clock, () => {
         this.log(this.clock, () => `notice ${nameOf(id)} ${status.state}`);
+        confirmations.add(id, status);
         context.notify(id, status);
       });
     };
@@ -49,13 +54,27 @@ export class Network implements LockStore {
       this.ask(async (store) => (await store.list(prefix)[Symbol.asyncIterator]().next()).value);
     return {
       ...(this.history.plan.narrow && narrow),
-      send: (requests) => this.ask((store) => this.apply(store, requests)),
+      describe: () => ({ kind: 'redis', settings: undefined }),
+      send: (requests) =>
+        this.ask(
+          (store) => this.apply(store, requests),
+          (statuses, servedAt) =>
+            requests.forEach(({ ticket }, index) =>
+              confirmations.add(ticket.id, statuses[index]!, servedAt + context.ttl),
+            ),
+        ),
       records: {
         read: (names) => this.ask(({ records }) => records!.read(names)),
         write: (changes) => this.ask(({ records }) => records!.write(changes)),
       },
       reservations: {
-        extend: (...args) => this.ask(({ reservations }) => reservations!.extend(...args)),
+        extend: (ticket, duration) =>
+          this.ask(
+            ({ reservations }) => reservations!.extend(ticket, duration),
+            (status) =>
+              status.state === 'granted' &&
+              confirmations.add(ticket.id, status, status.ends - START),
+          ),
         shorten: (...args) => this.ask(({ reservations }) => reservations!.shorten(...args)),
       },
       revoke: (key) => this.ask((store) => store.revoke(key)),
@@ -86,13 +105,21 @@ export class Network implements LockStore {
     });
   }
 
-  private ask<T>(request: (store: StoreConnection) => Promise<T>): Promise<T> {
+  private ask<T>(
+    request: (store: StoreConnection) => Promise<T>,
+    onAnswer?: (answer: T, servedAt: number) => unknown,
+  ): Promise<T> {
     const { clock, server } = this;
     return new Promise((resolve, reject) => {
       const reset = (): void => reject(new Error('connection reset'));
       const serve = async (): Promise<void> => {
         const answer = await request(await server.connectionOf(this.context));
-        this.carry(server.clock, clock, () => resolve(answer), reset);
+        const servedAt = server.clock.time;
+        const deliver = (): void => {
+          onAnswer?.(answer, servedAt);
+          resolve(answer);
+        };
+        this.carry(server.clock, clock, deliver, reset);
       };
       this.carry(clock, server.clock, () => void serve(), reset);
     });
@@ -117,7 +144,7 @@ export class Network implements LockStore {
       (fault) =>
         fault.kind === kind &&
         time < fault.to &&
-        (key === undefined ? fault.instance === this.instance : fault.key === key),
+        (key === undefined ? fault.instance === this.process.instance : fault.key === key),
     );
   }
 

@@ -1,100 +1,126 @@
+import type { LockHandle } from '../../lib/core/acquire/lock.js';
 import type { CallSettings } from '../../lib/core/options.js';
 import { Batcher } from '../../lib/patterns/batches/batcher.js';
-import { Once } from '../../lib/patterns/once/once.js';
 import type { Reservation } from '../../lib/patterns/reservations/reservation.js';
-import { Reservations } from '../../lib/patterns/reservations/reservations.js';
 import { START } from './clock.js';
 import type { Call, Hold } from './history.js';
 import type { Instance } from './instance.js';
+import type { Job } from './plan.js';
 import { OUTSIDE, Workload } from './workload.js';
 
 const KEEP = 3_600_000;
 const MAX_BATCH = 3;
 
+/** What a call gives when `resume` finds no reservation. */
+export const NOT_RESUMED = 'not resumed';
+
+/** For each key, the reservations that were made of it, whose ids every instance is told. */
+export type SharedIds = Map<string, { readonly id: string; readonly hold: Hold }[]>;
+
 /** A workload that also makes the calls of lib/patterns. */
 export class PatternWorkload extends Workload {
   private readonly batcher: Batcher;
-  private readonly once: Once;
-  private readonly reservations: Reservations;
+  private readonly reservations = new Map<string, Reservation>();
 
-  /** @param peer Picks a process, which may be this one. */
   constructor(
     process: Instance,
-    private readonly peer: () => PatternWorkload,
+    private readonly ids: SharedIds,
   ) {
     super(process);
     const method = (items: unknown) => this.runBatch(items as Call[]);
     this.batcher = new Batcher(process.locker, { name: 'batch', method });
-    this.once = new Once(process.locker);
-    this.reservations = new Reservations(process.locker);
+  }
+
+  /** Fires each tick that is still to come by this process's wall clock. After a stall, only the latest. */
+  schedule(job: Job): void {
+    const { process } = this;
+    const latest = () => Math.floor((process.clock.date() - START) / job.every);
+    const next = Math.max(0, latest()) + 1;
+    if (next > job.ticks.length) return;
+    const fire = (): void => {
+      if (process.closingAt < Infinity) return;
+      const plan = latest() < next ? undefined : job.ticks[latest() - 1];
+      if (plan) void this.task(plan, OUTSIDE);
+      this.schedule(job);
+    };
+    process.clock.setTimeout(fire, START + next * job.every - process.clock.date()).unref();
   }
 
   protected override async perform(call: Call, settings: CallSettings): Promise<unknown> {
-    const { kind, keys, lasts } = call.plan;
+    const { library, history } = this.process;
+    const { kind, keys } = call.plan;
+    const body = (lock: LockHandle) => this.body(call, lock);
     switch (kind) {
       case 'batch':
         return (await this.batcher.call(keys, settings, this, [[call]], MAX_BATCH)).join();
       case 'once':
-        return this.once.run(keys[0]!, (lock) => this.body(call, lock), settings, KEEP);
+        // A process that has seen many new keys in a row skips a read, and few seeds have so many.
+        if (history.plan.narrow) library.once['runsInARow'] = Infinity;
+        return await library.once.run(keys[0]!, body, settings, KEEP);
+      case 'tick': {
+        const { every, ticks } = history.plan.job!;
+        const time = START + (ticks.indexOf(call.plan) + 1) * every;
+        return await library.tick({ job: 'job', time, next: time + every }, body, settings);
+      }
       case 'reserve':
-        return this.keep(call, await this.reservations.reserve(keys[0]!, lasts!, settings));
+        return await this.reserve(call, settings);
+      case 'run':
+      case 'extend':
+      case 'release':
+        return await this.use(call, settings);
       default:
-        return super.perform(call, settings);
+        return await super.perform(call, settings);
     }
   }
 
   private async runBatch(calls: Call[]): Promise<string[]> {
     const { history, locker } = this.process;
+    const lock = locker.current()!;
     for (const call of calls) {
+      call.merged = !lock.outer && !call.transaction;
       if (call.enteredAt < Infinity || call.settledAt < Infinity) {
         history.violate('Batches', `${call.name} is in a batch after it ran or gave up`);
       }
       call.enteredAt = this.process.stamp();
     }
-    await this.body(calls[0]!, locker.current()!);
+    await this.body(calls[0]!, lock);
     return calls.map(({ name }) => name);
   }
 
-  /** Has the reservation run twice at once, extends it, and releases it or lets it run out. */
-  private async keep(call: Call, reservation: Reservation): Promise<void> {
-    const { process } = this;
-    const { lasts, fails } = call.plan;
-    const hold = this.enter(call, new Map([[reservation.key, reservation.fencingToken]]));
-    // Its holder is not told of these.
-    const endangered = process.history.plan.faults.some(
-      ({ kind }) => kind === 'wipe' || kind === 'force-release',
+  private async reserve(call: Call, settings: CallSettings): Promise<void> {
+    const { keys, lasts, owner } = call.plan;
+    const reservation = await this.process.library.reservations.reserve(
+      keys[0]!,
+      lasts!,
+      settings,
+      owner,
     );
-    let { expiresAt } = reservation;
-    const heldUntil = (time: number): void => {
-      const ends = Math.min(time, expiresAt.getTime() - START - 1);
-      hold.lastHeld = endangered || ends < hold.from ? -Infinity : ends;
-    };
-    heldUntil(Infinity);
-    for (const peer of [this.peer(), this.peer()]) {
-      peer.process.start(() => peer.resume(reservation.id, hold), call.plan.options.wait / 50 + 1);
+    const { id, key, fencingToken, expiresAt } = reservation;
+    const made = this.ids.get(key) ?? [];
+    if (!made.some((earlier) => earlier.id === id)) {
+      made.push({ id, hold: this.enter(call, new Map([[key, fencingToken]])) });
     }
-    await process.clock.sleep(lasts! / 2);
-    await reservation.extend(lasts!).then(() => (expiresAt = reservation.expiresAt), ignore);
-    heldUntil(Infinity);
-    await process.clock.sleep(lasts! * 0.75);
-    hold.to = process.stamp();
-    if (fails) return;
-    heldUntil(hold.to);
-    process.log(() => `${call.name} is released`);
-    await reservation.release().catch(ignore);
+    this.ids.set(key, made);
+    this.reservations.set(id, reservation);
+    call.reservation = made.find((earlier) => earlier.id === id)!.hold;
+    call.expiresAt = expiresAt.getTime() - START;
   }
 
-  async resume(id: string, reserved: Hold): Promise<void> {
-    const { history, clock } = this.process;
-    const reservation = await this.reservations.resume(id).catch(ignore);
-    if (reservation === null && clock.time < Math.min(reserved.lastHeld, reserved.to)) {
-      history.violate('Reservations', `${reserved.call.name} could not be resumed`);
-    }
-    if (!reservation) return;
-    await this.call({ ...reserved.call.plan, kind: 'run' }, OUTSIDE, (call, { wait, signal }) =>
-      reservation.run((lock) => this.body(call, lock, reserved), { wait, signal }),
-    );
+  private async use(call: Call, { wait, signal }: CallSettings): Promise<unknown> {
+    const { kind, keys, lasts } = call.plan;
+    const latest = this.ids.get(keys[0]!)?.at(-1);
+    if (!latest) return undefined;
+    call.reservation = latest.hold;
+    const reservation =
+      this.reservations.get(latest.id) ??
+      (await this.process.library.reservations.resume(latest.id));
+    if (!reservation) return NOT_RESUMED;
+    if (kind === 'release') call.transaction?.released.push(latest.hold);
+    if (kind === 'release') return await reservation.release();
+    if (kind === 'run')
+      return await reservation.run((lock) => this.body(call, lock), { wait, signal });
+    await reservation.extend(lasts!);
+    call.expiresAt = reservation.expiresAt.getTime() - START;
+    return undefined;
   }
 }
-
-function ignore(): void {}

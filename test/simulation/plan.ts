@@ -1,9 +1,13 @@
 import type { LockOptions } from '../../lib/core/options.js';
 
+export const KEYS = ['a', 'b', 'c', 'd'];
+export const SEMAPHORE = 2;
+
 /** Everything that one seed does, apart from what the network makes of each message. */
 export interface Plan {
   readonly ttl: number;
   readonly shutdownTimeout: number;
+  readonly maxStall: number;
   readonly instances: number;
   /** The longest that a message takes, unless a fault delays it. */
   readonly latency: number;
@@ -15,7 +19,18 @@ export interface Plan {
   readonly faults: Fault[];
   /** How many calls have to end with `LockDeadlockError`, where that is known. */
   readonly deadlocks?: number;
+  readonly job?: Job;
 }
+
+/** A cron job that every instance has. */
+export interface Job {
+  readonly every: number;
+  /** One for each scheduled time. */
+  readonly ticks: CallPlan[];
+}
+
+/** The module's `wait`, which a call with no options of its own gets. */
+export const DEFAULT_WAIT = 3000;
 
 /** A request or a job, which starts outside every lock. */
 export interface Actor {
@@ -25,7 +40,7 @@ export interface Actor {
 }
 
 export type Step =
-  | { readonly do: 'sleep' | 'block'; readonly time: number }
+  | { readonly do: 'sleep' | 'block' | 'freeze'; readonly time: number }
   | { readonly do: Link; readonly time: number; readonly tasks: Task[] };
 
 /**
@@ -36,26 +51,64 @@ export type Step =
  */
 export type Link = 'await' | 'later' | 'hidden' | 'detached' | 'fork' | 'borrow';
 
-export type Task = CallPlan | { readonly kind: 'transaction'; readonly steps: Step[] };
+export type Task = CallPlan | TransactionPlan;
+
+export interface TransactionPlan {
+  readonly kind: 'transaction';
+  readonly steps: Step[];
+  /** Whether it is a savepoint when it begins in another transaction. */
+  readonly savepoint?: boolean;
+  /** How many commits the database refuses, each time calling the callback again. */
+  readonly conflicts?: number;
+  /** What makes it roll back for good. */
+  readonly fails?: 'callback' | 'commit' | undefined;
+  /** How long a commit or a rollback takes. */
+  readonly endTime?: number;
+}
+
+/** All but the first use the latest reservation that any instance has made of their key. */
+const RESERVATION_CALLS = ['reserve', 'run', 'extend', 'release'] as const;
+
+export function isOfReservation(kind: Task['kind']): boolean {
+  return RESERVATION_CALLS.some((one) => one === kind);
+}
 
 export interface CallPlan {
-  readonly kind: 'withLock' | 'acquire' | 'batch' | 'once' | 'reserve' | 'run';
+  readonly kind:
+    'withLock' | 'acquire' | 'batch' | 'once' | 'tick' | (typeof RESERVATION_CALLS)[number];
   readonly keys: string[];
   readonly options: LockOptions & { readonly wait: number; readonly maxHold?: number };
   readonly steps: Step[];
   readonly cancelAfter?: number | undefined;
-  /** How long a reservation is for. Its steps are those of its runs. */
+  /** How long a reservation is made or extended for. */
   readonly lasts?: number;
-  /** Whether the body throws, or the reservation is left to run out. */
+  readonly owner?: string | undefined;
+  /** Whether the body throws. */
   readonly fails?: boolean;
   /** Whether the body leaves its signal alone, which is then never made. */
   readonly deaf?: boolean;
+  /** Whether the body looks neither at its signal nor at `held`. */
+  readonly blind?: boolean;
   /** Whether its abort listener releases the lock and asks for the keys again, there and then. */
   readonly retries?: boolean;
+  /** Whether nothing is left that has a right to keep it out. */
+  readonly mustEnter?: boolean;
+}
+
+export function awaits(task: Task): Step {
+  return { do: 'await', time: 0, tasks: [task] };
+}
+
+export function sleep(time: number): Step {
+  return { do: 'sleep', time };
 }
 
 export interface Fault {
-  readonly kind: (typeof FAULTS)[number];
+  /**
+   * `evict` drops every record, and leaves the tickets. `block` stops the event loop, and `freeze`
+   * the thread that renews for it too.
+   */
+  readonly kind: (typeof FAULTS)[number] | 'evict' | 'block' | 'kill-thread';
   readonly at: number;
   readonly lasts: number;
   readonly instance: number;
@@ -69,7 +122,7 @@ export const FAULTS = [
   'refuse',
   'lose-notices',
   'fail-key',
-  'stall',
+  'freeze',
   'crash',
   'wipe',
   'force-release',

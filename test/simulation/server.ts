@@ -30,6 +30,11 @@ export class Server {
     this.pauseEnds = this.clock.now() + (this.pause?.remaining ?? 0);
   }
 
+  /** As a Redis does that is short of memory. */
+  evict(): void {
+    for (const { records } of this.store['namespaces'].values()) records['entries'].clear();
+  }
+
   connectionOf(context: StoreContext): Promise<StoreConnection> {
     let connection = this.connections.get(context.owner);
     if (!connection) {

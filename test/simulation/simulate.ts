@@ -1,14 +1,14 @@
 import { ownerOf } from '../../lib/core/store/ticket-id.js';
-import { forceRelease } from '../../lib/patterns/reservations/force-release.js';
 import { Random } from '../chaos/random.js';
 import { check } from './checks/check.js';
+import { keysToBeFree } from './checks/reservations.js';
 import { SimulatedClock } from './clock.js';
 import { History } from './history.js';
 import { Instance } from './instance.js';
 import { LONGEST_DELAY, nameOf } from './network.js';
-import { PatternWorkload } from './patterns.js';
-import type { Fault, Plan, Step } from './plan.js';
-import { planFor } from './scenarios.js';
+import { PatternWorkload, type SharedIds } from './patterns.js';
+import { awaits, type Fault, type Plan, type Step } from './plan.js';
+import { planFor } from './scenarios/choose.js';
 import { Server } from './server.js';
 
 /** Work that has not ended after so many simulated milliseconds never will. */
@@ -31,6 +31,7 @@ class Simulation {
   /** The process that each instance is now. */
   private readonly current: Instance[] = [];
   private readonly workloads = new Map<Instance, PatternWorkload>();
+  private readonly ids: SharedIds = new Map();
 
   constructor(
     private readonly history: History,
@@ -50,12 +51,12 @@ class Simulation {
     }
     for (const fault of plan.faults) clock.receive(start + fault.at, () => this.inflict(fault));
     const ends = plan.faults.map(({ at, lasts }) => at + lasts);
+    if (plan.job) ends.push(plan.job.every * (plan.job.ticks.length + 1));
     await clock.sleep(2 + Math.max(...ends, ...plan.actors.map(({ at }) => at)));
 
     if (await this.untilIdle()) {
-      // Time for a lost request to time out, and for its retry.
-      const timeout = Math.max(500, plan.ttl / 3);
-      await clock.sleep(plan.calm ? 20 * plan.latency + 2 : LONGEST_DELAY + 2 * timeout + 600);
+      await this.settle();
+      await this.callAgain();
       await this.findLeftovers();
       for (const process of this.living()) process.shutDown();
       if (await this.untilIdle()) this.findTimers();
@@ -66,6 +67,8 @@ class Simulation {
   private boot(instance: number): void {
     const process = new Instance(instance, this.server, this.random, this.history);
     this.all.push((this.current[instance] = process));
+    const { job } = this.plan;
+    if (job) process.start(async () => this.workloadOf(process).schedule(job));
   }
 
   private act(process: Instance, steps: Step[]): void {
@@ -74,9 +77,8 @@ class Simulation {
 
   /** Only for a process whose locker is open. */
   private workloadOf(process: Instance): PatternWorkload {
-    const peer = () => this.workloadOf(this.random.pick(this.all.filter(({ locker }) => locker)));
     if (!this.workloads.has(process))
-      this.workloads.set(process, new PatternWorkload(process, peer));
+      this.workloads.set(process, new PatternWorkload(process, this.ids));
     return this.workloads.get(process)!;
   }
 
@@ -86,15 +88,43 @@ class Simulation {
     const process = this.current[instance]!;
     this.history.faults.push({ ...fault, from: time, to: time + lasts });
     this.history.log(time, 'FAULT', () => `${kind} ${process.name} ${key} ${lasts.toFixed(1)}`);
-    if (kind === 'stall') process.stall(lasts, false);
+    if (kind === 'freeze') process.freeze(lasts, false);
+    if (kind === 'block') void process.block(lasts, false);
+    if (kind === 'kill-thread') process.thread.kill();
     if (kind === 'wipe') this.server.wipe();
+    if (kind === 'evict') this.server.evict();
     if (kind === 'force-release')
-      process.start(() => forceRelease(process.locker, key).catch(() => {}));
+      process.start(() => process.library.forceRelease(key).catch(() => {}));
     if (kind === 'crash') process.crash();
     if (kind === 'shutdown') process.shutDown();
     if (kind !== 'crash' && kind !== 'shutdown') return;
     // Until the next process is there, calls go to one that is shutting down, or nowhere.
     this.clock.receive(time + lasts / 10, () => this.boot(instance));
+  }
+
+  /** Leaves time for a lost request to time out, and for its retry. */
+  private settle(): Promise<void> {
+    const { calm, latency, ttl } = this.plan;
+    const timeout = Math.max(500, ttl / 3);
+    return this.clock.sleep(calm ? 20 * latency + 2 : LONGEST_DELAY + 2 * timeout + 600);
+  }
+
+  /** When all is over, asks for each result of `once`, and for the key of each ended reservation. */
+  private async callAgain(): Promise<void> {
+    const { history, plan } = this;
+    const process = this.current.findLast(({ crashedAt, closingAt }) => crashedAt === closingAt);
+    const once = history.calls.filter((call) => call.plan.kind === 'once');
+    const results = new Set(once.map((call) => call.plan.keys[0]!));
+    const freed = keysToBeFree(history, this.clock.time);
+    if (!process || results.size + freed.length === 0) return;
+
+    const ask = (kind: 'once' | 'withLock', key: string, wait: number) =>
+      awaits({ kind, keys: [key], options: { wait }, steps: [], mustEnter: kind === 'withLock' });
+    this.act(process, [
+      ...freed.map((key) => ask('withLock', key, 2 * plan.ttl)),
+      ...[...results].map((key) => ask('once', key, 0)),
+    ]);
+    if (await this.untilIdle()) await this.settle();
   }
 
   private living(): Instance[] {

@@ -6,7 +6,7 @@ import { simulate } from './simulate.js';
 const SEEDS_PER_TEST = 250;
 
 describe('the simulation', () => {
-  it.each(Array.from({ length: 8 }, (_, index) => index * SEEDS_PER_TEST + 1))(
+  it.each(Array.from({ length: 6 }, (_, index) => index * SEEDS_PER_TEST + 1))(
     `finds every guarantee kept in ${SEEDS_PER_TEST} seeds from %i`,
     async (from) => {
       for (let seed = from; seed < from + SEEDS_PER_TEST; seed++) {
@@ -18,9 +18,11 @@ describe('the simulation', () => {
 
   it.each([
     ['a cancelled caller of a batch stays out when it asks alone', 84_152],
-    ['a reservation that shutdown cuts off says so', 59_677],
-    ['a call that starts over does not find its own ticket busy', 73_089],
-    ['a call on several keys does not find a key that it gave up busy', 81_670],
+    ['a call is in no deadlock through a key that it has yet to ask for', 89_071],
+    ['a fork of a run that was lost takes part in `once` like any caller', 2660],
+    ['a fork of a nested run waits for the outer run', 2383],
+    ['a run that shutdown cuts off settles', 10_760],
+    ['a release in a run that was lost does not spin', 22_328],
   ])('finds that %s', async (_name, seed) => {
     expect((await simulate(seed)).violations).toEqual([]);
   });

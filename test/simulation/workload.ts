@@ -1,8 +1,11 @@
+import { setMaxListeners } from 'node:events';
+import { LockLostError } from '../../lib/base/errors.js';
 import type { LockHandle } from '../../lib/core/acquire/lock.js';
 import type { CallSettings } from '../../lib/core/options.js';
+import { CONFLICT, Database, type Handle, openHandle, outermost } from './database.js';
 import type { Call, Hold, Origin, Transaction } from './history.js';
-import { type Instance, openTransaction, transactions } from './instance.js';
-import type { CallPlan, Step, Task } from './plan.js';
+import type { Instance } from './instance.js';
+import type { CallPlan, Step, Task, TransactionPlan } from './plan.js';
 
 export const OUTSIDE: Origin = { parent: undefined, link: 'fork', awaitedFrom: Infinity };
 export const CANCELLED = 'cancelled';
@@ -11,15 +14,20 @@ export const BODY_FAILED = 'the body failed';
 /** Carries out steps in one process, and writes down what its callers see. */
 export class Workload {
   private readonly locks = new Map<Hold, LockHandle>();
+  private readonly database: Database;
 
-  constructor(readonly process: Instance) {}
+  constructor(readonly process: Instance) {
+    this.database = new Database(process);
+    process.library.follow(this.database);
+  }
 
   async run(steps: Step[], parent?: Call | Transaction, afterEach?: () => void): Promise<void> {
     const { process } = this;
     const { clock } = process;
     for (const step of steps) {
       if (!('tasks' in step)) {
-        if (step.do === 'block') process.stall(step.time, true);
+        if (step.do === 'freeze') process.freeze(step.time, true);
+        else if (step.do === 'block') await process.block(step.time, true);
         else if (step.time > 0) await clock.sleep(step.time);
         afterEach?.();
         continue;
@@ -28,7 +36,7 @@ export class Workload {
       const start = () => Promise.all(step.tasks.map((task) => this.task(task, origin)));
       if (step.do === 'fork') void start();
       else if (step.do === 'borrow') process.start(start, step.time);
-      else if (step.do === 'detached') await process.locker.detached(start);
+      else if (step.do === 'detached') await process.library.detached(start);
       else if (step.do === 'hidden') await new Promise((done) => void start().then(() => done(0)));
       else {
         const all = start();
@@ -41,12 +49,14 @@ export class Workload {
   }
 
   /** Runs the steps of a call that has its lock, and looks at `held` after each. */
-  protected async body(call: Call, lock: LockHandle, reservation?: Hold): Promise<string> {
+  protected async body(call: Call, lock: LockHandle): Promise<string> {
     const { process } = this;
-    const tokens = new Map(lock.keys.map((key) => [key, lock.fencingTokenOf(key)]));
-    const hold = this.enter(call, tokens, reservation);
+    const tokens = new Map(
+      lock.keys.map((key, at) => [call.plan.keys[at]!, lock.fencingTokenOf(key)]),
+    );
+    const hold = this.enter(call, tokens);
     this.locks.set(hold, lock);
-    if (!call.plan.deaf) this.listen(hold, lock);
+    if (!call.plan.deaf && !call.plan.blind) this.listen(hold, lock);
     this.probe(hold);
     await this.run(call.plan.steps, call, () => this.probe(hold));
     hold.to = process.stamp();
@@ -56,7 +66,7 @@ export class Workload {
     return call.name;
   }
 
-  protected enter(call: Call, tokens: Hold['tokens'], reservation?: Hold): Hold {
+  protected enter(call: Call, tokens: Hold['tokens']): Hold {
     const { process } = this;
     const from = process.stamp();
     const hold: Hold = {
@@ -66,7 +76,6 @@ export class Workload {
       to: Infinity,
       lastHeld: -Infinity,
       firstLost: Infinity,
-      reservation,
     };
     process.log(() => `${call.name} enters with ${[...tokens.values()].join(' ')}`);
     call.enteredAt = Math.min(call.enteredAt, from);
@@ -76,24 +85,27 @@ export class Workload {
   }
 
   /** It never rejects. */
-  private async task(task: Task, origin: Origin): Promise<void> {
+  protected async task(task: Task, origin: Origin): Promise<void> {
     this.process.busy++;
     if (task.kind !== 'transaction') await this.call(task, origin);
-    else await this.transaction(task.steps, origin);
+    else await this.transaction(task, origin);
     this.process.busy--;
   }
 
-  private async transaction(steps: Step[], origin: Origin): Promise<void> {
-    const { process } = this;
-    let commit!: () => void;
-    const ended = new Promise<void>((resolve) => (commit = resolve));
-    const transaction = { origin, holds: [], endedAt: Infinity, ended };
-    process.log(() => 'a transaction begins');
-    await transactions.run(transaction, () => this.run(steps, transaction));
-    for (const hold of transaction.holds) this.probe(hold);
-    transaction.endedAt = process.stamp();
-    process.log(() => `the transaction ends`);
-    commit();
+  private async transaction(plan: TransactionPlan, origin: Origin): Promise<void> {
+    const probe = ({ holds }: Transaction): void => holds.forEach((hold) => this.probe(hold));
+    const callback = async ({ state }: Handle): Promise<void> => {
+      await this.run(plan.steps, state);
+      probe(state);
+      if (plan.fails === 'callback') throw BODY_FAILED;
+    };
+    try {
+      const receiver = (plan.savepoint && openHandle()) || this.database;
+      await receiver.transaction(callback, { plan, origin, committing: probe });
+    } catch (error) {
+      const expected = error === BODY_FAILED || error === CONFLICT;
+      if (!expected && !(error instanceof LockLostError)) throw error;
+    }
   }
 
   /** Takes the call's lock, and runs `body` under it. */
@@ -111,19 +123,17 @@ export class Workload {
   }
 
   /** Makes a call and records its outcome. */
-  protected async call(
-    plan: CallPlan,
-    origin: Origin,
-    perform = this.perform.bind(this),
-  ): Promise<void> {
+  private async call(plan: CallPlan, origin: Origin): Promise<void> {
     const { process } = this;
     const { clock, history, locker } = process;
+    const savepoint = openHandle()?.state;
     const call: Call = {
       name: `c${history.calls.length + 1}`,
       plan,
       process,
       origin,
-      transaction: openTransaction(),
+      transaction: savepoint && outermost(savepoint),
+      savepoint,
       calledAt: process.stamp(),
       cancelledAt: Infinity,
       enteredAt: Infinity,
@@ -139,7 +149,7 @@ export class Workload {
     const timer = controller && clock.setTimeout(cancel, plan.cancelAfter!);
     const options = { ...plan.options, label: call.name, signal: controller?.signal };
     try {
-      call.result = await perform(call, locker.settings(options));
+      call.result = await this.perform(call, locker.settings(options));
     } catch (error) {
       call.error = error;
     }
@@ -160,21 +170,31 @@ export class Workload {
       void lock.release();
       void this.task({ ...plan, steps: [], retries: false }, OUTSIDE);
     };
+    // Nested calls share one signal.
+    setMaxListeners(0, signal);
     hold.abortedAt = Infinity;
     if (signal.aborted) hold.abortedAt = hold.from;
     else signal.addEventListener('abort', heard);
   }
 
   private probe(hold: Hold): void {
+    if (hold.call.plan.blind) return;
     const { held } = this.locks.get(hold)!;
     const time = this.process.stamp();
     if (held) hold.lastHeld = time;
     else hold.firstLost = Math.min(hold.firstLost, time);
+    const { confirmations, history } = this.process;
+    if (held && [...hold.tokens.values()].some((token) => confirmations.until(token) < time)) {
+      history.violate('Leases', `${hold.call.name} is held for longer than the store confirmed`);
+    }
   }
 }
 
-function describe({ plan, origin: { parent, link }, transaction }: Call): string {
-  const inside = parent ? ` (${link} by ${'name' in parent ? parent.name : 'a transaction'})` : '';
+function describe({ plan, origin: { parent, link }, savepoint }: Call): string {
+  const inside = parent ? ` (${link} by ${parent.name})` : '';
   const options = Object.entries(plan.options).map(([name, value]) => `${name}=${String(value)}`);
-  return `${plan.kind} ${plan.keys.join('+')} ${options.join(' ')}${inside}${transaction ? ' in a transaction' : ''}`;
+  for (const flag of ['blind', 'fails', 'lasts', 'owner'] as const) {
+    if (plan[flag]) options.push(`${flag}=${plan[flag]}`);
+  }
+  return `${plan.kind} ${plan.keys.join('+')} ${options.join(' ')}${inside}${savepoint ? ` in ${savepoint.name}` : ''}`;
 }

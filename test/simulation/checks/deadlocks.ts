@@ -1,6 +1,16 @@
 import { LockDeadlockError } from '../../../lib/base/errors.js';
 import type { Call, History, Hold, Span } from '../history.js';
-import { awaits, lifeOf, mayEnter, modeOf, pathTo, waitOf } from './relations.js';
+import {
+  asksForMore,
+  awaits,
+  covers,
+  lifeOf,
+  mayEnter,
+  meets,
+  modeOf,
+  pathTo,
+  waitOf,
+} from './relations.js';
 
 const BROKEN_WITHIN = 2000;
 
@@ -41,9 +51,10 @@ function mayWaitFor({ calls }: History, span: Span): WaitsFor {
   return (call, other) =>
     calls.some((holder) => {
       if (!holder.plan.keys.some((key) => call.plan.keys.includes(key))) return false;
-      // A call on several keys holds some while it waits for the rest.
-      if (holder === other) return holder !== call && holder.plan.keys.length > 1;
-      if (holder.enteredAt > span.to) return false;
+      // A call on several keys, or for an owner, holds some locks while it waits for the rest.
+      if (holder === other)
+        return holder !== call && (holder.plan.keys.length > 1 || !!holder.plan.owner);
+      if ((asksForMore(holder) ? holder.calledAt : holder.enteredAt) > span.to) return false;
       if (waitsFor(holder, other)) return true;
       // A transaction is taken to wait for each call that something in it awaits.
       const { transaction } = holder;
@@ -52,7 +63,7 @@ function mayWaitFor({ calls }: History, span: Span): WaitsFor {
 }
 
 /** Counts only exclusive locks that were held throughout, by holders in plain sight. */
-function mustWaitFor({ holds }: History, span: Span): WaitsFor {
+function mustWaitFor({ holds, calls }: History, span: Span): WaitsFor {
   const blocks = ({ call: holder, to }: Hold, other: Call): boolean => {
     const { transaction } = holder;
     if (to > span.to) return holder.plan.kind === 'withLock' && awaits(holder, other, span.from);
@@ -62,13 +73,21 @@ function mustWaitFor({ holds }: History, span: Span): WaitsFor {
   const isOpenTo = (call: Call, { call: holder, to }: Hold): boolean =>
     mayEnter(call, holder, Infinity) ||
     (to < span.to && call.transaction !== undefined && call.transaction === holder.transaction);
+  // A call asks for its keys in order, and is in no cycle through one that it has yet to ask for.
+  const isAskedFor = (call: Call, key: string): boolean =>
+    !calls.some(
+      (rival) =>
+        rival !== call &&
+        rival.plan.keys.some((other) => other < key && call.plan.keys.includes(other)) &&
+        meets(lifeOf(rival), span),
+    );
   return (call, other) =>
     holds.some(
       (hold) =>
         hold.from < span.from &&
         hold.firstLost === Infinity &&
         modeOf(hold.call) === 'exclusive' &&
-        call.plan.keys.some((key) => hold.tokens.has(key)) &&
+        call.plan.keys.some((key) => hold.tokens.has(key) && isAskedFor(call, key)) &&
         !isOpenTo(call, hold) &&
         blocks(hold, other),
     );
@@ -80,12 +99,4 @@ function isInCycle(start: Call, waiting: Call[], waitsFor: WaitsFor): boolean {
     for (const other of waiting) if (waitsFor(call, other)) reached.add(other);
   }
   return reached.has(start);
-}
-
-function meets(a: Span, b: Span): boolean {
-  return a.from <= b.to && b.from <= a.to;
-}
-
-function covers(a: Span, b: Span): boolean {
-  return a.from <= b.from && b.to <= a.to;
 }

@@ -8,6 +8,11 @@ export function conflict(a: Call, b: Call): boolean {
   return modeOf(a) === 'exclusive' || modeOf(b) === 'exclusive';
 }
 
+/** Whether it deals with records too, and so may hold locks without having entered. */
+export function asksForMore({ plan }: Call): boolean {
+  return !['withLock', 'acquire', 'batch'].includes(plan.kind);
+}
+
 /** The links from a call up to something that it came from, or `undefined` if it did not. */
 export function pathTo(outer: Call | Transaction, call: Call): Origin[] | undefined {
   const path: Origin[] = [];
@@ -27,9 +32,10 @@ export function awaits(outer: Call | Transaction, call: Call, time: number): boo
 export function mayEnter(call: Call, outer: Call, time: number): boolean {
   const path = pathTo(outer, call);
   if (!path || path.some(({ link }) => link === 'detached')) return false;
+  if (path.slice(0, -1).some(({ parent }) => (parent as Call).merged)) return false;
   const both = [call, outer];
   if (both.some((one) => one.plan.kind === 'acquire' || modeOf(one) === 'semaphore')) return false;
-  if (call.plan.options.reentrant === false) return false;
+  if (call.plan.options.reentrant === false || call.plan.kind === 'reserve') return false;
   return both.some(({ plan }) => plan.options.reentrant === 'always') || awaits(outer, call, time);
 }
 
@@ -39,7 +45,14 @@ export function borrows(hold: Hold, lender: Hold, key: string, holds: Hold[]): b
     if (from.from >= hold.from || from.tokens.get(key) !== hold.tokens.get(key)) return false;
     const { transaction } = hold.call;
     const kept = transaction?.holds.includes(from) && from.to < hold.from;
-    return kept || hold.reservation === from || mayEnter(hold.call, from.call, hold.from);
+    // A release holds the key for its transaction, under the run that it is made in, if any.
+    const reservation = from.call.reservation!;
+    if (
+      transaction?.released.includes(reservation) &&
+      (from === reservation || pathTo(from.call, hold.call))
+    )
+      return true;
+    return kept || hold.call.reservation === from || mayEnter(hold.call, from.call, hold.from);
   };
   return holds.some(
     (from) => directly(from) && (from === lender || borrows(from, lender, key, holds)),
@@ -49,16 +62,40 @@ export function borrows(hold: Hold, lender: Hold, key: string, holds: Hold[]): b
 /** From a call's start until it has let go of all that it had. */
 export function lifeOf(call: Call): Span {
   const { calledAt, settledAt, transaction, hold, process, plan } = call;
-  // `once` may take its lock only to find a result.
-  const kept = (hold ?? plan.kind === 'once') && transaction ? transaction.endedAt : 0;
+  const kept = (hold ?? asksForMore(call)) && transaction ? transaction.endedAt : 0;
   const to = Math.max(settledAt, kept, hold?.to ?? 0);
   const end = Math.min(to, process.crashedAt);
-  // A reservation that was not released stays, and a run may have added to it.
-  const reserves = plan.kind === 'reserve' || plan.kind === 'run';
-  return { from: calledAt, to: reserves ? end + 2 * plan.lasts! + 10_000 : end };
+  // When a reservation has to be gone is left to its own check.
+  return { from: calledAt, to: plan.kind === 'reserve' ? Infinity : end };
 }
 
 /** From a call's start until it entered or was refused. */
 export function waitOf({ calledAt, enteredAt, settledAt, process }: Call): Span {
   return { from: calledAt, to: Math.min(enteredAt, settledAt, process.crashedAt) };
+}
+
+export function meets(a: Span, b: Span): boolean {
+  return a.from <= b.to && b.from <= a.to;
+}
+
+export function covers(a: Span, b: Span): boolean {
+  return a.from <= b.from && b.to <= a.to;
+}
+
+/** When the first of the call's savepoints and its transaction rolled back. `-Infinity` for "perhaps". */
+export function rolledBackAt(call: Call): number {
+  // A fork may outlast its transaction, and then nobody can say what became of its work.
+  let time = call.transaction && call.transaction.endedAt < call.settledAt ? -Infinity : Infinity;
+  for (let scope = call.savepoint; scope; scope = scope.outer) {
+    if (scope.committed) continue;
+    time = Math.min(time, scope.endedAt > call.transaction!.endedAt ? -Infinity : scope.endedAt);
+  }
+  return time;
+}
+
+/** From when no rollback can undo what the call had done by `time`. */
+export function finalAt(call: Call, time: number): number {
+  if (rolledBackAt(call) < Infinity) return Infinity;
+  for (let scope = call.savepoint; scope; scope = scope.outer) time = Math.max(time, scope.endedAt);
+  return time;
 }

@@ -1,29 +1,28 @@
 import { LockLostError } from '../../../lib/base/errors.js';
 import type { History, Hold } from '../history.js';
-import { SEMAPHORE } from '../scenarios.js';
+import { SEMAPHORE } from '../plan.js';
 import { BODY_FAILED } from '../workload.js';
 import { borrows, conflict, modeOf } from './relations.js';
 
 /** Guarantees 1, 2 and 4, and the part of 6 that says who must stay out. */
 export function checkHolds(history: History, key: string): void {
-  const holds = history.holds
-    .filter(({ tokens, lastHeld }) => tokens.has(key) && lastHeld > -Infinity)
-    .sort((a, b) => a.from - b.from);
+  const all = history.holds.filter(({ tokens }) => tokens.has(key)).sort((a, b) => a.from - b.from);
+  const holds = all.filter(({ lastHeld }) => lastHeld > -Infinity);
+  const isBorrowed = (hold: Hold): boolean => all.some((lender) => borrows(hold, lender, key, all));
   holds.forEach((hold, index) => {
     const { call, from } = hold;
     const token = hold.tokens.get(key)!;
     const earlier = holds.slice(0, index);
-    const borrowed =
-      !!hold.reservation || earlier.some((lender) => borrows(hold, lender, key, earlier));
+    const borrowed = isBorrowed(hold);
     let permits = 1;
     for (const other of earlier) {
       const both = `${call.name} entered ${key} after ${other.call.name}`;
-      if (borrowed && borrows(hold, other, key, earlier)) continue;
+      if (borrowed && borrows(hold, other, key, all)) continue;
+      if (borrowed && hasHandedBack(other, from, key, all)) continue;
       const otherToken = other.tokens.get(key)!;
       if (!conflict(call, other.call)) {
         const semaphores = modeOf(call) === 'semaphore' && modeOf(other.call) === 'semaphore';
-        const own = () => !earlier.some((lender) => borrows(other, lender, key, earlier));
-        if (semaphores && !borrowed && other.lastHeld > from && own()) permits++;
+        if (semaphores && !borrowed && other.lastHeld > from && !isBorrowed(other)) permits++;
         continue;
       }
       if (other.lastHeld > from) history.violate('Exclusion', `${both}, which still held it`);
@@ -37,6 +36,18 @@ export function checkHolds(history: History, key: string): void {
     }
     if (permits > SEMAPHORE) history.violate('Exclusion', `${call.name} is one too many on ${key}`);
   });
+}
+
+/** Whether all that keeps it is its transaction, under a call in that which has the key again. */
+function hasHandedBack(hold: Hold, time: number, key: string, holds: Hold[]): boolean {
+  const { transaction } = hold.call;
+  if (!transaction || hold.to > time) return false;
+  return holds.some(
+    (lender) =>
+      lender.call.transaction === transaction &&
+      lender.to > time &&
+      borrows(hold, lender, key, holds),
+  );
 }
 
 /** Whether a body was running, and could have been told of its loss but was not. */
@@ -62,5 +73,5 @@ export function checkOutcome(history: History, hold: Hold): void {
   } else if (error instanceof LockLostError) {
     if (String(error.result) !== name) silent(`was lost, and the error lacks its result`);
   } else if (firstLost < to) silent('was lost, and did not say so');
-  else if (result !== name && plan.kind !== 'once') silent('did not return its result');
+  else if (result !== name) silent('did not return its result');
 }

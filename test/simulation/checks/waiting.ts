@@ -7,7 +7,16 @@ import {
 import { type Call, type History, overlap } from '../history.js';
 import { LONGEST_DELAY } from '../network.js';
 import { BODY_FAILED, CANCELLED } from '../workload.js';
-import { awaits, conflict, lifeOf, mayEnter, modeOf, pathTo, waitOf } from './relations.js';
+import {
+  asksForMore,
+  awaits,
+  conflict,
+  lifeOf,
+  mayEnter,
+  modeOf,
+  pathTo,
+  waitOf,
+} from './relations.js';
 
 /** Timers count whole milliseconds, and a few may follow each other. */
 const ROUNDING = 3;
@@ -24,10 +33,11 @@ export function checkDeadline(history: History, call: Call): void {
   const stalled = (stalls: typeof process.stalls): number =>
     stalls.reduce((sum, stall) => sum + overlap(stall, span) * process.rate, 0);
 
-  // These two have more to ask of the store once they have the lock.
-  const asksMore = plan.kind === 'once' || plan.kind === 'reserve' || plan.kind === 'run';
+  const asksMore = asksForMore(call);
   if (asksMore && !history.plan.calm) return;
-  const extra = asksMore ? 12 * history.plan.latency : 0;
+  // After a run that was cut off, `once` gives its result half a second to arrive.
+  const grace = plan.kind === 'once' && history.faults.length > 0 ? 550 : 0;
+  const extra = asksMore ? 12 * history.plan.latency + grace : 0;
   if (enteredAt < Infinity) {
     const excused = stalled(process.stalls.filter(({ inBody }) => inBody)) + extra;
     if (wait > 0 && waited > Math.max(wait, 500) + excused + ROUNDING) late('entered');
@@ -60,9 +70,11 @@ function hasCause(history: History, call: Call): boolean {
   if (error instanceof LockLostError) {
     if (error.reason === 'max-hold') return history.calls.some(({ plan }) => plan.options.maxHold);
     if (error.reason === 'shutdown') return closing;
-    if (call.plan.kind === 'run' && call.enteredAt === Infinity) return true;
+    if (error.reason === 'ended') return call.reservation !== undefined && !call.hold;
     return !calm || forced;
   }
+  if (String(error as Error).includes('would wait for its own transaction'))
+    return !!call.transaction;
   const around = history.holds.filter(
     (hold) => pathTo(hold.call, call) ?? call.transaction?.holds.includes(hold),
   );
@@ -75,7 +87,7 @@ function wasBusy({ calls, plan, faults }: History, call: Call, key: string): boo
   const { from, to } = waitOf(call);
   // A process that slept through its lease cannot know what became of its ticket.
   const slept = call.process.stalls.some((stall) => overlap(stall, { from, to }) > plan.ttl / 2);
-  if (slept && faults.some(({ kind }) => kind !== 'stall')) return true;
+  if (slept && faults.some(({ kind }) => kind !== 'freeze' && kind !== 'block')) return true;
   // A ticket that could not be removed stays for a `ttl` after its last request has arrived.
   const healed = Math.max(0, ...faults.map((fault) => fault.to));
   const lingers = plan.calm ? 8 * plan.latency + ROUNDING : healed + 2 * plan.ttl + LONGEST_DELAY;
@@ -99,9 +111,8 @@ function wasBusy({ calls, plan, faults }: History, call: Call, key: string): boo
 export function checkReentry(history: History, call: Call): void {
   const { parent } = call.origin;
   if (!parent || !('plan' in parent) || !awaits(parent, call, call.calledAt + 0.01)) return;
-  const { keys, kind } = call.plan;
-  // It first asks the store for a result.
-  if (kind === 'once') return;
+  const { keys } = call.plan;
+  if (asksForMore(call)) return;
   if (parent.hold!.firstLost < Infinity) return;
   if (!mayEnter(call, parent, Infinity) || modeOf(parent) !== 'exclusive') return;
   if (!keys.every((key) => parent.plan.keys.includes(key))) return;

@@ -1,40 +1,20 @@
-import { Random } from '../chaos/random.js';
-import { type Actor, type CallPlan, FAULTS, type Link, type Plan, type Step } from './plan.js';
-import type { Fault, Task } from './plan.js';
-
-export const KEYS = ['a', 'b', 'c', 'd'];
-export const SEMAPHORE = 2;
+import type { Random } from '../../chaos/random.js';
+import { type Actor, awaits, type CallPlan, FAULTS, KEYS, SEMAPHORE, sleep } from '../plan.js';
+import type { Fault, Link, Plan, Step, Task } from '../plan.js';
 
 const LINKS: Link[] = ['await', 'await', 'await', 'later', 'hidden', 'detached', 'fork', 'borrow'];
-const WAITS = [0, 0, 5, 50, 300, 700, 1500, 3000];
+export const WAITS = [0, 0, 5, 50, 300, 700, 1500, 3000];
 
-export function planFor(seed: number): Plan {
-  const random = new Random(seed);
-  const calm = random.chance(0.45);
-  const setting = {
-    ttl: random.pick([1000, 1000, 3000, 10_000]),
-    shutdownTimeout: random.pick([0, 50, 1000]),
-    instances: 1 + random.below(3),
-    latency: random.pick([0.2, 2, 10]),
-    narrow: random.chance(0.25),
-    calm,
-  };
-  const author = new Author(random, setting);
-  if (calm && random.chance(0.25)) return { ...setting, faults: [], ...author.ring() };
-  const actors = random.chance(0.12) ? author.crowd() : author.mixture();
-  return { ...setting, actors, faults: author.faults() };
-}
-
-/** Makes up workloads. */
-class Author {
-  private readonly keys: string[];
+/** Makes up workloads of locks in every mode, with a few plain uses of the patterns. */
+export class LockAuthor {
+  protected readonly keys: string[];
   /** The time in which actors and faults start. */
-  private readonly span: number;
+  protected readonly span: number;
   private readonly patterns: boolean;
 
   constructor(
-    private readonly random: Random,
-    private readonly setting: Pick<Plan, 'ttl' | 'instances' | 'calm'>,
+    protected readonly random: Random,
+    protected readonly setting: Pick<Plan, 'ttl' | 'instances' | 'calm'>,
   ) {
     this.keys = KEYS.slice(0, 1 + random.below(KEYS.length));
     this.patterns = random.chance(0.3);
@@ -109,11 +89,11 @@ class Author {
     }));
   }
 
-  private actor(steps: Step[], at = this.random.between(0, this.span)): Actor {
+  protected actor(steps: Step[], at = this.random.between(0, this.span)): Actor {
     return { instance: this.random.below(this.setting.instances), at, steps };
   }
 
-  private task(depth: number, outer: string[]): Task {
+  protected task(depth: number, outer: string[]): Task {
     const { random } = this;
     if (depth > 0 && this.patterns && random.chance(0.4)) return this.pattern(depth);
     if (depth < 2 && random.chance(0.15)) {
@@ -155,17 +135,17 @@ class Author {
     };
   }
 
-  private start(depth: number, outer: string[]): Step {
+  protected start(depth: number, outer: string[]): Step {
     const { random } = this;
     const tasks = this.some(1, random.chance(0.3) ? 2 : 1, () => this.task(depth, outer));
     return { do: random.pick(LINKS), time: random.pick([1, 10, 200]), tasks };
   }
 
-  private pause(): Step {
+  protected pause(): Step {
     const { random, setting } = this;
     const long = Math.min(setting.ttl, 3000) * 1.3;
     const time = random.between(0, random.pick([0, 3, 3, 30, 30, 300, long]));
-    return { do: !setting.calm && random.chance(0.05) ? 'block' : 'sleep', time };
+    return { do: !setting.calm && random.chance(0.05) ? 'freeze' : 'sleep', time };
   }
 
   private mode() {
@@ -183,19 +163,11 @@ class Author {
     return this.random.chance(0.15) ? { release: 'background' as const } : {};
   }
 
-  private cancelAfter(): number | undefined {
+  protected cancelAfter(): number | undefined {
     return this.random.chance(0.1) ? this.random.pick([1, 3, 20, 400]) : undefined;
   }
 
-  private some<T>(least: number, most: number, make: () => T): T[] {
+  protected some<T>(least: number, most: number, make: () => T): T[] {
     return Array.from({ length: least + this.random.below(most - least + 1) }, make);
   }
-}
-
-function awaits(task: Task): Step {
-  return { do: 'await', time: 0, tasks: [task] };
-}
-
-function sleep(time: number): Step {
-  return { do: 'sleep', time };
 }

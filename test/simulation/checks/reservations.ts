@@ -1,0 +1,91 @@
+import { LockLostError } from '../../../lib/base/errors.js';
+import type { Call, History, Hold } from '../history.js';
+import { NOT_RESUMED } from '../patterns.js';
+import { goneAt, lostData, throughBy } from './outages.js';
+import { finalAt, rolledBackAt } from './relations.js';
+
+/** Nobody can ask a reservation whether it is `held`, so this works out until when it had to be. */
+export function dateReservations(history: History): void {
+  for (const hold of history.holds.filter(({ call }) => call.plan.kind === 'reserve')) {
+    const uses = usesOf(history, hold);
+    const ends = Math.min(
+      Math.max(...uses.map(({ expiresAt }) => expiresAt ?? 0)) - 1,
+      // The library may let go as soon as a callback has thrown, before the rollback is through.
+      rolledBackAt(hold.call) < Infinity ? hold.from : Infinity,
+      ...uses.filter(isRelease).map(takesEffectAt),
+      ...history.faults
+        .filter(({ kind }) => kind === 'wipe' || kind === 'evict' || kind === 'force-release')
+        .map(({ from }) => from),
+    );
+    hold.to = ends;
+    hold.lastHeld = ends > hold.from ? ends : -Infinity;
+  }
+}
+
+/** A reservation works until it ends and no longer, and then its key is free. */
+export function checkReservations(history: History): void {
+  for (const call of history.calls) {
+    const { name, plan, reservation, result, error, settledAt } = call;
+    const wrong = (what: string): void => history.violate('Reservations', `${name} ${what}`);
+    if (plan.mustEnter && !call.hold) wrong('was kept out by a reservation that has ended');
+    if (!reservation) continue;
+    const maker = reservation.call;
+    const ended =
+      result === NOT_RESUMED || (error instanceof LockLostError && error.reason === 'ended');
+    if (ended && !call.hold && settledAt < reservation.lastHeld)
+      wrong(`was told that ${maker.name} had ended`);
+    if (
+      plan.kind === 'reserve' &&
+      call !== maker &&
+      (!plan.owner || plan.owner !== maker.plan.owner)
+    ) {
+      wrong(`was given ${maker.name}, which is another's`);
+    }
+  }
+}
+
+/** The keys that were asked for as reservations, and that none of those has a right to at `time`. */
+export function keysToBeFree(history: History, time: number): string[] {
+  const asked = history.calls.filter(({ plan }) => plan.kind === 'reserve');
+  const keys = new Set(asked.map(({ plan }) => plan.keys[0]!));
+  for (const call of asked) if (mayLast(history, call, time)) keys.delete(call.plan.keys[0]!);
+  return [...keys];
+}
+
+function mayLast(history: History, call: Call, time: number): boolean {
+  const { reservation, settledAt } = call;
+  const couldFinish = ({ process }: Call, from: number): boolean =>
+    throughBy(history, process, from) < goneAt(history, process);
+  // Nobody has the id of one that failed halfway.
+  if (!reservation) return !couldFinish(call, settledAt);
+  if (reservation.call !== call) return false;
+
+  const uses = usesOf(history, reservation);
+  const expiries = uses.map((use) => Math.min(use.settledAt, time) + (use.plan.lasts ?? 0));
+  if (Math.max(...expiries) < time || lostData(history, { from: settledAt, to: time }))
+    return false;
+  const undoneAt = rolledBackAt(call);
+  if (undoneAt > settledAt && couldFinish(call, Math.max(undoneAt, call.transaction?.endedAt ?? 0)))
+    return false;
+  return !uses.filter(isRelease).some((release) => {
+    if (release.settledAt === Infinity || release.error || release.result === NOT_RESUMED)
+      return false;
+    return !release.transaction || couldFinish(release, finalAt(release, release.settledAt));
+  });
+}
+
+function usesOf({ calls }: History, reservation: Hold): Call[] {
+  return calls.filter((call) => call.reservation === reservation);
+}
+
+function isRelease({ plan }: Call): boolean {
+  return plan.kind === 'release';
+}
+
+/** A release in a transaction waits for the commit, unless it is a fork that outlasts a rollback. */
+function takesEffectAt(release: Call): number {
+  const { calledAt, settledAt, transaction } = release;
+  const undoneAt = rolledBackAt(release);
+  if (undoneAt < settledAt) return calledAt;
+  return undoneAt < Infinity ? Infinity : (transaction?.endedAt ?? calledAt);
+}

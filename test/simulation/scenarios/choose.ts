@@ -1,0 +1,33 @@
+import { Random } from '../../chaos/random.js';
+import type { Plan } from '../plan.js';
+import { withBlockedLoops } from './blocked-loops.js';
+import { CombinationAuthor } from './combinations.js';
+import { LockAuthor } from './locks.js';
+
+export function planFor(seed: number): Plan {
+  return withBlockedLoops(workloadFor(seed), new Random(`stalls ${seed}`));
+}
+
+/** Of each twenty seeds, the first nine combine the patterns, and the last has a cron job. */
+function workloadFor(seed: number): Plan {
+  const random = new Random(seed);
+  const [combines, schedules] = [seed % 20 < 9, seed % 20 === 19];
+  const calm = random.chance(schedules ? 0.1 : 0.45);
+  const setting = {
+    ttl: random.pick([1000, 1000, 3000, 10_000]),
+    shutdownTimeout: random.pick([0, 50, 1000]),
+    instances: 1 + random.below(3),
+    latency: random.pick([0.2, 2, 10]),
+    maxStall: 0,
+    narrow: random.chance(0.25),
+    calm,
+  };
+  if (combines || schedules) {
+    const author = new CombinationAuthor(random, setting);
+    return { ...setting, ...(schedules ? author.cron() : author.combination()) };
+  }
+  const author = new LockAuthor(random, setting);
+  if (calm && random.chance(0.25)) return { ...setting, faults: [], ...author.ring() };
+  const actors = random.chance(0.12) ? author.crowd() : author.mixture();
+  return { ...setting, actors, faults: author.faults() };
+}
