@@ -1,7 +1,6 @@
 // Apart from `our-clients.ts`, which a build that lacks these features has to load.
-import { AsyncLocalStorage } from 'node:async_hooks';
 import { Injectable } from '@nestjs/common';
-import { Locked, LockedBatch, Once, type OpenTransaction } from 'nestjs-distributed-lock';
+import { Locked, LockedBatch, Once } from 'nestjs-distributed-lock';
 import { sum } from 'simple-statistics';
 import { addTo } from '../harness/counters.js';
 import type { Body, Client, Data, Result, Workload } from '../suite.js';
@@ -65,16 +64,11 @@ export async function reserving(store: Store): Promise<Client> {
 
 /** The transactions do nothing, so that the row shows what it costs to follow them. */
 export async function inTransactions(store: Store): Promise<Client> {
-  const open = new AsyncLocalStorage<OpenTransaction>();
-  const { app } = await openApp({ store, transactions: () => open.getStore() }, [LockedService]);
+  const { app, locks } = await openApp({ store }, [LockedService]);
   const service = app.get(LockedService);
+  const db = locks.follow({ transaction: async (work: Body) => await work() }, 'transaction');
   return {
-    lock(key, body) {
-      const ended: Promise<void> = Promise.resolve().then(() =>
-        open.run({ ended }, () => service.run(key, body)),
-      );
-      return ended;
-    },
+    lock: (key, body) => db.transaction(() => service.run(key, body)),
     close: () => app.close(),
   };
 }

@@ -20,16 +20,15 @@ export class RedisRecords implements RecordStore {
   ) {}
 
   read(names: readonly string[]): Promise<(StoredRecord | undefined)[]> {
-    return this.byShard(names, String, async (shard, route, group) => {
+    return this.byShard(names, String, async (shard, { server, sentBy }, group) => {
       const keys = group.map((name) => shard.recordPrefix + name);
-      const [texts, [seconds, micros]] = (await Promise.all([
-        route.server.call('mget', keys, route.sentBy),
-        route.server.call('time', []),
-      ])) as [(string | null)[], string[]];
+      const [texts, [seconds, micros]] = (await server.link.together(() =>
+        Promise.all([server.call('mget', keys, sentBy), server.call('time', [])]),
+      )) as [(string | null)[], string[]];
       const time = Number(seconds) * 1000 + Number(micros) / 1000;
       // An instance that only reads would otherwise stay with a master that was replaced.
       shard.wake();
-      await this.pool.topology.checkAddress?.(route.server, route.server.replicas.expected);
+      await this.pool.topology.checkAddress?.(server, server.replicas.expected);
       return texts.map((text) => (text === null ? undefined : decode(text, time)));
     });
   }

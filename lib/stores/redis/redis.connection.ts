@@ -24,6 +24,7 @@ import {
   decodeTicket,
   encodeRequest,
   encodeRequests,
+  grantsAny,
   type WireNumber,
   type WireTicket,
 } from './lua/wire.js';
@@ -193,8 +194,7 @@ function exchange(
 ): Promise<Answers> {
   const count = requests.length;
   shard.epoch.usedAt = now();
-  const grants = (answers: Answers): boolean =>
-    [answers].flat().some((answer, index) => index < count && Number(answer) >= 0);
+  const grants = (answers: Answers): boolean => grantsAny(answers, count);
   // A removal that a failover undoes only delays the next holder.
   const confirm = !requests.every(isRemoval) && grants;
   return count === 1 && !votes?.length

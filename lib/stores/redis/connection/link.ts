@@ -42,6 +42,17 @@ export class Link {
     return this.client.sendCommand(command) as Promise<unknown>;
   }
 
+  /** Sends the commands in one write, which costs both ends far less than a write for each. */
+  together<T>(send: () => T): T {
+    const { stream } = this.client;
+    stream.cork();
+    try {
+      return send();
+    } finally {
+      stream.uncork();
+    }
+  }
+
   /** Gives work a deadline, past which the link counts as dead: ioredis never notices. */
   async inTime<T>(work: Promise<T>): Promise<T> {
     const outcome = await within(this.timeout, Promise.allSettled([work])).catch(

@@ -84,10 +84,9 @@ export class ServerPool {
 
     const { failovers } = topology;
     const timeout = Math.ceil(Math.min(LONGEST_WAIT, this.context.timeout / 8));
-    const [answer, confirmed] = await Promise.all([
-      write(),
-      expected > 0 ? server.replicas.wait(expected, timeout) : 0,
-    ]);
+    const [answer, confirmed] = await server.link.together(() =>
+      Promise.all([write(), expected > 0 ? server.replicas.wait(expected, timeout) : 0]),
+    );
     // Again, as the write may have been long on its way.
     const checkingAgain = topology.checkMaster?.(route, confirmed);
     if (checkingAgain) await checkingAgain;

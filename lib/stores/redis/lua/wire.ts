@@ -76,6 +76,11 @@ export function decodeAnswers(
   });
 }
 
+export function grantsAny(answers: Answers, count: number): boolean {
+  if (!Array.isArray(answers)) return Number(answers) >= 0;
+  return answers.some((answer, index) => index < count && Number(answer) >= 0);
+}
+
 /** The largest token that a member of a quorum had taken before the batch. */
 export function decodeQuorumToken(answers: Answers, count: number): number {
   return Array.isArray(answers) ? decodeNumber(answers[count]) : 0;

@@ -1,4 +1,5 @@
-import { clearTimeout, now, setTimeout } from '../../../base/time.js';
+import { repeat } from '../../../base/periodic.js';
+import { now } from '../../../base/time.js';
 import type { ServerPool } from '../connection/server-pool.js';
 import type { Subscriber } from '../connection/subscriber.js';
 import { beatOf } from '../failover/timing.js';
@@ -15,7 +16,7 @@ const IDLE_BEAT = 25_000;
 
 /** Finds dead links, lost data and moved addresses ahead of the calls, and clears what crashes left. */
 export class Heartbeat {
-  private readonly timer: NodeJS.Timeout;
+  private readonly stopped = new AbortController();
   private readonly interval: number;
   private readonly underWay = new Set<Shard>();
   private lastVisit = now();
@@ -29,11 +30,15 @@ export class Heartbeat {
   ) {
     this.interval = beatOf(pool.context.ttl);
     // This also keeps the process alive while no socket does, as in an outage.
-    this.timer = setTimeout(() => this.beat(), this.interval);
+    void repeat(
+      () => this.interval,
+      () => this.beat(),
+      this.stopped.signal,
+    );
   }
 
   stop(): void {
-    clearTimeout(this.timer);
+    this.stopped.abort();
   }
 
   /** The core reports outages, so failures end here. */
@@ -46,7 +51,6 @@ export class Heartbeat {
   }
 
   private beat(): void {
-    this.timer.refresh();
     const time = now();
     const { all } = this.shards;
     const awake = all.filter(({ wokenAt }) => time - wokenAt < AWAKE_FOR);
