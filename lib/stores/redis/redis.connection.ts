@@ -45,6 +45,7 @@ const LONGEST_CLOSE = 200;
 /** One application's locks on one Redis, Sentinel group or Cluster. */
 export class RedisConnection implements StoreConnection {
   readonly renewals = RENEWALS;
+  readonly concurrency: number;
   readonly records: RedisRecords;
   readonly reservations: ReservationStore;
   private readonly shards: Shards;
@@ -58,6 +59,8 @@ export class RedisConnection implements StoreConnection {
     const prefix = `${settings.options().keyPrefix ?? ''}${context.namespace}:`;
     this.departures = `${prefix}departures`;
     this.shards = new Shards(prefix, pool);
+    // A Cluster's shards are in flight side by side already. More would only make each batch smaller.
+    this.concurrency = this.shards.all.length > 1 ? 1 : 4;
     this.records = new RedisRecords(this.shards, pool);
     this.reservations = new RedisReservations(this.shards);
     const listeners = new Map([
@@ -84,6 +87,10 @@ export class RedisConnection implements StoreConnection {
 
   send(requests: readonly TicketRequest[]): Promise<TicketStatus[]> {
     const shard = this.shards.of(requests[0]!.ticket.key);
+    // While other shards are busy, more of this server's are likely to follow at once.
+    if (this.shards.all.some((other) => other !== shard && other.unanswered > 0)) {
+      shard.server?.link.holdWrites();
+    }
     return exchange(shard, requests).then((answers) => this.read(shard, answers, requests));
   }
 

@@ -1,5 +1,5 @@
 import type { Command, Redis } from 'ioredis';
-import { now, within } from '../../../base/time.js';
+import { now, setImmediate, within } from '../../../base/time.js';
 import { type Address, nameOf } from './address.js';
 import { classify } from './faults.js';
 
@@ -51,6 +51,14 @@ export class Link {
     } finally {
       stream.uncork();
     }
+  }
+
+  /** The same for all that is sent until the end of this pass of the event loop. */
+  holdWrites(): void {
+    const { stream } = this.client;
+    if (stream.writableCorked > 0) return;
+    stream.cork();
+    setImmediate(() => stream.uncork());
   }
 
   /** Gives work a deadline, past which the link counts as dead: ioredis never notices. */
