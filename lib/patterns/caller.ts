@@ -75,5 +75,3 @@ export interface Group<Outcome, Detail> {
   readonly callers: Chain<WaitingCaller<Outcome, Detail>>;
   gaveUp?(caller: WaitingCaller<Outcome, Detail>): void;
 }
-
-export { WaitingCaller as Caller };

@@ -1,4 +1,5 @@
 import { once as event } from 'node:events';
+import { setImmediate } from 'node:timers/promises';
 import { describe, expect, it, vi } from 'vitest';
 import { LockDeadlockError, LockLostError, LockStoreError } from '../../lib/base/errors.js';
 import type { LockHandle } from '../../lib/core/acquire/lock.js';
@@ -86,6 +87,27 @@ describe('a store that takes no records', () => {
       requests++ % 2 === 0 ? carryOut().then(() => Promise.reject(new Error('cut'))) : carryOut();
     expect([await a.forget('k'), await a.once('k', () => 2)]).toEqual([true, 2]);
   });
+});
+
+it('does not overwrite a result that an abandoned read brings late', async () => {
+  const { a, b } = await fleet();
+  const { body, begun, finish } = slowBody<string>();
+  const first = a.once('k', body);
+  await begun;
+  const queuedAlone = gate();
+  b.link.intercept = async (kind, carryOut, [requests]) => {
+    const answer = await carryOut();
+    if (kind === 'read' && answer[0]?.value.includes('done')) await queuedAlone.opened;
+    if (kind === 'send' && requests.some(({ ticket }: any) => ticket.limit === 1)) {
+      queuedAlone.open();
+      await setImmediate();
+    }
+    return answer;
+  };
+  const other = b.once('k', never, { wait: 1000 });
+  await untilWaiting(a.locker, 'k', 1);
+  finish('done');
+  expect([await first, await other]).toEqual(['done', 'done']);
 });
 
 describe('a body that finishes after its lock was lost', () => {

@@ -164,7 +164,7 @@ export class OnceCall implements Exits<Lock> {
     const { locker, deadline } = this.request;
     const { clock } = locker;
     const place = (): Promise<boolean> => mark.place(this.seen?.version);
-    const look = (): Promise<boolean> => deadline.retry(() => this.look(), lock);
+    const look = (): Promise<boolean> => this.look(() => deadline.retry(() => this.read(), lock));
     if (this.first === 'unread') {
       // One try only, as a store that refuses writes may still have the result.
       if (await deadline.tryOnce(place()).catch(() => false)) return true;
@@ -244,16 +244,19 @@ export class OnceCall implements Exits<Lock> {
     return own?.showsResult && isKept(own.result!) ? own.result : record;
   }
 
-  /** Reads the record, and says whether it has a result for this call. */
-  private async look(): Promise<boolean> {
+  /**
+   * Reads the record, and says whether it has a result for this call. A read that was given up may
+   * still be answered, so only what `ask` resolves to counts.
+   */
+  private async look(ask: () => Promise<StoredRecord | undefined>): Promise<boolean> {
     const asOf = this.counter.calls;
-    const record = (this.seen = await this.read());
+    const record = (this.seen = await ask());
     if (record && this.mayShare({ record, asOf })) this.found = { record, asOf };
     return this.found !== undefined;
   }
 
   private lookOnce(): Promise<boolean> {
-    return this.request.deadline.tryOnce(this.look()).catch(() => false);
+    return this.look(() => this.request.deadline.tryOnce(this.read())).catch(() => false);
   }
 
   private remaining(): CallSettings {
