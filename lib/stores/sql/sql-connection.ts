@@ -1,4 +1,6 @@
 import { randomInt } from 'node:crypto';
+import { systemClock } from '../../base/clock.js';
+import { RequestBatcher } from '../../base/request-batcher.js';
 import { now } from '../../base/time.js';
 import type {
   KeyRecord,
@@ -44,6 +46,11 @@ export class SqlConnection implements StoreConnection {
   private readonly known: KnownRows;
   private readonly watcher: Watcher;
   private readonly sweeper: Sweeper;
+  private readonly inspections = new RequestBatcher(systemClock, {
+    send: (names: string[]) => this.queues.read(names),
+    concurrency: 1,
+    mergesKeys: true,
+  });
   private batches: number;
   private stopListening: (() => void) | undefined;
   private closed = false;
@@ -117,9 +124,9 @@ export class SqlConnection implements StoreConnection {
   }
 
   async inspect(key: string): Promise<TicketRecord[]> {
-    const [loaded] = await this.queues.read([this.nameOf(key)]);
+    const loaded = await this.inspections.ask(this.nameOf(key));
     if (loaded instanceof Draft) return loaded.records();
-    throw loaded!;
+    throw loaded;
   }
 
   async *list(prefix: string): AsyncIterable<KeyRecord[]> {

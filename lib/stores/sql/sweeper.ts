@@ -1,4 +1,5 @@
-import { clearTimeout, setTimeout } from '../../base/time.js';
+import { repeat } from '../../base/periodic.js';
+import { chunks } from '../../base/split-by-size.js';
 import type { Draft } from './queue/draft.js';
 import type { Queues } from './queue/queues.js';
 import {
@@ -13,7 +14,7 @@ import {
 } from './session/rows.js';
 import type { Session } from './session/session.js';
 import { EXPIRING } from './table/expiring.js';
-import { pagesOf, type Table, upkeepInterval } from './table/table.js';
+import { type Table, upkeepInterval } from './table/table.js';
 
 /** The row whose stamp says when the last sweep was, and whose text says where it stopped. */
 const PROGRESS = `${APART}sweep`;
@@ -43,8 +44,9 @@ interface Found {
  */
 export class Sweeper {
   private readonly pause: number;
-  private timer: NodeJS.Timeout | undefined;
-  private stopped = false;
+  private readonly stopped = new AbortController();
+  /** Whether the last sweep left more to delete. */
+  private behind = false;
 
   constructor(
     private readonly table: Table,
@@ -53,25 +55,17 @@ export class Sweeper {
     private readonly host: SweeperHost,
   ) {
     this.pause = upkeepInterval(ttl);
-    this.sweepAfter(this.pause);
+    const pause = (): number => (this.behind ? SHORT_PAUSE : this.pause) * (0.5 + Math.random());
+    // This also keeps the process alive while no socket does, as in an outage.
+    void repeat(pause, () => this.sweepUnlessIdle(), this.stopped.signal);
   }
 
   stop(): void {
-    this.stopped = true;
-    clearTimeout(this.timer);
+    this.stopped.abort();
   }
 
-  private sweepAfter(pause: number): void {
-    if (this.stopped) return;
-    const sweep = (): void => {
-      if (pause !== SHORT_PAUSE && this.host.idle()) return this.sweepAfter(pause);
-      // A sweep that fails leaves its work to the next.
-      void this.sweep()
-        .catch(() => false)
-        .then((behind) => this.sweepAfter(behind ? SHORT_PAUSE : this.pause));
-    };
-    // This also keeps the process alive while no socket does, as in an outage.
-    this.timer = setTimeout(sweep, pause * (0.5 + Math.random()));
+  private async sweepUnlessIdle(): Promise<void> {
+    if (this.behind || !this.host.idle()) this.behind = await this.sweep().catch(() => false);
   }
 
   /** Resolves to whether more is waiting to be deleted. */
@@ -79,7 +73,7 @@ export class Sweeper {
     const { reader } = this.table;
     // The check comes first: after a failover it needs the rows that a sweep would delete.
     await this.table.checkServer();
-    const progress = (await this.table.read([PROGRESS], reader))[0]!;
+    const progress = (await reader.read([PROGRESS]))[0]!;
     const [keysFrom = '', othersFrom = '', behind] = progress.queue.split(',');
     const rested = progress.version === 0 || progress.now - progress.stamp >= this.pause * 500;
     if (!rested && !behind) return false;
@@ -102,8 +96,8 @@ export class Sweeper {
     const [claimed] = await reader.use((session) => session.swap([changeOf(progress, text)]));
     if (!claimed) return hurry;
 
-    for (const drafts of pagesOf(dead, ROWS_PER_WRITE)) await this.host.save(drafts);
-    for (const rows of pagesOf(others.rows, ROWS_PER_WRITE)) {
+    for (const drafts of chunks(dead, ROWS_PER_WRITE)) await this.host.save(drafts);
+    for (const rows of chunks(others.rows, ROWS_PER_WRITE)) {
       await reader.use((session) => session.write(rows.map((row) => changeOf(row, ''))));
     }
     return hurry;

@@ -1,6 +1,6 @@
+import { systemClock } from '../../../base/clock.js';
+import { sleep, within } from '../../../base/time.js';
 import type { StoreContext } from '../../../core/store/contract.js';
-import { clearTimeout, setTimeout } from '../../../base/time.js';
-import { Deadline } from '../session/deadline.js';
 import type { Hints } from '../session/dialect.js';
 import type { PostgresClient } from './client.js';
 
@@ -17,50 +17,44 @@ export function listen(
   { owner, timeout }: StoreContext,
   hints: Hints,
 ): () => void {
-  let current: PostgresClient | undefined;
-  let timer: NodeJS.Timeout | undefined;
-  const deadline = new Deadline(timeout);
+  const stopped = new AbortController();
+  let connection: AbortController | undefined;
 
-  function stop(): void {
-    const client = current;
-    current = undefined;
-    clearTimeout(timer);
-    deadline.abort();
-    client?.close();
+  /** Resolves if the connection cannot listen, and rejects when it ends. */
+  async function listenOnce(ended: AbortController): Promise<void> {
+    const client = createClient(() => ended.abort());
+    const bound = (step: Promise<unknown>): Promise<unknown> =>
+      within(timeout, step, systemClock, ended.signal);
+    try {
+      await bound(client.connect());
+      // Behind a pooler, LISTEN would succeed and then deliver to whoever has the session next.
+      if (!client.direct) return;
+      await bound(client.listen(channelOf(owner), (ticketId) => hints.hint(ticketId)));
+      hints.listening(true);
+      for (;;) {
+        await sleep(systemClock, timeout, ended.signal);
+        // A silent link looks like a quiet one.
+        await bound(client.query('SELECT 1'));
+      }
+    } finally {
+      client.close();
+    }
   }
 
-  function restart(broken: PostgresClient): void {
-    if (current !== broken) return;
-    stop();
-    hints.listening(false);
-    timer = setTimeout(start, RECONNECT_PAUSE).unref();
+  async function keepListening(): Promise<void> {
+    while (!stopped.signal.aborted) {
+      try {
+        return await listenOnce((connection = new AbortController()));
+      } catch {
+        hints.listening(false);
+        await sleep(systemClock, RECONNECT_PAUSE, stopped.signal);
+      }
+    }
   }
 
-  /** Runs a step, and then keeps asking the server: a silent link looks like a quiet one. */
-  function check(client: PostgresClient, step: Promise<unknown>): void {
-    deadline.bound(step).then(
-      () => {
-        if (current !== client) return;
-        timer = setTimeout(() => check(client, client.query('SELECT 1')), timeout).unref();
-      },
-      () => restart(client),
-    );
-  }
-
-  async function subscribe(client: PostgresClient): Promise<void> {
-    await client.connect();
-    // Behind a pooler, LISTEN would succeed and then deliver to whoever has the session next.
-    if (!client.direct) return stop();
-    await client.listen(channelOf(owner), (ticketId) => hints.hint(ticketId));
-    if (current === client) hints.listening(true);
-  }
-
-  function start(): void {
-    const client: PostgresClient = createClient(() => restart(client));
-    current = client;
-    check(client, subscribe(client));
-  }
-
-  start();
-  return stop;
+  void keepListening();
+  return () => {
+    stopped.abort();
+    connection?.abort();
+  };
 }

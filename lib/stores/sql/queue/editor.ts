@@ -105,7 +105,7 @@ export class Editor {
     const stale = open.filter((attempt) => attempt.stale);
     const unseen = stale.filter(({ row }) => !row || !this.table.marker.knows(row));
     const names = unseen.map(({ name }) => name);
-    for (const [at, row] of (await this.table.read(names, lane)).entries()) unseen[at]!.row = row;
+    for (const [at, row] of (await lane.read(names)).entries()) unseen[at]!.row = row;
     const rows = stale.map(({ row }) => row!);
     const leases = stale.map(({ draft }) => draft?.leases);
     for (const [at, loaded] of (await this.queues.load(rows, lane, leases)).entries()) {

@@ -1,11 +1,12 @@
+import { chunks } from '../../../base/split-by-size.js';
 import { quote } from '../../../base/text.js';
 import { countGranted } from '../../../core/store/grant-rule.js';
 import { closeHead, parseQueue } from '../session/queue-format.js';
-import { pagesWith, type Range, type Row } from '../session/rows.js';
+import { PAGE, pagesWith, type Range, type Row } from '../session/rows.js';
 import type { Lane } from '../table/lane.js';
 import type { WantedRow } from '../session/session.js';
 import { EXPIRING, overwrite } from '../table/expiring.js';
-import { pagesOf, type Table } from '../table/table.js';
+import type { Table } from '../table/table.js';
 import { Draft, isReserved, type Leases } from './draft.js';
 
 /** A ticket takes 70 to 190 bytes, so a head has all the holders and a few waiters. */
@@ -23,7 +24,7 @@ export class Queues {
   constructor(private readonly table: Table) {}
 
   async read(names: readonly string[], lane = this.table.reader): Promise<Loaded[]> {
-    return this.load(await this.table.read(names, lane), lane);
+    return this.load(await lane.read(names), lane);
   }
 
   async *list(prefix: string): AsyncIterable<Draft[]> {
@@ -46,7 +47,7 @@ export class Queues {
     if (overdue.length === 0) return loaded;
 
     const ids = overdue.filter((ticket) => !isReserved(ticket)).map(({ id }) => id);
-    const leaseRows = await this.table.read(ids.map(leaseName), lane);
+    const leaseRows = await lane.read(ids.map(leaseName));
     const ends = new Map(ids.map((id, at) => [id, Math.ceil(leaseRows[at]!.stamp / 1000)]));
     return loaded.map((one) => {
       if (!(one instanceof Draft) || one.dropped.length === 0) return one;
@@ -66,7 +67,7 @@ export class Queues {
   ): Promise<Map<string, Draft>> {
     const length = HEAD_BYTES + holders * HEAD_BYTES_PER_HOLDER;
     const heads = new Map<string, Draft>();
-    for (const page of pagesOf(wanted)) {
+    for (const page of chunks(wanted, PAGE)) {
       for (const row of await lane.use((session) => session.heads(page, length))) {
         const head = this.table.marker.knows(row) && headOf(row, row.queue.length >= length);
         if (head) heads.set(row.name, head);
@@ -77,9 +78,7 @@ export class Queues {
 
   /** Extends the leases of waiting tickets without touching their queues. Says which it did. */
   renewOutside(ticketIds: readonly string[], ttl: number): Promise<boolean[]> {
-    return this.table.writers.use((session) => {
-      return overwrite(session, ticketIds.map(leaseName), String(ttl), ttl);
-    });
+    return overwrite(this.table.writers, ticketIds.map(leaseName), String(ttl), ttl);
   }
 }
 

@@ -1,7 +1,7 @@
+import { watch } from '../../../base/abort.js';
 import { systemClock } from '../../../base/clock.js';
 import { LockConfigError } from '../../../base/errors.js';
-import { now, sleep } from '../../../base/time.js';
-import { Deadline, shutDown } from './deadline.js';
+import { now, sleep, within } from '../../../base/time.js';
 import type { Dialect } from './dialect.js';
 import type { DriverError } from './driver-error.js';
 import type { Session } from './session.js';
@@ -23,6 +23,8 @@ export type Work<T> = (session: Session) => Promise<T>;
 export interface PoolSettings {
   readonly dialect: Dialect;
   readonly timeout: number;
+  /** Closes the pool, and fails all its work. */
+  readonly signal: AbortSignal;
   /** Runs on each new session before any other work. */
   prepare(session: Session, startedAt: number): Promise<void>;
 }
@@ -43,12 +45,12 @@ export class SessionPool {
   /** Those that may be used again. */
   private sound = new WeakSet<Session>();
   private readonly waiting: Waiter[] = [];
-  private readonly deadlines = new Set<Deadline>();
   private opening = 0;
   private restUntil = 0;
-  private closed = false;
 
-  constructor(private readonly settings: PoolSettings) {}
+  constructor(private readonly settings: PoolSettings) {
+    watch(settings.signal, { cancel: () => this.retire() });
+  }
 
   /** Whether work could start now, without connecting first. */
   get ready(): boolean {
@@ -86,12 +88,6 @@ export class SessionPool {
   retire(): void {
     this.sound = new WeakSet();
     this.closeIdle();
-  }
-
-  close(): void {
-    this.closed = true;
-    this.retire();
-    for (const deadline of this.deadlines) deadline.abort();
   }
 
   private takeIdle(): Session | undefined {
@@ -137,11 +133,11 @@ export class SessionPool {
   }
 
   private async open(): Promise<Session> {
-    const { dialect, timeout } = this.settings;
+    const { dialect, timeout, signal } = this.settings;
     const startedAt = now();
     let session: Session | undefined;
     try {
-      if (this.closed) throw shutDown();
+      signal.throwIfAborted();
       session = dialect.createSession(() => this.discard(session!));
       this.sound.add(session);
       const prepared = session.open().then(() => this.settings.prepare(session!, startedAt));
@@ -154,9 +150,7 @@ export class SessionPool {
   }
 
   private bound<T>(timeout: number, work: Promise<T>): Promise<T> {
-    const deadline = new Deadline(timeout);
-    this.deadlines.add(deadline);
-    return deadline.bound(work).finally(() => this.deadlines.delete(deadline));
+    return within(timeout, work, systemClock, this.settings.signal);
   }
 
   private closeIdle(count = Infinity): void {

@@ -49,9 +49,7 @@ export class InstanceRow {
 
   private readonly write = singleFlight(async () => {
     const { ttl } = this.context;
-    const [made] = await this.pool.use((session) => {
-      return overwrite(session, [this.name], String(ttl), ttl + KEPT_FOR);
-    });
+    const [made] = await overwrite(this.pool, [this.name], String(ttl), ttl + KEPT_FOR);
     if (made) this.dueAt = now() + REWRITE_AFTER;
   });
 }

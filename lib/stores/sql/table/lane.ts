@@ -1,22 +1,20 @@
+import { chunks } from '../../../base/split-by-size.js';
 import { now } from '../../../base/time.js';
-import type { Row } from '../session/rows.js';
+import { PAGE, type Row } from '../session/rows.js';
 import type { SessionPool, Work } from '../session/session-pool.js';
 import type { Session } from '../session/session.js';
-
-/** Records can be large, so merging stops at the size of the core's own batches. */
-const MOST_MERGED = 128;
+import type { Marker } from './marker.js';
 
 /** One kind of work's share of the pool, so that no kind holds up another. */
 export class Lane {
   private readonly waiting: (() => void)[] = [];
-  private nextRead: { readonly names: Set<string>; rows?: Promise<Map<string, Row>> } | undefined;
 
   constructor(
     private readonly pool: SessionPool,
     /** How many more connections it may use at once. */
     private room: number,
     private readonly timeout: number,
-    private readonly fetch: (session: Session, names: readonly string[]) => Promise<Row[]>,
+    private readonly marker: Marker,
   ) {}
 
   async use<T>(work: Work<T>): Promise<T> {
@@ -34,25 +32,20 @@ export class Lane {
     }
   }
 
-  /**
-   * Reads that wait for a connection share a statement, so a crowd of small ones builds no backlog.
-   * None joins a statement that is already under way, which could show it an older row.
-   */
+  /** One row for each name, in order, from a server whose marker has been checked. */
   async read(names: readonly string[]): Promise<Row[]> {
-    if (!this.nextRead || this.nextRead.names.size + names.length > MOST_MERGED) {
-      this.nextRead = { names: new Set() };
+    const rows: Row[] = [];
+    for (const page of chunks(names, PAGE)) {
+      rows.push(...(await this.use((session) => this.readChecked(session, page))));
     }
-    const batch = this.nextRead;
-    const close = (): void => {
-      if (this.nextRead === batch) this.nextRead = undefined;
-    };
-    for (const name of names) batch.names.add(name);
-    batch.rows ??= this.use(async (session) => {
-      close();
-      const rows = await this.fetch(session, [...batch.names]);
-      return new Map(rows.map((row) => [row.name, row]));
-    }).finally(close);
-    const rows = await batch.rows;
-    return names.map((name) => rows.get(name)!);
+    return rows;
+  }
+
+  private async readChecked(session: Session, names: readonly string[]): Promise<Row[]> {
+    for (;;) {
+      const rows = await session.read(names);
+      if (rows.every((row) => this.marker.knows(row))) return rows;
+      await this.marker.check(session);
+    }
   }
 }

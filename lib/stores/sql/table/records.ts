@@ -1,7 +1,12 @@
 import { splitBySize } from '../../../base/split-by-size.js';
 import { now } from '../../../base/time.js';
 import type { StoreContext } from '../../../core/store/contract.js';
-import type { RecordChange, RecordStore, StoredRecord } from '../../../core/store/records.js';
+import {
+  judgeChange,
+  type RecordChange,
+  type RecordStore,
+  type StoredRecord,
+} from '../../../core/store/records.js';
 import { absentRow, type Change, changeOf, type Row } from '../session/rows.js';
 import { EXPIRING, isLive, swapAll } from './expiring.js';
 import type { Table } from './table.js';
@@ -47,26 +52,20 @@ export class SqlRecords implements RecordStore {
   ): Promise<RecordChange[]> {
     const tried = new Map<Change, RecordChange>();
     for (const [at, change] of changes.entries()) {
-      const { expected, version, value, keep } = change;
-      const current = recordOf(rows[at]!)?.version;
-      if (current === (keep === 0 ? undefined : version)) made.add(change);
-      else if (current === expected) {
-        tried.set(
-          changeOf(rows[at]!, keep === 0 ? '' : `${version} ${value}`, keep * 1000),
-          change,
-        );
-      }
+      const { version, value, keep } = change;
+      const verdict = judgeChange(change, recordOf(rows[at]!)?.version);
+      if (verdict === 'repeat') made.add(change);
+      if (verdict !== 'make') continue;
+      const text = keep === 0 ? '' : `${version} ${value}`;
+      tried.set(changeOf(rows[at]!, text, keep * 1000), change);
     }
-    const saved = await this.table.records.use((session) => swapAll(session, [...tried.keys()]));
+    const saved = await swapAll(this.table.records, [...tried.keys()]);
     for (const change of saved) made.add(tried.get(change)!);
     return [...tried.values()].filter((change) => !made.has(change));
   }
 
   private rows(names: readonly string[]): Promise<Row[]> {
-    return this.table.read(
-      names.map((name) => this.rowName(name)),
-      this.table.records,
-    );
+    return this.table.records.read(names.map((name) => this.rowName(name)));
   }
 
   private rowName(name: string): string {

@@ -2,7 +2,6 @@ import { now, within } from '../../../base/time.js';
 import type { StoreContext } from '../../../core/store/contract.js';
 import type { Safety } from '../../shared-options.js';
 import type { Dialect } from '../session/dialect.js';
-import { PAGE, type Row } from '../session/rows.js';
 import { SessionPool } from '../session/session-pool.js';
 import type { Session } from '../session/session.js';
 import { AddressCheck } from './address-check.js';
@@ -29,6 +28,7 @@ export class Table {
   readonly marker: Marker;
   /** When a lease was last asked for, or a record written. */
   usedAt = now();
+  private readonly closing = new AbortController();
   private readonly pool: SessionPool;
   private readonly instance: InstanceRow;
   private readonly address: AddressCheck | undefined;
@@ -44,22 +44,14 @@ export class Table {
       await this.marker.checkServer(session);
       this.address?.connected(startedAt);
     };
-    this.pool = new SessionPool({ dialect, timeout, prepare });
+    this.pool = new SessionPool({ dialect, timeout, prepare, signal: this.closing.signal });
     this.instance = new InstanceRow(this.pool, context);
-    const fetch = this.readChecked.bind(this);
-    this.writers = new Lane(this.pool, writers, timeout, fetch);
-    this.reader = new Lane(this.pool, 1, timeout, fetch);
-    this.records = new Lane(this.pool, 1, timeout, fetch);
+    this.writers = new Lane(this.pool, writers, timeout, this.marker);
+    this.reader = new Lane(this.pool, 1, timeout, this.marker);
+    this.records = new Lane(this.pool, 1, timeout, this.marker);
     if (!options.checked) return;
     const longestBreak = addressTrustedFor(ttl) + 1.5 * upkeepInterval(ttl);
     this.address = new AddressCheck(this.pool, this.marker, ttl, longestBreak);
-  }
-
-  /** One row for each name, in order, from a server whose marker has been checked. */
-  async read(names: readonly string[], lane: Lane): Promise<Row[]> {
-    const rows: Row[] = [];
-    for (const page of pagesOf(names)) rows.push(...(await lane.read(page)));
-    return rows;
   }
 
   ping(): Promise<void> {
@@ -103,18 +95,6 @@ export class Table {
       // If this fails, the row expires.
       await within(LONGEST_GOODBYE, this.instance.delete()).catch(() => {});
     }
-    this.pool.close();
+    this.closing.abort(new Error('the application has shut down'));
   }
-
-  private async readChecked(session: Session, names: readonly string[]): Promise<Row[]> {
-    for (;;) {
-      const rows = await session.read(names);
-      if (rows.every((row) => this.marker.knows(row))) return rows;
-      await this.marker.check(session);
-    }
-  }
-}
-
-export function* pagesOf<T>(items: readonly T[], size = PAGE): Generator<T[]> {
-  for (let start = 0; start < items.length; start += size) yield items.slice(start, start + size);
 }
