@@ -88,19 +88,19 @@ export class Sweeper {
     const dead = (await this.queues.load(keys.rows, reader)).filter(
       (loaded): loaded is Draft => !(loaded instanceof Error) && loaded.edited,
     );
-    const hurry = Math.max(dead.length, others.rows.length) >= PAGE / 2;
-    const text = [keys.next, others.next, hurry ? 'behind' : ''].join();
+    const more = Math.max(dead.length, others.rows.length) >= PAGE / 2;
+    const text = [keys.next, others.next, more ? 'behind' : ''].join();
     // An idle table gets no write. Any other sweep is noted, so that the others skip theirs.
     const found = keys.rows.length + others.rows.length;
     if (found === 0 && text === (progress.queue || ',,')) return false;
     const [claimed] = await reader.use((session) => session.swap([changeOf(progress, text)]));
-    if (!claimed) return hurry;
+    if (!claimed) return more;
 
     for (const drafts of chunks(dead, ROWS_PER_WRITE)) await this.host.save(drafts);
     for (const rows of chunks(others.rows, ROWS_PER_WRITE)) {
       await reader.use((session) => session.write(rows.map((row) => changeOf(row, ''))));
     }
-    return hurry;
+    return more;
   }
 }
 

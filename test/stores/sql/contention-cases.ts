@@ -105,7 +105,7 @@ export function contentionCases(database: Database) {
 
     await sendAll('remove');
     expect((await back.send('renew', 1, 'k')).state).toBe('granted');
-    // Version 0.1 knows only the lease in the row, so a holder's has to be there.
+    // A look at the front sees only the lease in the row, so a holder's has to be there.
     const [{ queue }] = await query(keyRows(table));
     const expires = JSON.parse(String(queue)).tickets[0][5];
     expect(expires === 1000 || expires > Date.now()).toBe(true);

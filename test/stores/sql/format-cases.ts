@@ -15,19 +15,19 @@ export function formatCases(database: Database) {
   };
   const apart = (name: string) => bytes(Buffer.from(`\xff${name}`, 'latin1').toString('hex'));
 
-  it("keeps all but the keys' rows behind the byte 255, where version 0.1 does not look", async () => {
+  it("keeps all but the keys' rows behind the byte 255", async () => {
     const { table, raw } = ownTable(database);
     const client = await raw(60_000);
-    for (const serial of [1, 2, 3, 4]) await client.send('queue', serial, 'k');
-    await client.send('renew', 4, 'k');
+    for (let serial = 1; serial <= 20; serial++) await client.send('queue', serial, 'k');
+    await client.send('renew', 20, 'k');
     const change = { name: 'r', expected: undefined, version: 'v1', value: 'a b', keep: DAY };
     await client.connection.records!.write([change]);
 
-    const { id } = client.ticket(4, 'k');
+    const { id } = client.ticket(20, 'k');
     const rows = await rowsOf(table);
     expect(rows.map(({ name, text }) => [name, text])).toEqual([
       ['lock/k', expect.stringContaining('"tickets":')],
-      [`\xff/instance/lock/${id.slice(0, -2)}`, '60000'],
+      [`\xff/instance/lock/${id.slice(0, -3)}`, '60000'],
       [`\xff/lease/${id}`, '60000'],
       ['\xff/record/lock/r', 'v1 a b'],
       [
@@ -40,7 +40,7 @@ export function formatCases(database: Database) {
     expect(Math.abs(rows[3].stamp / 1000 - Date.now() - DAY)).toBeLessThan(60_000);
   });
 
-  it('patches a queue, and marks a reservation, in the JSON that version 0.1 reads', async () => {
+  it('patches a queue, and marks a reservation, in the JSON that every version reads', async () => {
     const { table, raw } = ownTable(database);
     const [a, b] = [await raw(), await raw()];
     await a.send('queue', 1, 'k');

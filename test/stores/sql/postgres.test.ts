@@ -343,8 +343,8 @@ it('tells a newcomer of a TRUNCATE even when no holder is connected', async () =
   const { connection } = await raw();
   await connection.close();
   await query(`TRUNCATE ${table}`);
-  const witnesses = `SELECT 1 FROM pg_locks WHERE objsubid = 2 AND objid = ${numberOf(`"public"."${table}"`)}`;
-  await expect.poll(() => query(witnesses)).toEqual([]);
+  const flags = `SELECT 1 FROM pg_locks WHERE objsubid = 2 AND objid = ${numberOf(`"public"."${table}"`)}`;
+  await expect.poll(() => query(flags)).toEqual([]);
   expect((await (await raw()).send('queue', 1, 'k')).state).toBe('paused');
 });
 

@@ -92,7 +92,7 @@ export function wipeCases(database: Database) {
     expect(status).toMatchObject({ state: 'paused', pause: { reason: 'failover' } });
   });
 
-  it('does not pause for a table that a migration made, or that version 0.1 is using', async () => {
+  it('does not pause for a table that a migration made, or that version 0.1 left', async () => {
     const { table, raw } = ownTable(database);
     await query(Store.createTableSql(table));
     const queue = '{"floor":0,"issued":1,"tickets":[["old_1",1,"granted",1,0,60000,1]]}';

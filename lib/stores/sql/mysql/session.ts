@@ -177,7 +177,7 @@ export class MySqlSession extends Session {
 
   protected async probe(): Promise<void> {
     await this.ping();
-    await this.run(...this.sql.rehearsal());
+    await this.run(...this.sql.dryRun());
   }
 
   protected find(names: readonly string[]): Promise<Row[]> {
@@ -222,7 +222,7 @@ export class MySqlSession extends Session {
       );
     }
     // Uptime is in whole seconds, and up to one too many.
-    if (!durable) this.fragileSince = now() - Math.max(0, Number(uptime) - 1) * 1000;
+    if (!durable) this.nonDurableSince = now() - Math.max(0, Number(uptime) - 1) * 1000;
   }
 
   /** Exact, and `undefined` if the server will not prepare the statement. */

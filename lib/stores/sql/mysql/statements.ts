@@ -54,7 +54,7 @@ export class MySqlStatements {
   }
 
   /** These need every right and column that the others do, and touch no row. */
-  rehearsal(): string[] {
+  dryRun(): string[] {
     return [
       `INSERT INTO ${this.table} (name, version, stamp, queue) SELECT '', 0, 0, '' FROM DUAL WHERE FALSE`,
       `UPDATE ${this.table} FORCE INDEX (PRIMARY) SET stamp = 0 WHERE FALSE`,

@@ -23,7 +23,7 @@ export class PostgresClient {
   /** Resolves to the value of `question`, a condition in SQL that shares the first round trip. */
   async connect(question = 'FALSE'): Promise<boolean> {
     await this.client.connect();
-    // A pooler greets its clients with process ids that it makes up.
+    // A pooler gives its clients process ids that it makes up.
     const [row] = await this.query<[string, string]>(`SELECT pg_backend_pid(), ${question}`);
     this.direct = Number(row?.[0]) === (this.client as { processID?: number }).processID;
     return row?.[1] === 't';

@@ -34,7 +34,7 @@ export class PostgresStatements {
   readonly deleteOne: string;
   private readonly origin: string;
   /** Behind a pooler there is no session to set this in. It is read when a wait begins. */
-  private readonly patience: string;
+  private readonly waitLimited: string;
 
   constructor(
     readonly table: string,
@@ -43,7 +43,7 @@ export class PostgresStatements {
     const marker = `decode('${bytesOf(MARKER).toString('hex')}', 'hex')`;
     this.origin = `(SELECT version || '@' || ${STARTED} FROM ${table} WHERE name = ${marker})`;
     const limitWait = `set_config('lock_timeout', '${lockTimeout}', true)`;
-    this.patience = `(SELECT ${limitWait}) <> ''`;
+    this.waitLimited = `(SELECT ${limitWait}) <> ''`;
     this.write = this.writeSql();
     this.read = this.select('name = ANY ($1::bytea[])');
 
@@ -53,7 +53,7 @@ export class PostgresStatements {
       VALUES ($1, $2, CASE WHEN ${locked} <> '' THEN ${CLOCK} + $4 END, $3)
       ON CONFLICT (name) DO NOTHING ${returning}`;
     this.updateOne = `UPDATE ${table} SET version = $2, stamp = ${CLOCK} + $4, queue = $3
-      WHERE name = $1 AND version = $5 AND ${this.patience} ${returning}`;
+      WHERE name = $1 AND version = $5 AND ${this.waitLimited} ${returning}`;
     this.deleteOne = `DELETE FROM ${table} WHERE name = $1 AND version = $2 AND (SELECT ${locked}) <> ''
       RETURNING stamp, CASE WHEN $3 THEN set_config('synchronous_commit', 'off', true) ELSE ${DURABLE} END`;
   }
@@ -74,7 +74,7 @@ export class PostgresStatements {
 
   /** `$1` to `$3` say whom to wake. */
   patch(clauses: string): string {
-    return `WITH saved AS (UPDATE ${this.table} ${clauses} AND ${this.patience} RETURNING *)
+    return `WITH saved AS (UPDATE ${this.table} ${clauses} AND ${this.waitLimited} RETURNING *)
       SELECT ${this.columns()}, ${afterSaving(1)} FROM saved`;
   }
 
@@ -129,7 +129,7 @@ export class PostgresStatements {
       SELECT *, CASE WHEN $9 THEN ${lockKey('name')} END
       FROM unnest($1::bytea[], $2::bigint[], $3::bigint[], $4::text[], $5::bigint[])
         AS given (name, expected, version, queue, lasts)
-      WHERE ${this.patience}
+      WHERE ${this.waitLimited}
     ), inserted AS (
       INSERT INTO ${table} (name, version, stamp, queue)
       SELECT name, version, ${CLOCK} + lasts, queue FROM change WHERE expected = 0

@@ -7,7 +7,7 @@ import { type Draft, isReserved } from './draft.js';
 /** Edits a key's queue once, and resolves to what `change` said of the draft that was saved. */
 export type EditKey = <T>(key: string, change: (draft: Draft) => T) => Promise<T>;
 
-/** A reservation is a ticket with a long lease, so version 0.1 respects it as it does any holder. */
+/** A reservation is a ticket with a long lease, which nobody has to renew. */
 export class SqlReservations implements ReservationStore {
   constructor(
     private readonly edit: EditKey,

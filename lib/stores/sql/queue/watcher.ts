@@ -14,15 +14,15 @@ const PAUSE_AFTER_FAILURE = 200;
 const POLLS_PER_STILLNESS = 8;
 /** Keeps the load on the database within bounds, however many keys are waited on. */
 const PAUSE_PER_KEY = 0.1;
-/** So many waiters renew their leases outside the queue. */
-const CROWD = 3;
+/** So many waiters renew their leases outside the queue. For fewer, that costs more than it saves. */
+const CROWD = 16;
 
 /** A ticket of this instance's that has not been told of a grant. */
 export interface Waiter {
   readonly name: string;
   /** Whether it was waiting in a crowd when its queue was last seen. */
   inCrowd: boolean;
-  /** Whether its lease runs on outside the queue, where version 0.1 would not see it. */
+  /** Whether its lease runs on outside the queue, where a look at the front does not see it. */
   renewedOutside: boolean;
 }
 

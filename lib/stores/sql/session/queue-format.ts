@@ -1,4 +1,4 @@
-// The JSON in the `queue` column of a key's row, exactly as version 0.1 reads and writes it.
+// The JSON in the `queue` column of a key's row. Instances of different versions share it.
 import type { TicketRecord } from '../../../core/store/contract.js';
 
 export interface SavedQueue {

@@ -3,7 +3,7 @@ import { randomBytes } from 'node:crypto';
 
 /**
  * Starts the name of every row that is not a key's. It is stored as the byte 255, which no UTF-8
- * text has, so these rows lie beyond all that version 0.1 ever reads.
+ * text has, so these rows sort after every key.
  */
 export const APART = '\xff';
 export const MARKER = `${APART}marker`;

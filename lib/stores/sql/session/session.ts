@@ -38,7 +38,7 @@ export type WantedRow = readonly [name: string, ticketIds: readonly string[]];
 /** One connection of the store's own. Every call commits by itself. */
 export abstract class Session {
   /** For a server that may lose commits in a crash: the latest time, by `now()`, of its start. */
-  fragileSince: number | undefined;
+  nonDurableSince: number | undefined;
 
   protected constructor(
     /** Quoted. */

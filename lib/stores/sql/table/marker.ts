@@ -76,8 +76,8 @@ export class Marker {
 
   /** Checks a new connection's server, before any other work is done on it. */
   async checkServer(session: Session): Promise<void> {
-    if (session.fragileSince !== undefined) {
-      const uptime = now() - session.fragileSince;
+    if (session.nonDurableSince !== undefined) {
+      const uptime = now() - session.nonDurableSince;
       const { throwaway } = this.options;
       // Such a server may have forgotten its last second, so its marker proves nothing.
       const signs = { marker: undefined, identity: '', markerExpected: false, uptime, throwaway };
