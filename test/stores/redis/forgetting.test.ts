@@ -113,6 +113,7 @@ describe('the length of a pause', () => {
     const [master, replica] = (await serve(startRedisWithReplicas())).nodes;
     const link = await proxyTo(master);
     const slow = await open(urlOf(link) + THROWAWAY, 2000);
+    await open(urlOf(link), 300);
     await cutOff(master, replica);
     const lock = await slow.acquire('k');
     link.silence();
