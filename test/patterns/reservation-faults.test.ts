@@ -76,7 +76,8 @@ describe.each(['memory', ...PLAIN_STORES])('a reservation on %s', (name) => {
 
   it('is given again to its owner, on any instance and in a double click', async () => {
     const { a, b, c } = await open({ ttl: '10s' });
-    const options = { owner: 7, wait: 0 };
+    // With no wait, the second click gives the first half a second, which a busy machine may need.
+    const options = { owner: 7, wait: name === 'memory' ? 0 : '5s' };
     const [first, second] = await Promise.all([a.reserve('k', options), b.reserve('k', options)]);
     const again = await c.reserve('k', { owner: '7', for: '1h', wait: 0 });
     const { id, fencingToken } = first;

@@ -6,7 +6,7 @@ import { quote } from '../../base/text.js';
 import type { Lock } from '../../core/acquire/lock.js';
 import { handOver, ticketOf } from '../../core/acquire/own-ticket.js';
 import type { Locker } from '../../core/locker.js';
-import { type CallSettings, isNote, type LockOptions } from '../../core/options.js';
+import { type CallSettings, FIRST_ANSWER, isNote, type LockOptions } from '../../core/options.js';
 import { exclusiveOptions } from '../options.js';
 import { Deadline, retry } from '../retry.js';
 import { removeAbandonedTicket, TIME_TO_WRITE_RECORDS } from './abandoned-tickets.js';
@@ -49,9 +49,6 @@ export const reserveOptions = v.strictObject({
 });
 
 const ID = v.pipe(v.string(), v.uuid());
-
-/** However short its wait, a call gives another by the same owner this long, as in a double click. */
-const SAME_OWNER_WAIT = 1000;
 
 /** One call of `reserve`. */
 interface ReserveRequest {
@@ -118,7 +115,8 @@ export class Reservations {
    */
   private async lockOwner(name: string, request: ReserveRequest): Promise<Lock | undefined> {
     const settings = this.locker.settings({
-      wait: Math.max(request.deadline.left, SAME_OWNER_WAIT),
+      // However short the call's wait, the first half of a double click gets time to finish.
+      wait: Math.max(request.deadline.left, FIRST_ANSWER),
       signal: request.settings.signal,
       maxHold: Infinity,
       reentrant: true,
@@ -194,7 +192,7 @@ export class Reservations {
     const extend = async (by: number): ReturnType<StoredReservation['extendTicket']> => {
       const status = await deadline.retry(() => tickets.extend(ticket, by));
       if (status.state === 'granted') return status;
-      throw new LockLostError(key, status.state);
+      throw lock.loss ?? new LockLostError(key, status.state);
     };
     /** Once its owner may have found it, any other end shows that another call was given it. */
     let ownEnds: number[] | undefined;
