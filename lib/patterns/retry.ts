@@ -44,11 +44,8 @@ export class Deadline {
         const left = end - clock.now();
         const isOver = left <= 0 || hold?.held === false || this.locker.closed;
         if (isOver || !isOutage(error)) throw error;
-        await sleep(
-          clock,
-          Math.min(left, backoff(failures, Math.min(500, ttl / 10), clock)),
-          signal,
-        );
+        const pause = backoff(failures, Math.min(500, ttl / 10), clock);
+        await sleep(clock, Math.min(pause, left), signal);
       }
     }
   }

@@ -4,6 +4,7 @@ import type { Lock } from '../../core/acquire/lock.js';
 import type { Locker } from '../../core/locker.js';
 import type { Change, Records } from '../../core/records.js';
 import type { StoredRecord } from '../../core/store/records.js';
+import type { CurrentTransaction } from '../../core/transactions/open-transaction.js';
 import { Deadline } from '../retry.js';
 import { encodeResult, type Entry, recordName } from './entry.js';
 
@@ -79,7 +80,7 @@ export class RunMark {
   }
 
   /** A rollback undoes the run, so in a transaction the result waits for the commit. */
-  storeAfter(transaction: Transaction, evenIfRolledBack: boolean): void {
+  storeAfter(transaction: CurrentTransaction, evenIfRolledBack: boolean): void {
     this.state = 'uncommitted';
     this.transaction = transaction.outermost.ended;
     const store = (): Promise<void> => this.store().done;
@@ -128,5 +129,3 @@ export class RunMark {
     return { firstTry, done };
   }
 }
-
-type Transaction = NonNullable<ReturnType<Locker['transaction']>>;
