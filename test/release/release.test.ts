@@ -22,6 +22,8 @@ const RESULT = {
 };
 const KEEP = { keep: '1h' };
 
+const neverRuns = () => expect.unreachable('The body ran again.');
+
 let release: Package;
 let firstRelease: string;
 
@@ -66,7 +68,7 @@ describe.skipIf(skipped)('beside the release', () => {
       if (!kind.records) return;
       // That version had no records, so their place in the store has to be added.
       await now.once('job', () => RESULT, KEEP);
-      expect(await now.once('job', () => 'again', KEEP)).toEqual(RESULT);
+      expect(await now.once('job', neverRuns, KEEP)).toEqual(RESULT);
     });
 
     describe.each(['upgrade', 'rollback'])('after the %s', (direction) => {
@@ -88,11 +90,60 @@ describe.skipIf(skipped)('beside the release', () => {
       });
 
       ifRecords('shares reservations with it, whichever made them', async () => {
-        await Promise.all([expectReserved(old, now, 'doc:1'), expectReserved(now, old, 'doc:2')]);
+        await Promise.all([
+          expectReserved(old, now, 'doc:1'),
+          expectReserved(now, old, 'doc:2', { owner: 'ann' }),
+        ]);
       });
 
+      ifRecords('takes no reservation for abandoned that it has made or extended', async () => {
+        await old.reserve('made', { for: '1m' });
+        const { id } = await now.reserve('extended', { for: '1m' });
+        await (await old.resume(id))!.extend('2m');
+        const waits = ['made', 'extended'].map((key) =>
+          now.acquire(key, { wait: TTL }).catch(String),
+        );
+        for (const outcome of await Promise.all(waits)) expect(outcome).toMatch('LockBusyError');
+      });
+
+      ifRecords(
+        "finds an owner's reservation after it has extended that, until it releases it",
+        async () => {
+          const reserve = async () => (await now.reserve('seat', { for: '1m', owner: 'ann' })).id;
+          const resumed = (await old.resume(await reserve()))!;
+          await resumed.extend('2m');
+          expect(await reserve()).toBe(resumed.id);
+          await resumed.release();
+          expect(await reserve()).not.toBe(resumed.id);
+        },
+      );
+
       ifRecords('shares kept results with it, whichever ran the body', async () => {
-        await Promise.all([expectKept(old, now, 'job:1'), expectKept(now, old, 'job:2')]);
+        const marked = { ...KEEP, fingerprint: { total: 10 } };
+        await Promise.all([
+          expectKept([old, KEEP], [now, marked], 'job:1'),
+          expectKept([now, marked], [old, KEEP], 'job:2'),
+        ]);
+      });
+
+      ifRecords('gives it a plain copy of an instance, whatever the fingerprint', async () => {
+        class Order {
+          total = { toJSON: () => '9.99' };
+        }
+        await now.once('order', () => new Order(), { ...KEEP, fingerprint: 1 });
+        expect(await old.once('order', neverRuns, KEEP)).toStrictEqual({ total: '9.99' });
+      });
+
+      ifRecords('gives it an error, and no run, for a result that it cannot read', async () => {
+        for (const [key, result] of Object.entries({ buffer: Buffer.from('a'), number: NaN })) {
+          await now.once(key, () => result, KEEP);
+          await expect(old.once(key, neverRuns, KEEP)).rejects.toThrow('version 0.3 or later');
+        }
+      });
+
+      ifRecords('does not run a body again whose result it refused', async () => {
+        await expect(old.once('refused', () => NaN, KEEP)).rejects.toThrow('cannot be stored');
+        await expect(now.once('refused', neverRuns, KEEP)).rejects.toThrow('cannot be stored');
       });
 
       it('tells it of a forced release, and is told by it', async () => {
@@ -152,9 +203,9 @@ async function expectTold(holder: Locks, other: Locks, key: string) {
   expect(lock.signal.reason).toMatchObject({ reason: 'revoked' });
 }
 
-async function expectReserved(maker: Locks, other: Locks, key: string) {
+async function expectReserved(maker: Locks, other: Locks, key: string, options = {}) {
   const note = { user: 'é😀' };
-  const made = await maker.reserve(key, { for: '1h', label: 'edit', note });
+  const made = await maker.reserve(key, { for: '1h', label: 'edit', note, ...options });
   expect(await other.tryAcquire(key, { mode: 'shared' })).toBeNull();
   const next = other.acquire(key);
   // Joining the key's queue rewrites it, which has to leave the reservation whole.
@@ -166,7 +217,10 @@ async function expectReserved(maker: Locks, other: Locks, key: string) {
   expect(resumed).toMatchObject({ key, note, fencingToken, expiresAt });
   await resumed.run(() => resumed.extend('2h'));
   expect((await maker.resume(made.id))!.expiresAt).toEqual(resumed.expiresAt);
-  expect(await made.run((lock) => lock.fencingToken)).toBe(fencingToken);
+  await made.run(async (lock) => {
+    expect(lock.fencingToken).toBe(fencingToken);
+    await expect(resumed.run(neverRuns, { wait: 0 })).rejects.toThrow('is busy');
+  });
 
   await resumed.run(() => resumed.release());
   expect((await next).fencingToken).toBeGreaterThan(fencingToken);
@@ -180,19 +234,19 @@ async function expectReserved(maker: Locks, other: Locks, key: string) {
   );
 }
 
-async function expectKept(runner: Locks, other: Locks, key: string) {
-  const again = vi.fn(() => 'again');
+type OnceCaller = [Locks, current.OnceOptions];
+
+async function expectKept([runner, own]: OnceCaller, [other, others]: OnceCaller, key: string) {
   let waiting: Promise<unknown> | undefined;
   const body = async () => {
-    waiting = other.detached(() => other.once(key, again, KEEP));
+    waiting = other.detached(() => other.once(key, neverRuns, others));
     while ((await runner.inspect(key)).waiters.length === 0) await sleep(10);
     return RESULT;
   };
-  await runner.once(key, body, KEEP);
+  await runner.once(key, body, own);
   expect(await waiting).toEqual(RESULT);
-  expect(await other.once(key, again, KEEP)).toEqual(RESULT);
-  expect(again).not.toHaveBeenCalled();
+  expect(await other.once(key, neverRuns, others)).toEqual(RESULT);
 
   expect(await other.forget(key)).toBe(true);
-  expect(await runner.once(key, again, KEEP)).toBe('again');
+  expect(await runner.once(key, () => 'again', own)).toBe('again');
 }
