@@ -14,8 +14,9 @@ import type { Tools } from './holder.js';
 const startHolder = useHolders();
 
 /** Blocks inside a lock on "k", and then shuts down. */
-async function blockOnce({ createLocks, block, outcomeOf }: Tools, options: object) {
+async function blockOnce({ createLocks, block, outcomeOf, warmUp }: Tools, options: any) {
   const locks = await createLocks(options);
+  await warmUp(locks, options.ttl);
   const outcome = await outcomeOf(locks.withLock('k', (lock) => (block(), lock.held)));
   await locks.close();
   return outcome;
@@ -75,10 +76,11 @@ describe('a stall during a failover', () => {
     pair.fallBehind();
     const holder = startHolder(
       pair.url,
-      async ({ createLocks, block, modules, outcomeOf }, url) => {
+      async ({ createLocks, block, modules, outcomeOf, warmUp }, url) => {
         const pool = new (await modules.driver('pg')).default.Pool({ connectionString: url });
         const store = new (await modules.postgres()).PostgresStore({ pool });
         const locks = await createLocks({ store, ttl: 2500 });
+        await warmUp(locks, 2500);
         return outcomeOf(locks.withLock('k', (lock) => (block(), lock.held)));
       },
     );
@@ -119,9 +121,9 @@ describe('the thread', () => {
       while (!warnings.some((text) => text.includes('has died'))) await sleep(1);
       // Shutdown waits for a holder, and so does its thread.
       let closing!: Promise<void>;
-      const second = await locks.withLock('k', async (lock) => {
+      await tools.warmUp(locks, options.ttl);
+      const second = await locks.withLock('k', (lock) => {
         closing = locks.close();
-        while (threads.length < 2) await sleep(1);
         block();
         return lock.held;
       });

@@ -3,7 +3,7 @@ import { readSync, writeSync } from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Worker } from 'node:worker_threads';
 import { Logger } from '@nestjs/common';
-import { createLocks } from '../../lib/index.js';
+import { createLocks, type LockService } from '../../lib/index.js';
 import { channel } from '../chaos/channel.js';
 
 export type Tools = typeof tools;
@@ -17,6 +17,14 @@ const tools = {
   block: () => {
     writeSync(1, 'b');
     readSync(0, Buffer.alloc(1));
+  },
+  /** Stalls briefly until the thread has renewed once. A busy machine is slow to load a driver. */
+  warmUp: async (locks: LockService, ttl: number): Promise<void> => {
+    const stall = () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, ttl * 0.5);
+    while (!tools.warnings.splice(0).some((text) => text.includes('renewed meanwhile'))) {
+      await locks.withLock('warm-up', stall).catch(() => {});
+      await sleep(ttl / 10);
+    }
   },
   /** What the work returns, or else the reason and message of its error. */
   outcomeOf: (work: Promise<unknown>) =>

@@ -20,9 +20,12 @@ describe.each(['cluster', 'quorum', 'ensemble', 'mariadb', 'postgres'])(
       const holder = startHolder({ url, ttl, reserves }, async (tools, { url, ttl, reserves }) => {
         const { createLocks, block, sleep, warnings } = tools;
         const locks = await createLocks({ store: url, ttl, shutdownTimeout: 0 });
+        await tools.warmUp(locks, ttl);
+        // More than the thread's first memory, or one batch, has room for.
+        const many = Array.from({ length: 200 }, (_, index) => `many:${index}`);
         const handles: Record<string, any> = {
           shared: await locks.acquire('shared', { mode: 'shared' }),
-          several: await locks.acquire(['first', 'second ✓']),
+          several: await locks.acquire(['first', ...many, 'second ✓']),
           revoked: await locks.acquire('revoked'),
           overstayed: await locks.acquire('overstayed', { maxHold: ttl / 2 }),
         };

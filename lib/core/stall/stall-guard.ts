@@ -55,9 +55,10 @@ export class StallGuard {
 
   /** Returns the ticket's place in `tickets`. */
   hold(ticket: HeldTicket): number {
-    const place = this.tickets.add(ticket);
+    // First, or the thread might take the rest since the last lock for a stall.
     if (!this.timer) this.environment.inBackground(() => this.beat());
-    else if (this.shared !== this.tickets.memory) this.sendJob();
+    const place = this.tickets.add(ticket);
+    if (this.shared !== this.tickets.memory) this.sendJob();
     return place;
   }
 

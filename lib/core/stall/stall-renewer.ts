@@ -69,7 +69,7 @@ export class StallRenewer {
     }
     if (time < this.renewAt) return;
     const due = tickets.read().filter(({ until }) => until > time);
-    if (due.length > 0) void this.renewAll(due, time);
+    if (due.length > 0 && tickets.heartbeat === this.heartbeat) void this.renewAll(due, time);
     else this.disconnect();
   }
 
