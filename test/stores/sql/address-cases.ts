@@ -1,7 +1,9 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, it, onTestFinished } from 'vitest';
+import { LockStoreError } from '../../../lib/base/errors.js';
 import { now } from '../../../lib/base/time.js';
 import { untilWaiting } from '../../../lib/testing/contract-fixture.js';
+import { freePort } from '../../servers/server-process.js';
 import { openInstance } from '../../support/instance.js';
 import {
   asUser,
@@ -124,8 +126,13 @@ export function addressCases(database: Database) {
     await expect.poll(quietFor, { timeout: 12_000 }).toBeGreaterThan(1600);
     requests = 0;
     await locks.ping();
-    await sleep(1600);
+    await sleep(2000);
     expect(requests).toBe(1);
+    // A replica may have come and gone meanwhile, so only a new connection will do.
+    const before = proxy.target;
+    proxy.target = await freePort();
+    await expect(locks.acquire('j', locks.settings({ wait: 0 }))).rejects.toThrow(LockStoreError);
+    proxy.target = before;
     await waitForOther();
   });
 }

@@ -106,5 +106,9 @@ describe.each([
     const extending = survivor.connection.reservations!.extend(survivor.ticket(1, 'replicated'), 1);
     await expect(extending).rejects.toThrow(/grants nothing/);
     expect((await (await unchecked(600_000)).send('queue', 1, 'k')).state).toBe('granted');
+    // That instance has not hidden the failover from one that looks for it.
+    expect((await (await clientsOf('unchecked')(600_000)).send('queue', 1, 'j')).state).toBe(
+      'paused',
+    );
   });
 });

@@ -156,6 +156,15 @@ it('works on a cluster that refuses named locks with an error of its own', async
   expect((await (await raw(60_000, proxy.url)).send('queue', 1, 'k')).state).toBe('granted');
 });
 
+it('works on a server that prepares no more statements', async () => {
+  await setGlobal('max_prepared_stmt_count', 0);
+  const client = await ownTable(database).raw();
+  expect((await client.send('queue', 1, 'k')).state).toBe('granted');
+  expect((await client.send('remove', 1, 'k')).state).toBe('removed');
+  const change = { name: 'r', expected: undefined, version: 'v', value: '', keep: 1000 };
+  expect(await client.connection.records!.write([change])).toEqual([true]);
+});
+
 it('polls less and less often behind a long hold', async () => {
   const [{ table, raw }, proxy] = [ownTable(database), await proxyTo(server)];
   await (await raw()).send('queue', 1, 'k');

@@ -251,6 +251,31 @@ it.each([0, 1])('does not pause when only user %i may ask for the identity', asy
   }
 });
 
+it.each([
+  [
+    'an idle slot',
+    `SELECT pg_create_physical_replication_slot('s')`,
+    `SELECT pg_drop_replication_slot('s')`,
+  ],
+  [
+    'hidden standbys',
+    'REVOKE SELECT ON pg_stat_replication FROM PUBLIC',
+    'GRANT SELECT ON pg_stat_replication TO PUBLIC',
+  ],
+])('counts on a replica where there is a sign such as %s', async (_, change, undo) => {
+  const [{ table, raw }, user] = [ownTable(database), uniqueName()];
+  await query(
+    `${PostgresStore.createTableSql(table)}; CREATE USER ${user} PASSWORD 'pw'; GRANT ALL ON ${table} TO ${user}`,
+  );
+  const marked = async () => {
+    await raw(60_000, asUser(server.url, `${user}:pw`));
+    return query(`SELECT FROM ${table} WHERE queue LIKE '%"replicated":true%'`);
+  };
+  expect(await marked()).toHaveLength(0);
+  await query(change);
+  expect(await marked().finally(() => query(undo))).toHaveLength(1);
+});
+
 it('finds one table whatever the search path is', async () => {
   await query('CREATE SCHEMA tenant');
   const tenant = `${server.url}?options=-c search_path=tenant`;

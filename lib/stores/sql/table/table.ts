@@ -23,7 +23,7 @@ export class Table {
   readonly writers: Lane;
   /** For listing, polling and sweeping. */
   readonly reader: Lane;
-  /** For records, reservations and forced releases. */
+  /** For records, reservations and forced releases: two, so that reads go on while a commit waits. */
   readonly records: Lane;
   readonly marker: Marker;
   /** When a lease was last asked for, or a record written. */
@@ -48,7 +48,7 @@ export class Table {
     this.instance = new InstanceRow(this.pool, context);
     this.writers = new Lane(this.pool, writers, timeout, this.marker);
     this.reader = new Lane(this.pool, 1, timeout, this.marker);
-    this.records = new Lane(this.pool, 1, timeout, this.marker);
+    this.records = new Lane(this.pool, 2, timeout, this.marker);
     if (!options.checked) return;
     const longestBreak = addressTrustedFor(ttl) + 1.5 * upkeepInterval(ttl);
     this.address = new AddressCheck(this.pool, this.marker, ttl, longestBreak);
