@@ -49,6 +49,18 @@ describe('a reservation that is made in a transaction', () => {
     expect(await other).toBeGreaterThan(undone);
   });
 
+  it('is released by a rollback during shutdown', async () => {
+    const { a, b } = await fleet({ ttl: 300, shutdownTimeout: '10s' });
+    let closing!: Promise<void>;
+    await rolledBack(async () => {
+      await a.reserve('k');
+      closing = a.locker.close();
+      await sleep(30);
+    });
+    await closing;
+    expect(await b.reserve('k', { wait: '5s' })).toMatchObject({ key: 'k' });
+  });
+
   it('survives a rollback if its owner had it before', async () => {
     const { a } = await fleet();
     const reservation = await a.reserve('k', { owner: 'ada' });

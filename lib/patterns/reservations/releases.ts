@@ -44,9 +44,12 @@ export class Releases {
     const { key } = stored.ticket;
     const done = locker.inBackground(async () => {
       await Promise.allSettled([first]);
-      await this.remove(stored, new Deadline(locker, { wait: Infinity }), onlyIfEnds).catch(
-        () => {},
-      );
+      try {
+        await this.remove(stored, new Deadline(locker, { wait: Infinity }), onlyIfEnds);
+      } catch {
+        // Shutdown refuses the run lock. Without its records, the next waiter removes the ticket.
+        if (!onlyIfEnds) await stored.erase().catch(() => {});
+      }
       if (background.get(key)?.done === done) background.delete(key);
     });
     background.set(key, { id: stored.id, done });

@@ -228,6 +228,7 @@ export class Reservations {
       // The release may have to wait for a run, and the owner's next call must not find it meanwhile.
       if (ownerLock) await retry(locker, ownerLock, () => stored.erase()).catch(() => {});
     });
+    locker.records(FEATURE).finishBeforeShutdown(undone);
     if (ownerLock) locker.keepUntil(ownerLock, undone);
   }
 
