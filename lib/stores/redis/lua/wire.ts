@@ -33,13 +33,16 @@ export function encodeRequests(
   requests: readonly TicketRequest[],
   votes: readonly number[] = [],
 ): string {
-  const count = requests.length;
-  const batch: (string | number)[] = [count];
-  for (const { ticket } of requests) batch.push(ticket.key);
-  for (const { ticket } of requests) batch.push(ticket.id);
-  for (const request of requests) batch.push(encodeAction(request));
-  batch.push(...votes);
-  return JSON.stringify(batch);
+  const start: (string | number)[] = [requests.length];
+  let [ids, numbers] = ['', ''];
+  for (const request of requests) {
+    start.push(request.ticket.key);
+    // An id has nothing to escape, and `JSON.stringify` would first copy its parts into one string.
+    ids += `,"${request.ticket.id}"`;
+    numbers += `,${encodeAction(request)}`;
+  }
+  for (const vote of votes) numbers += `,${vote}`;
+  return `${JSON.stringify(start).slice(0, -1)}${ids}${numbers}]`;
 }
 
 export function encodeRequest(request: TicketRequest): string[] {

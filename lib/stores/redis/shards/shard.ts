@@ -8,6 +8,8 @@ import { marginOf } from '../failover/timing.js';
 import type { Script } from '../lua/script.js';
 
 export const MOST_TRIES = 6;
+/** With so many scripts under way the server has work, so further ones can wait to share a write. */
+const BUSY = 4;
 
 /** Answers which say that the script did not run, and that it will once the epoch is joined again. */
 const NOT_RUN = /^(NEWEPOCH|NOSCRIPT|MOVED|ASK) /;
@@ -66,7 +68,7 @@ export class Shard {
         if (epoch.guarded || !confirm) return answer;
         return Promise.all([answer, server.identify('server')]).then(() => answer);
       };
-      this.unanswered++;
+      if (this.unanswered++ >= BUSY) server.link.holdWrites();
       try {
         const matters = typeof confirm === 'function' ? confirm : undefined;
         const answer = await (confirm ? this.pool.confirm(route, write, matters) : write());
