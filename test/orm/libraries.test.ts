@@ -116,24 +116,64 @@ describe('TypeORM', () => {
     await runner.release();
   });
 
-  it('a run counts if a subscriber throws after the commit', async () => {
-    const { client, orm, stock } = await open('TypeORM');
-    client.subscribers.push({ afterTransactionCommit: () => Promise.reject(new Error('late')) });
-    for (const _ of [1, 2]) {
-      await expect(orm.transaction((tx) => stock.paid(tx, 'a'))).rejects.toThrow('late');
-    }
+  it('a savepoint that is begun by hand counts for a call that is given no handle', async () => {
+    const { orm, locks } = await open('TypeORM');
+    await orm.transaction(async (manager) => {
+      const pay = () => manager.query(`INSERT INTO payments VALUES ('a')`);
+      await manager.queryRunner.startTransaction();
+      await locks.once('paid', pay, { keep: '1m' });
+      await manager.queryRunner.rollbackTransaction();
+      await locks.once('paid', pay, { keep: '1m' });
+    });
     expect(await payments()).toBe(1);
   });
 });
 
-it('a transaction inside an options object counts too', async () => {
+it.each([
+  [
+    'TypeORM',
+    (tx: any, afterTransactionCommit: any) =>
+      tx.connection.subscribers.push({ afterTransactionCommit }),
+  ],
+  ['Sequelize', (tx: any, hook: any) => tx.afterCommit(hook)],
+  [
+    'MikroORM',
+    (em: any, afterTransactionCommit: any) =>
+      em.getEventManager().registerSubscriber({ afterTransactionCommit }),
+  ],
+] as const)(
+  "a hook after %s's commit gets the keys, and its error undoes no run",
+  async (name, add) => {
+    const { orm, locks, stock } = await open(name);
+    const hook = () =>
+      locks.withLock('stock:tea', () => Promise.reject(new Error('late')), { wait: '5s' });
+    for (const _ of [1, 2]) {
+      const paying = orm.transaction(async (tx) => {
+        add(tx, hook);
+        await stock.take(tx, 'tea');
+        await stock.paid(tx, 'a');
+      });
+      await expect(paying).rejects.toThrow('late');
+    }
+    expect(await payments()).toBe(1);
+  },
+);
+
+class Command {
+  constructor(readonly transaction: unknown) {}
+}
+
+it.each([
+  ['an options object', (transaction: unknown) => ({ transaction })],
+  ['a command', (transaction: unknown) => new Command(transaction)],
+])('a transaction inside %s counts too', async (_, pack) => {
   const { client, isHeld, untilFree } = await open('Sequelize');
   class Service {
     @Locked('stock:tea')
     async save(_tx: object) {}
   }
   const transaction = await client.transaction();
-  await new Service().save({ transaction });
+  await new Service().save(pack(transaction));
   expect(await isHeld()).toBe(true);
   await transaction.commit();
   await untilFree();
@@ -238,6 +278,19 @@ describe('MikroORM', () => {
     });
     await expect(losing).rejects.toThrow(LockLostError);
     expect(await sold()).toBe(0);
+  });
+
+  it('a lock that is taken during the last flush is kept until the commit', async () => {
+    const { orm, locks, isHeld } = await open('MikroORM');
+    let heldAtCommit;
+    await orm.transaction(async (em) => {
+      em.getEventManager().registerSubscriber({
+        afterCreate: () => locks.withLock('a', () => {}),
+        beforeTransactionCommit: async () => void (heldAtCommit = await isHeld('a')),
+      });
+      em.create('Stock', { id: 'coffee', sold: 0 });
+    });
+    expect(heldAtCommit).toBe(true);
   });
 
   it('a call joins or leaves the transaction as its propagation says', async () => {

@@ -82,6 +82,11 @@ it('a lock that is lost before the commit aborts the transaction', async () => {
   expect(session.inTransaction()).toBe(false);
 });
 
+it('Mongoose itself can be the token of a provider', async () => {
+  const providers = [{ provide: mongoose.Mongoose, useFactory: () => new mongoose.Mongoose() }];
+  await expect(startApp({ providers })).resolves.toBeDefined();
+});
+
 it('a session is followed as an argument only while it is in a transaction', async () => {
   const { connection, payments, isHeld } = await open();
   const session = await connection.startSession();

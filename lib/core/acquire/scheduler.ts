@@ -63,8 +63,13 @@ export class Scheduler implements CallHost {
   currentTransaction(): KeptLocks | undefined {
     const open = this.findTransaction()?.outermost;
     if (!open) return undefined;
-    let transaction = this.transactions.get(open.ended);
-    if (!transaction) this.transactions.set(open.ended, (transaction = new KeptLocks(open)));
+    const { ended } = open;
+    let transaction = this.transactions.get(ended);
+    if (transaction) return transaction;
+    this.transactions.set(ended, (transaction = new KeptLocks(open)));
+    // Left to the collector, each entry would survive the cheap collections, with all of its calls.
+    const forget = (): void => void this.transactions.delete(ended);
+    ended.then(forget, forget);
     return transaction;
   }
 

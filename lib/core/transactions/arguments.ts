@@ -12,9 +12,8 @@ export function contextOfArguments(args: readonly unknown[]): Context | undefine
   let found: Passed[] | undefined;
   for (const arg of args) {
     if (!isObject(arg)) continue;
-    // Sequelize's way is to pass `{ transaction }`.
-    const plain = !kindOf(arg) && Object.getPrototypeOf(arg) === Object.prototype;
-    for (const value of plain ? storedValues(arg) : [arg]) {
+    // It may be inside an argument, such as `{ transaction }`, a command or a request.
+    for (const value of kindOf(arg) ? [arg] : storedValues(arg)) {
       const passed = asPassed(value);
       if (passed) (found ??= []).push(passed);
     }
@@ -30,7 +29,12 @@ function contextOf(found: readonly Passed[]): Context | undefined {
     if (!attempt || entered.some(({ outermost }) => outermost === attempt.outermost)) continue;
     // Two that are given together both count, even on one database.
     const twin = entered.some(({ database }) => database === attempt.database);
-    context = { outer: context, attempt, database: twin ? attempt : attempt.database };
+    context = {
+      outer: context,
+      attempt,
+      database: twin ? attempt : attempt.database,
+      handle: passed.handle,
+    };
     entered.push(attempt);
   }
   return entered.length > 0 ? context : undefined;

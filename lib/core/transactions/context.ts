@@ -1,5 +1,6 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import type { Attempt } from './attempt.js';
+import { latestOf } from './handles.js';
 import type { CurrentTransaction, OpenTransaction, TransactionHook } from './open-transaction.js';
 
 /** One transaction callback that the running code came from. */
@@ -37,7 +38,7 @@ export function currentTransaction(hook?: TransactionHook): CurrentTransaction |
   for (let context = contexts.getStore(); context; context = context.outer) {
     if (context.refusal) throw context.refusal();
     if (own && own.ended === context.left) own = undefined;
-    const attempt = context.attempt?.open;
+    const attempt = context.attempt && latestOf(context.attempt, context.handle);
     if ((context.attempt && !attempt) || databases?.includes(context.database)) continue;
     (databases ??= []).push(context.database);
     if (attempt && !context.isSuspended?.()) found = both(found, attempt);

@@ -20,7 +20,9 @@ export function followIfKnown(client: unknown): boolean {
     }
     if (!leadsTo) followAt(ownerOf(shape, library.method), library, followIfKnown);
     else if (isMethod(shape, leadsTo)) followResults(ownerOf(shape, leadsTo), leadsTo);
-    else followIfKnown(Reflect.get(client as object, leadsTo));
+    // A getter needs an instance, and a provider's class is looked at before there is one.
+    else if (client !== shape || typeof client === 'function')
+      followIfKnown(Reflect.get(client as object, leadsTo));
   } catch (error) {
     throw new LockConfigError(
       `Locks cannot follow the transactions of this ${library.name} client: ${messageOf(error)}`,
@@ -33,9 +35,7 @@ export function followIfKnown(client: unknown): boolean {
 /** Follows the clients among `holders`, and those that they keep in a property. */
 export function followAll(holders: Iterable<unknown>): void {
   for (const holder of holders) {
-    if (followIfKnown(holder) || !isObject(holder) || types.isProxy(holder)) continue;
-    if (Array.isArray(holder) || ArrayBuffer.isView(holder)) continue;
-    for (const value of storedValues(holder)) followIfKnown(value);
+    if (!followIfKnown(holder)) storedValues(holder).forEach(followIfKnown);
   }
 }
 

@@ -15,6 +15,12 @@ export function lookUp(handle: unknown): Readonly<Known> | undefined {
   return isObject(handle) ? known.get(handle) : undefined;
 }
 
+/** The attempt itself if it is open, or the savepoint in it that its handle has begun by hand. */
+export function latestOf(attempt: Attempt, handle: unknown): Attempt | undefined {
+  const latest = lookUp(handle)?.attempt.open;
+  return latest?.isWithin(attempt) ? latest : attempt.open;
+}
+
 export function remember(handle: unknown, library: Library, attempt: Attempt): void {
   if (isObject(handle) && !known.get(handle)?.attempt.open) known.set(handle, { library, attempt });
 }
@@ -54,6 +60,8 @@ function wrapEndings(handle: object, endings: Endings): void {
   /** Whether a commit was turned into a rollback, which the caller's own must not repeat. */
   let refused = false;
 
+  endings.onCommit?.(handle, () => end(true));
+
   wrap(handle, endings.commit, async (commit, args) => {
     try {
       current().beforeCommit();
@@ -65,7 +73,7 @@ function wrapEndings(handle: object, endings: Endings): void {
     }
     const result = Promise.resolve(commit(...args));
     try {
-      await (endings.outcomeOf?.(handle, result) ?? result);
+      await (endings.outcomeOf?.(handle) ?? result);
       end(true);
     } catch {
       if (!endings.retriesCommit && !endings.isOpen(handle)) end(false);

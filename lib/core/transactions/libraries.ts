@@ -1,6 +1,7 @@
 // Libraries are known by the members of their classes, and never imported. So a second copy of
 // one, or a bundle that has renamed its classes, makes no difference.
 import type { Library } from './library.js';
+import { wrap } from './wrap.js';
 
 interface PrismaClient {
   readonly $connect?: unknown;
@@ -11,6 +12,7 @@ interface QueryRunner {
   readonly connection: { readonly manager: EntityManager };
   readonly isTransactionActive: boolean;
   readonly isReleased: boolean;
+  readonly broadcaster: object;
 }
 
 interface EntityManager {
@@ -21,7 +23,7 @@ interface EntityManager {
 interface MikroManager {
   readonly config: unknown;
   getTransactionContext(): object | undefined;
-  getEventManager(): { registerSubscriber(subscriber: object): void };
+  getEventManager(): object;
 }
 
 interface Sequelize {
@@ -30,7 +32,7 @@ interface Sequelize {
 }
 
 interface SequelizeTransaction {
-  readonly sequelize: unknown;
+  readonly sequelize: { getQueryInterface(): object };
   readonly parent?: object;
   readonly finished?: string;
 }
@@ -92,9 +94,12 @@ const typeorm: Library = {
     close: 'release',
     isOpen: (runner: QueryRunner) => runner.isTransactionActive && !runner.isReleased,
     databaseOf: (runner: QueryRunner) => runner.connection,
-    // A subscriber may throw after the commit.
-    outcomeOf: (runner: QueryRunner, commit) =>
-      commit.catch(() => (runner.isTransactionActive ? commit : undefined)),
+    onCommit(runner: QueryRunner, committed) {
+      wrap(runner.broadcaster, 'broadcast', (broadcast, args) => {
+        if (args[0] === 'AfterTransactionCommit' && !runner.isTransactionActive) committed();
+        return broadcast(...args);
+      });
+    },
   },
 };
 
@@ -111,12 +116,18 @@ const mikroOrm: Library = {
     return options?.ctx ?? em.getTransactionContext();
   },
   joins: (_, handle, outer) => handle === outer,
-  beforeCommit(em: MikroManager, check) {
-    // Each transaction has subscribers of its own, which those begun in it inherit.
-    const beforeTransactionCommit = (event: { em: unknown }): unknown => event.em === em && check();
-    em.getEventManager().registerSubscriber({ beforeTransactionCommit });
+  // Each transaction has an entity manager and an event manager of its own.
+  intercept(em: MikroManager, steps) {
+    wrap(em, 'flush', (flush, args) => steps.inside(() => flush(...args)));
+    wrap(em.getEventManager(), 'dispatchEvent', (dispatch, args) => {
+      if (args[0] === 'afterTransactionCommit') steps.committed();
+      if (args[0] !== 'beforeTransactionCommit') return dispatch(...args);
+      return Promise.resolve(dispatch(...args)).then(() => steps.beforeCommit());
+    });
   },
 };
+
+const sequelizeListeners = new WeakMap<object, () => void>();
 
 const sequelize: Library = {
   name: 'Sequelize',
@@ -133,6 +144,15 @@ const sequelize: Library = {
     isOpen: (transaction: SequelizeTransaction) => !transaction.finished,
     databaseOf: (transaction: SequelizeTransaction) => transaction.sequelize,
     parentOf: (transaction: SequelizeTransaction) => transaction.parent,
+    // Not with `afterCommit`, whose hooks also run after a commit that has failed.
+    onCommit(transaction: SequelizeTransaction, committed) {
+      sequelizeListeners.set(transaction, committed);
+      wrap(transaction.sequelize.getQueryInterface(), 'commitTransaction', async (commit, args) => {
+        const result = await commit(...args);
+        sequelizeListeners.get(args[0] as object)?.();
+        return result;
+      });
+    },
   },
 };
 

@@ -24,10 +24,19 @@ export interface Library {
   joins?(args: readonly unknown[], handle: unknown, outer: unknown): boolean;
   /** The handle that the library's own async context has for the running code. */
   ambient?(receiver: object): unknown;
-  /** For a library that writes after the callback: calls `check` once it has. */
-  beforeCommit?(passed: object, check: () => void): void;
+  /** For a library that does more between the callback and the end of the call. */
+  intercept?(passed: object, steps: Steps): void;
   /** For a handle with methods that end it, so that it can also be begun and ended by hand. */
   readonly endings?: Endings;
+}
+
+/** What `intercept` sets off. */
+export interface Steps {
+  /** Runs writes that belong to the transaction, although they come after its callback. */
+  inside(work: () => unknown): unknown;
+  beforeCommit(): void;
+  /** Comes before the application's own hooks, which may throw or want the same keys. */
+  committed(): void;
 }
 
 /** The methods of a handle by name, and what it says about itself. */
@@ -44,6 +53,8 @@ export interface Endings {
   databaseOf(handle: object): unknown;
   /** For a savepoint that has a handle of its own: the handle around it. */
   parentOf?(handle: object): object | undefined;
+  /** Calls `committed` before the application's own hooks, which may throw or want the same keys. */
+  onCommit?(handle: object, committed: () => void): void;
   /** Resolves if the commit went through, where the method's own promise does not tell. */
-  outcomeOf?(handle: object, commit: Promise<unknown>): Promise<unknown>;
+  outcomeOf?(handle: object): Promise<unknown>;
 }

@@ -1,3 +1,4 @@
+import { types } from 'node:util';
 import { LIBRARIES } from './libraries.js';
 import type { Library } from './library.js';
 
@@ -17,6 +18,9 @@ export interface Passed {
   readonly library: Library;
   readonly handle: object;
 }
+
+/** An object with more is a table of data, and not one that holds a client. */
+const MOST_PROPERTIES = 200;
 
 const kinds = new WeakMap<object, Kind | null>();
 
@@ -39,11 +43,13 @@ export function asPassed(value: unknown): Passed | undefined {
   return handle ? { library: kind.library, handle } : undefined;
 }
 
-/** The values of an object's own properties, without running any getter. */
-export function storedValues(object: object): unknown[] {
-  return Object.keys(object).map(
-    (key): unknown => Object.getOwnPropertyDescriptor(object, key)?.value,
-  );
+/** The values of an object's first properties. It runs no getter and no proxy's trap. */
+export function storedValues(holder: unknown): unknown[] {
+  if (typeof holder !== 'object' || holder === null || types.isProxy(holder)) return [];
+  if (Array.isArray(holder) || ArrayBuffer.isView(holder)) return [];
+  return Object.keys(holder)
+    .slice(0, MOST_PROPERTIES)
+    .map((key): unknown => Object.getOwnPropertyDescriptor(holder, key)?.value);
 }
 
 function shapeOf(value: object): unknown {

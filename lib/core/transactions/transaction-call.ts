@@ -56,7 +56,13 @@ export class TransactionCall {
       if (library.ambient?.(receiver) !== handle || handle === undefined) return;
       context.isSuspended = () => library.ambient!(receiver) === undefined;
     };
-    if (attempt === this.own) library.beforeCommit?.(given as object, check);
+    if (attempt === this.own) {
+      library.intercept?.(given as object, {
+        inside: (work) => contexts.run(context, work),
+        beforeCommit: check,
+        committed: () => attempt.end(true),
+      });
+    }
     watchAmbient();
     try {
       return contexts.run(context, () => (this.endsByHandle ? callback() : after(callback, check)));
@@ -72,6 +78,10 @@ export class TransactionCall {
     // Only a library that has modes of propagation can run its callback in no transaction.
     const handle = library.joins ? passed : (passed ?? given);
     if (library.joins && handle === undefined) return { outer, database: this.databaseOf(handle) };
+    // As from a test's mock, which has no transaction to follow.
+    if (library.endings && !passed && Object.getPrototypeOf(given ?? {}) === Object.prototype) {
+      return { outer };
+    }
     if (outerHandle !== undefined && !parent)
       return { outer, refusal: () => cannotFollow(library) };
     const attempt = this.attemptFor(handle);
