@@ -65,17 +65,21 @@ export class Link implements LockStore {
 }
 
 const openTransaction = new AsyncLocalStorage<OpenTransaction>();
+const endedTransactions = new WeakSet<OpenTransaction>();
 
 /** Commits when `work` resolves, and rolls back when it rejects. */
 export async function inTransaction<T>(work: () => Promise<T>): Promise<T> {
   const { open, opened: ended } = gate<unknown>();
+  const transaction = { ended };
   try {
-    const result = await openTransaction.run({ ended }, work);
+    const result = await openTransaction.run(transaction, work);
     open('committed');
     return result;
   } catch (error) {
     open(Promise.reject(error));
     throw error;
+  } finally {
+    endedTransactions.add(transaction);
   }
 }
 
@@ -83,7 +87,10 @@ export async function inTransaction<T>(work: () => Promise<T>): Promise<T> {
 export async function openPatterns(store: LockStore, options: LockerOptions = {}) {
   const link = new Link(store);
   const locker = await openInstance(link, options, {
-    transactions: () => openTransaction.getStore(),
+    transactions: () => {
+      const open = openTransaction.getStore();
+      return open && !endedTransactions.has(open) ? open : undefined;
+    },
   });
   const pattern = new Once(locker);
   const once = <T>(

@@ -282,6 +282,25 @@ describe('a run inside a transaction', () => {
     expect(await b.once('k', () => 'again')).toBe('again');
   });
 
+  it.each([
+    ['counts', 'commits', () => Promise.resolve(), 'first'],
+    ['does not count', 'rolls back', () => Promise.reject('no'), 'again'],
+  ])('%s if that %s while the body runs', async (_counts, _ends, end, expected) => {
+    const { a, b } = await fleet();
+    const { body, begun, finish } = slowBody<string>();
+    let first!: Promise<string>;
+    await errorOf(inTransaction(() => ((first = a.once('k', body)), begun.then(end))));
+    const mayWrite = gate();
+    a.link.intercept = (kind, carryOut) =>
+      kind === 'write' ? mayWrite.opened.then(carryOut) : carryOut();
+    finish('first');
+    await first;
+    const other = b.once('k', () => 'again');
+    await untilWaiting(b.locker, 'k', 1);
+    mayWrite.open();
+    expect(await other).toBe(expected);
+  });
+
   it('can be forgotten in it', async () => {
     const { a, b } = await fleet();
     await inTransaction(async () => {

@@ -45,7 +45,7 @@ export class OnceCall implements Exits<Lock> {
   private first: StoredRecord | undefined | 'unread' | 'unknown' = 'unread';
   /** The key's record at the latest look. */
   private seen: StoredRecord | undefined;
-  /** Settles once a result that the store has failed to take needs the lock no longer. */
+  /** Settles once a result that is stored in the background needs the lock no longer. */
   private storing: Promise<void> | undefined;
 
   constructor(
@@ -143,7 +143,7 @@ export class OnceCall implements Exits<Lock> {
       throw error;
     });
     if (!placed) return this.copyFrom(this.found!.record);
-    marks.set(key, mark);
+    mark.begin();
 
     let result: unknown;
     try {
@@ -194,11 +194,10 @@ export class OnceCall implements Exits<Lock> {
 
   /** Stores the result, and resolves to what the caller gets. */
   private async record(mark: RunMark, result: unknown): Promise<unknown> {
-    const { locker, key, keep, keepsOnRollback } = this.request;
+    const { key, keep, keepsOnRollback } = this.request;
     const entry = await mark.finish(result, keep);
-    const transaction = locker.transaction();
-    if (transaction) {
-      mark.storeAfter(transaction, keepsOnRollback);
+    if (mark.transaction) {
+      this.storing = mark.storeAfterCommit(keepsOnRollback);
     } else {
       const asOf = this.counter.calls;
       const { firstTry, done } = mark.store();

@@ -35,8 +35,9 @@ export class RunMark {
   state: 'running' | 'uncommitted' | 'storing' | 'withdrawn' = 'running';
   /** The record that is to replace the mark, once the body has returned. */
   result: StoredRecord | undefined;
-  /** The `ended` of the outermost transaction that an uncommitted result waits for. */
-  private transaction: unknown;
+  /** The transaction or savepoint that the body began in. */
+  transaction: CurrentTransaction | undefined;
+  private transactionEnded = false;
   private life = 0;
 
   constructor(
@@ -56,7 +57,7 @@ export class RunMark {
   /** Whether the calling code may have the result before the store does. */
   get showsResult(): boolean {
     if (this.state !== 'uncommitted') return this.state === 'storing';
-    return this.context.locker.transaction()?.outermost.ended === this.transaction;
+    return this.context.locker.transaction()?.outermost.ended === this.transaction!.outermost.ended;
   }
 
   /** Resolves to whether the record was still at the `expected` version. It is safe to repeat. */
@@ -79,16 +80,29 @@ export class RunMark {
     return entry;
   }
 
-  /** A rollback undoes the run, so in a transaction the result waits for the commit. */
-  storeAfter(transaction: CurrentTransaction, evenIfRolledBack: boolean): void {
+  /** Call it just before the body. The body's transaction may be over, and out of sight, before it ends. */
+  begin(): void {
+    const { locker, marks } = this.context;
+    marks.set(this.key, this);
+    this.transaction = locker.transaction();
+    const ended = (): void => void (this.transactionEnded = true);
+    this.transaction?.outermost.ended.then(ended, ended);
+  }
+
+  /**
+   * A rollback undoes the run, so in a transaction the result waits for the commit. If that is over
+   * and keeps the lock no longer, this returns the work that the caller must keep it for.
+   */
+  storeAfterCommit(evenIfRolledBack: boolean): Promise<void> | undefined {
     this.state = 'uncommitted';
-    this.transaction = transaction.outermost.ended;
     const store = (): Promise<void> => this.store().done;
-    const settled = Promise.resolve(transaction.ended).then(
+    const settled = Promise.resolve(this.transaction!.ended).then(
       store,
       evenIfRolledBack ? store : () => this.withdraw(),
     );
+    if (this.transactionEnded) return settled;
     this.context.locker.keepUntil(this.lock, settled);
+    return undefined;
   }
 
   /** Goes on trying for as long as the mark would last, also after the lock is lost. */
