@@ -69,6 +69,8 @@ export interface Call {
 export interface Hold {
   readonly call: Call;
   readonly tokens: Map<string, bigint>;
+  /** The transaction that it began in. That of a fork's call may have ended by then. */
+  readonly transaction: Transaction | undefined;
   readonly from: number;
   /** When the body ended. */
   to: number;

@@ -2,6 +2,7 @@ import type {
   LockStore,
   StoreConnection,
   StoreContext,
+  Ticket,
   TicketRequest,
   TicketStatus,
 } from '../../lib/core/store/contract.js';
@@ -70,12 +71,16 @@ export class Network implements LockStore {
       reservations: {
         extend: (ticket, duration) =>
           this.ask(
-            ({ reservations }) => reservations!.extend(ticket, duration),
+            ({ reservations }) =>
+              this.traced(`extend by ${duration}`, ticket, reservations!.extend(ticket, duration)),
             (status) =>
               status.state === 'granted' &&
               confirmations.add(ticket.id, status, status.ends - START),
           ),
-        shorten: (...args) => this.ask(({ reservations }) => reservations!.shorten(...args)),
+        shorten: (ticket, from, to) =>
+          this.ask(({ reservations }) =>
+            this.traced(to ? 'shorten' : 'end', ticket, reservations!.shorten(ticket, from, to)),
+          ),
       },
       revoke: (key) => this.ask((store) => store.revoke(key)),
       inspect: (key) => this.ask((store) => store.inspect(key)),
@@ -146,6 +151,13 @@ export class Network implements LockStore {
         time < fault.to &&
         (key === undefined ? fault.instance === this.process.instance : fault.key === key),
     );
+  }
+
+  private traced<T>(action: string, { key, id }: Ticket, answer: Promise<T>): Promise<T> {
+    const log = (value: T) =>
+      this.log(this.server.clock, () => `${action} ${key} ${nameOf(id)}: ${JSON.stringify(value)}`);
+    if (this.history.tracing) void answer.then(log);
+    return answer;
   }
 
   private log(clock: SimulatedClock, describe: () => string): void {

@@ -69,9 +69,11 @@ export class Workload {
   protected enter(call: Call, tokens: Hold['tokens']): Hold {
     const { process } = this;
     const from = process.stamp();
+    const savepoint = openHandle()?.state;
     const hold: Hold = {
       call,
       tokens,
+      transaction: savepoint && outermost(savepoint),
       from,
       to: Infinity,
       lastHeld: -Infinity,

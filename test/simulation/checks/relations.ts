@@ -44,7 +44,9 @@ export function borrows(hold: Hold, lender: Hold, key: string, holds: Hold[]): b
   const directly = (from: Hold): boolean => {
     if (from.from >= hold.from || from.tokens.get(key) !== hold.tokens.get(key)) return false;
     const { transaction } = hold.call;
-    const kept = transaction?.holds.includes(from) && from.to < hold.from;
+    const kept =
+      from.to < hold.from &&
+      [transaction, hold.transaction].some((one) => one?.holds.includes(from));
     // A release holds the key for its transaction, under the run that it is made in, if any.
     const reservation = from.call.reservation!;
     if (

@@ -1,4 +1,4 @@
-import { LockLostError } from '../../../lib/base/errors.js';
+import { LockBusyError, LockLostError } from '../../../lib/base/errors.js';
 import type { Call, History, Hold } from '../history.js';
 import { NOT_RESUMED } from '../patterns.js';
 import { goneAt, lostData, throughBy } from './outages.js';
@@ -56,7 +56,8 @@ function mayLast(history: History, call: Call, time: number): boolean {
   const { reservation, settledAt } = call;
   const couldFinish = ({ process }: Call, from: number): boolean =>
     throughBy(history, process, from) < goneAt(history, process);
-  // Nobody has the id of one that failed halfway.
+  // Nobody has the id of one that failed halfway, but an owner can ask for its own again.
+  if (!reservation && call.plan.owner && !(call.error instanceof LockBusyError)) return true;
   if (!reservation) return !couldFinish(call, settledAt);
   if (reservation.call !== call) return false;
 

@@ -44,7 +44,10 @@ export function checkDeadline(history: History, call: Call): void {
     if (cancelledAt + excused + 0.01 < enteredAt) late('entered, though cancelled,');
   }
   const firstAnswer = wait === 0 ? Math.max(500, history.plan.ttl / 3) : 0;
-  if (waited > wait + 1000 + firstAnswer + stalled(process.stalls) + ROUNDING) late('was answered');
+  // A call that asks once has a second try if the store has long been silent.
+  const tries = wait === 0 && !history.plan.calm ? 2 : 1;
+  if (waited > wait + tries * (1000 + firstAnswer) + stalled(process.stalls) + ROUNDING)
+    late('was answered');
   const timedOut = error instanceof LockBusyError && !(error instanceof LockDeadlockError);
   if (timedOut && waited < wait - ROUNDING) late('was refused as busy');
 }
