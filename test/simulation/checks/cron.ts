@@ -28,13 +28,11 @@ function isCutOff({ faults }: History, call: Call, next: Call): boolean {
 }
 
 /** Whether the instance lived on, and every fault was over in good time before its next tick. */
-function hadTime({ faults, plan }: History, { process, calledAt }: Call): boolean {
+function hadTime({ faults, plan }: History, { process, calledAt, plan: { steps } }: Call): boolean {
   if (Math.min(process.crashedAt, process.closingAt) < Infinity) return false;
   const due = calledAt + plan.job!.every * 0.9;
-  const recovery = { from: due - 2 * plan.ttl - 3000, to: Infinity };
-  // A stall makes a tick fire late, and a crash may cut off another instance's run of it.
-  return (
-    process.stalls.length === 0 &&
-    !faults.some((fault) => meets(fault, recovery) && fault.from < due + 15_000)
-  );
+  // Until every run is over, a fault may cut off the one that another instance has begun.
+  const quiet = { from: due - 2 * plan.ttl - 3000, to: due + 15_000 + steps[0]!.time };
+  // After a stall, a tick fires late.
+  return process.stalls.length === 0 && !faults.some((fault) => meets(fault, quiet));
 }

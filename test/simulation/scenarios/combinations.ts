@@ -36,7 +36,7 @@ export class CombinationAuthor extends LockAuthor {
     const long = !setting.calm && setting.ttl >= 3000 && random.chance(0.3);
     const every = long ? 60_000 : random.pick([6000, 20_000]);
     const ticks = Array.from({ length: long ? 10 : 4 }, (_, index): CallPlan => {
-      const time = random.between(0, random.pick([5, 300, 2000]));
+      const time = random.between(0, random.pick([5, 5, 300, 2000, long ? 2000 : 2.5 * every]));
       const flags = { fails: random.chance(0.2), blind: random.chance(0.7) };
       const options = { wait: Infinity };
       return { kind: 'tick', keys: [`tick${index + 1}`], options, steps: [sleep(time)], ...flags };
