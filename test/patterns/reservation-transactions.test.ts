@@ -125,6 +125,18 @@ describe.each([
   });
 });
 
+it("ends a run at its own wait, behind its transaction's first that waits for longer", async () => {
+  const { a, b } = await fleet();
+  const reservation = await a.reserve('k');
+  const runLock = await b.locker.acquire('reservation:k');
+  await inTransaction(async () => {
+    const first = reservation.run(() => 'ran');
+    expect(await errorOf(reservation.run(() => {}, { wait: 0 }))).toBeInstanceOf(LockBusyError);
+    await runLock.release();
+    expect(await first).toBe('ran');
+  });
+});
+
 it('lets a transaction lock a key whose reservation it has released', async () => {
   const { a } = await fleet();
   const reservation = await a.reserve('k');

@@ -1,4 +1,5 @@
-import { LockLostError } from '../../base/errors.js';
+import { LockBusyError, LockLostError } from '../../base/errors.js';
+import { within } from '../../base/time.js';
 import { type BodyFrame, type Hold, runUnder } from '../../core/acquire/hold.js';
 import type { Lock, LockHandle } from '../../core/acquire/lock.js';
 import type { Locker } from '../../core/locker.js';
@@ -72,13 +73,15 @@ export class Runs {
   }
 
   private async take(stored: StoredReservation, settings: CallSettings): Promise<RunHold> {
+    const deadline = new Deadline(this.locker, settings);
+    const remaining = (): CallSettings => ({ ...settings, wait: deadline.left });
     const transaction = this.locker.outermostTransaction();
-    if (!transaction) return await this.start(stored, settings);
+    if (!transaction) return await this.start(stored, settings, deadline);
     const { id } = stored.ticket;
     const firstRuns = this.firstRuns.get(transaction) ?? new Map<string, Promise<unknown>>();
     for (let first = firstRuns.get(id); first; first = firstRuns.get(id)) {
-      await first;
-      if (firstRuns.get(id) === first) return new RunHold(await this.reenter(stored, settings));
+      await this.waitForStart(first, stored, deadline, settings);
+      if (firstRuns.get(id) === first) return new RunHold(await this.reenter(stored, remaining()));
     }
     let started!: () => void;
     this.firstRuns.set(
@@ -86,7 +89,7 @@ export class Runs {
       firstRuns.set(id, new Promise<void>((resolve) => (started = resolve))),
     );
     try {
-      return await this.start(stored, settings);
+      return await this.start(stored, remaining(), deadline);
     } catch (error) {
       firstRuns.delete(id);
       throw error;
@@ -95,10 +98,27 @@ export class Runs {
     }
   }
 
-  private async start(stored: StoredReservation, settings: CallSettings): Promise<RunHold> {
+  private async waitForStart(
+    first: Promise<unknown>,
+    { ticket }: StoredReservation,
+    deadline: Deadline,
+    { signal }: CallSettings,
+  ): Promise<void> {
+    const wait = Math.max(deadline.left, FIRST_ANSWER);
+    const started = wait === Infinity ? first : within(wait, first, this.locker.clock);
+    await deadline.tryOnce(started).catch(() => {
+      signal?.throwIfAborted();
+      throw new LockBusyError(runLockKey(ticket.key));
+    });
+  }
+
+  private async start(
+    stored: StoredReservation,
+    settings: CallSettings,
+    deadline: Deadline,
+  ): Promise<RunHold> {
     const { locker, active } = this;
     const { id, key } = stored.ticket;
-    const deadline = new Deadline(locker, settings);
     const runLock = await locker.enter(runLockKey(key), { ...settings, maxHold: Infinity });
     if (active.get(id)?.runLock.fencingToken !== runLock.fencingToken) {
       const run = new ActiveRun(runLock);
