@@ -1,3 +1,4 @@
+import { chunks } from '../../base/split-by-size.js';
 import type { KeyRecord, TicketRecord } from '../../core/store/contract.js';
 import { countGranted } from '../../core/store/grant-rule.js';
 import type { Link } from './client/link.js';
@@ -39,8 +40,7 @@ export class Inspection {
       .filter((key) => key.startsWith(prefix));
     yield [];
 
-    for (let start = 0; start < keys.length; start += KEYS_PER_PAGE) {
-      const page = keys.slice(start, start + KEYS_PER_PAGE);
+    for (const page of chunks(keys, KEYS_PER_PAGE)) {
       const queues = await this.read(await this.ready(), page);
       yield page
         .map((key, index) => ({ key, tickets: queues[index]!.map(({ ticket }) => ticket) }))

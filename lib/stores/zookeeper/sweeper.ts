@@ -1,6 +1,7 @@
 import { randomInt } from 'node:crypto';
 import { systemClock } from '../../base/clock.js';
 import { repeat } from '../../base/periodic.js';
+import { chunks } from '../../base/split-by-size.js';
 import { now, sleep } from '../../base/time.js';
 import type { Link } from './client/link.js';
 import { Code, remove } from './client/protocol.js';
@@ -63,9 +64,9 @@ export class Sweeper {
 
   private async sweepSecond(link: Link, directory: string): Promise<void> {
     const entries = (await link.children(directory)).map((name) => `${directory}/${name}`);
-    for (let start = 0; start < entries.length; start += ENTRIES_PER_PAGE) {
+    for (const page of chunks(entries, ENTRIES_PER_PAGE)) {
       const startedAt = now();
-      if (!(await this.sweepPage(link, entries.slice(start, start + ENTRIES_PER_PAGE)))) return;
+      if (!(await this.sweepPage(link, page))) return;
       // Locks get at least half of the link's time.
       await sleep(systemClock, now() - startedAt, this.closing.signal);
     }

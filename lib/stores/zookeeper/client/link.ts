@@ -1,5 +1,6 @@
 // The adapter: every repair to node-zookeeper-client is in this file.
 import { systemClock } from '../../../base/clock.js';
+import { chunks } from '../../../base/split-by-size.js';
 import { clearTimeout, setTimeout } from '../../../base/time.js';
 import type { ConnectionManager, Driver } from './driver.js';
 import { readOutcome, readResults, readsFields, transactionFields } from './multi.js';
@@ -223,12 +224,10 @@ export class Link {
     paths: readonly string[],
     readBody: (reply: Reply) => Body,
   ): Promise<(Body | undefined)[]> {
-    const parts: Promise<(Body | undefined)[]>[] = [];
-    for (let start = 0; start < paths.length; start += READS_PER_REQUEST) {
-      const part = paths.slice(start, start + READS_PER_REQUEST);
-      const answer = this.request(OpCode.multiRead, readsFields(type, part));
-      parts.push(answer.then((reply) => readResults(reply, part, readBody)));
-    }
+    const parts = chunks(paths, READS_PER_REQUEST).map(async (part) => {
+      const reply = await this.request(OpCode.multiRead, readsFields(type, part));
+      return readResults(reply, part, readBody);
+    });
     return (await Promise.all(parts)).flat();
   }
 
