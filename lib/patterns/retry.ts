@@ -23,9 +23,14 @@ export class Deadline {
     this.time = locker.clock.now() + patience.wait;
   }
 
-  /** Whole milliseconds, for the `wait` of a lock that the call takes. */
+  /** Whole milliseconds. */
   get left(): number {
     return Math.max(0, Math.ceil(this.time - this.locker.clock.now()));
+  }
+
+  /** For a lock that the call takes. A `wait` of 0 would take the store's answer however late. */
+  get lockWait(): number {
+    return this.patience.wait === 0 ? 0 : Math.max(1, this.left);
   }
 
   /**

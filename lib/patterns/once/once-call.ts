@@ -6,7 +6,7 @@ import { type Exits, resultOf, runUnder } from '../../core/acquire/hold.js';
 import type { Lock, LockHandle } from '../../core/acquire/lock.js';
 import { type CallSettings, FIRST_ANSWER } from '../../core/options.js';
 import type { StoredRecord } from '../../core/store/records.js';
-import type { Deadline } from '../retry.js';
+import { type Deadline, LONGEST_REQUEST } from '../retry.js';
 import { copyOf, entryOf, isKept, isRunning, recordName, refusalOf } from './entry.js';
 import { type RunContext, RunMark } from './run-mark.js';
 
@@ -95,8 +95,10 @@ export class OnceCall implements Exits<Lock> {
     if (lookFirst && (await this.lookOnce())) return this.copyFrom(this.found!.record);
     if (this.seen ? !isRunning(this.seen) : this.first !== 'unknown') {
       const explainsBusy = settings.explainsBusy && settings.wait === 0;
+      // With a wait of 0, a silent store could keep the call for longer than it has.
+      const wait = deadline.left < LONGEST_REQUEST ? Math.min(1, deadline.lockWait) : 0;
       const lock = await locker
-        .enter(key, { ...settings, wait: 0, explainsBusy })
+        .enter(key, { ...settings, wait, explainsBusy })
         .catch((error: unknown) => {
           const passing = error instanceof LockBusyError || error instanceof LockStoreError;
           if (!passing || deadline.left === 0) throw error;
@@ -259,6 +261,6 @@ export class OnceCall implements Exits<Lock> {
   }
 
   private remaining(): CallSettings {
-    return { ...this.request.settings, wait: this.request.deadline.left };
+    return { ...this.request.settings, wait: this.request.deadline.lockWait };
   }
 }
