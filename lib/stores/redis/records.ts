@@ -1,6 +1,6 @@
 import { messageOf } from '../../base/text.js';
 import type { RecordChange, RecordStore, StoredRecord } from '../../core/store/records.js';
-import type { Route } from './connection/server.js';
+import { type Route, slotOwnerOf } from './connection/server.js';
 import type { ServerPool } from './connection/server-pool.js';
 import { SWEEP_RECORDS, WRITE_RECORDS } from './lua/records.js';
 import { MOST_TRIES, type Shard } from './shards/shard.js';
@@ -86,7 +86,7 @@ export class RedisRecords implements RecordStore {
     items: Item[],
     ask: Ask<Item, Answer>,
   ): Promise<Answer[]> {
-    let route: Route = { server: start.sentBy ?? start.server };
+    let route: Route = { server: slotOwnerOf(start) };
     for (let tries = 1; ; tries++) {
       try {
         return await route.server.link.inTime(ask(shard, route, items));

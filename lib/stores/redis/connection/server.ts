@@ -16,6 +16,10 @@ export interface Route {
   readonly sentBy?: Server | undefined;
 }
 
+export function slotOwnerOf({ server, sentBy }: Route): Server {
+  return sentBy ?? server;
+}
+
 /** A Redis process, as known through one link. */
 export class Server {
   /** Changes with every start of the process. Empty if the server does not show it. */

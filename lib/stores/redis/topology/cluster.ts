@@ -4,7 +4,7 @@ import { messageOf } from '../../../base/text.js';
 import { now } from '../../../base/time.js';
 import { type Address, nameOf } from '../connection/address.js';
 import { redirectionIn } from '../connection/faults.js';
-import type { Route, Server } from '../connection/server.js';
+import { type Route, type Server, slotOwnerOf } from '../connection/server.js';
 import type { ServerPool } from '../connection/server-pool.js';
 import { collectMajority } from '../failover/majority.js';
 import { marginOf } from '../failover/timing.js';
@@ -70,12 +70,12 @@ export class ClusterTopology implements Topology {
 
   private async askMasters(server: Server): Promise<void> {
     const routes = [...this.pool.routes];
-    const [hash] = routes.find(([, route]) => (route?.sentBy ?? route?.server) === server) ?? [];
+    const [hash] = routes.find(([, route]) => route && slotOwnerOf(route) === server) ?? [];
     if (hash === undefined) throw new Error('the slots of a Redis master are moving');
     // The masters that were never reached count too.
     const addresses = await Promise.all(
       routes.map(async ([name, route]) => {
-        const known = (route?.sentBy ?? route?.server)?.link.address;
+        const known = route && slotOwnerOf(route).link.address;
         return known ?? this.ownerOf(name, server).catch(nobodyIfUnassigned);
       }),
     );
