@@ -146,7 +146,7 @@ export class Releases {
       locker.withLock(
         runLockKey(ticket.key),
         tryToRemove,
-        locker.settings({ label: terms.label, wait: deadline.left }),
+        locker.settings({ label: terms.label, wait: deadline.lockWait }),
       );
     // The lock that has expired may be the caller's own, which another try must not enter again.
     for (let trying = attempt(); ; trying = locker.detached(attempt)) {

@@ -159,7 +159,12 @@ export class Reservations {
       );
     }
     for (;;) {
-      const exclusive = { ...settings, wait: deadline.left, ownTicket: true, maxHold: Infinity };
+      const exclusive = {
+        ...settings,
+        wait: deadline.lockWait,
+        ownTicket: true,
+        maxHold: Infinity,
+      };
       const converting = this.convert(await locker.acquire(key, exclusive), request);
       locker.records(FEATURE).finishBeforeShutdown(converting);
       try {

@@ -74,7 +74,7 @@ export class Runs {
 
   private async take(stored: StoredReservation, settings: CallSettings): Promise<RunHold> {
     const deadline = new Deadline(this.locker, settings);
-    const remaining = (): CallSettings => ({ ...settings, wait: deadline.left });
+    const remaining = (): CallSettings => ({ ...settings, wait: deadline.lockWait });
     const transaction = this.locker.outermostTransaction();
     if (!transaction) return await this.start(stored, settings, deadline);
     const { id } = stored.ticket;
@@ -172,7 +172,8 @@ export class Runs {
       return await locker.adopt(ticket.key, backing, settings);
     } catch (error) {
       // During an outage, the caller has nothing to gain from waiting for the ticket to be mended.
-      if (error instanceof LockLostError) await end();
+      if (error instanceof LockLostError)
+        await within(FIRST_ANSWER, end(), locker.clock).catch(() => {});
       else void end();
       const gone = error instanceof LockLostError && error.reason === 'gone' && !runLock.loss;
       throw gone ? new LockLostError(ticket.key, 'ended') : error;
