@@ -35,7 +35,9 @@ export async function startMariaDb(settings: readonly string[] = []): Promise<De
     '--no-defaults',
     `--datadir=${join(directory, 'data')}`,
     `--tmpdir=${directory}`,
-    ...(MYSQLD ? ['--mysqlx=0', '--secure-file-priv=NULL'] : ['--innodb-log-file-size=32M']),
+    ...(MYSQLD
+      ? ['--mysqlx=0', '--secure-file-priv=NULL', '--skip-log-bin']
+      : ['--innodb-log-file-size=32M']),
     '--skip-name-resolve',
     ...(process.getuid?.() === 0 ? ['--user=root'] : []),
   ];

@@ -74,3 +74,17 @@ it('reads a row as it is stored', () => {
     { id: 'o_2', limit: Infinity, state: 'waiting', token: stamp + 2, since },
   ]);
 });
+
+it.each([
+  ['a ticket', 1, true],
+  ['a reservation', -1, false],
+])('lets a crash undo the delete of %s only if that would soon expire', (_, batch, mayBeLost) => {
+  const row = { ...absentRow('lock/k'), version: 1, stamp: 2e15, now: 2e15 };
+  const draft = new Draft(row, {
+    floor: 0,
+    issued: 1,
+    tickets: [['o_1', 1, 'granted', 1, 0, 1000, batch]],
+  });
+  draft.apply({ action: 'remove', ticket: { id: 'o_1', key: 'k', limit: 1 } }, 1000, 2);
+  expect(draft.toChange('o')).toMatchObject({ queue: '', mayBeLost });
+});

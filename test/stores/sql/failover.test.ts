@@ -3,7 +3,7 @@ import { LockError } from '../../../lib/base/lock-error.js';
 import { MySqlStore } from '../../../lib/stores/sql/mysql.js';
 import { PostgresStore } from '../../../lib/stores/sql/postgres.js';
 import { ContractFixture } from '../../../lib/testing/contract-fixture.js';
-import { startMariaDbPair } from '../../servers/mariadb.js';
+import { MYSQLD, startMariaDbPair } from '../../servers/mariadb.js';
 import { startPostgresPair } from '../../servers/postgres.js';
 import type { Pair } from '../../servers/sql-pair.js';
 import { openInstance } from '../../support/instance.js';
@@ -26,7 +26,8 @@ describe.each([
     const early = await holder.acquire('early');
     const marked = () =>
       pair.ask(pair.primary, `SELECT 1 FROM later WHERE queue LIKE '%"replicated"%'`);
-    expect(await marked()).toEqual([]);
+    // MySQL does not show whether anyone reads its log.
+    expect(await marked()).toHaveLength(MYSQLD && Store === MySqlStore ? 1 : 0);
     await pair.rebuildReplica();
     await expect.poll(marked).toHaveLength(1);
     await pair.catchUp();
@@ -35,6 +36,8 @@ describe.each([
     // To an instance that starts now, the primary shows no replica.
     pair.cutOffReplica();
     const late = await open();
+    // With connections to spare, it opens none by chance.
+    await Promise.all([late.list(), late.ping(), late.ping(), late.ping()]);
     const locks = [await holder.acquire('a'), await late.acquire('b')];
     await pair.promote();
     await (await open()).acquire(['a', 'b']);

@@ -237,17 +237,6 @@ export function faultCases(database: Database) {
     expect(await (await raw()).connection.inspect('k7')).toHaveLength(1);
   });
 
-  it('does not bring back a released reservation in a crash, as it does not soon expire', async () => {
-    const { raw } = ownTable(database);
-    const client = await raw();
-    await client.send('queue', 1, 'k');
-    await client.connection.reservations!.extend(client.ticket(1, 'k'), 86_400_000);
-    await client.send('remove', 1, 'k');
-    await server.nodes[0].kill();
-    await server.nodes[0].start();
-    expect(await (await raw()).connection.inspect('k')).toEqual([]);
-  });
-
   it('keeps a lock, and its tokens growing, through a crash of the database', async () => {
     const { store } = ownTable(database);
     const options = { ttl: 60_000 };

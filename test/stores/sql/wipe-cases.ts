@@ -16,7 +16,9 @@ export function wipeCases(database: Database) {
       await holder.send('queue', 1, 'k');
       await query(`${verb} TABLE ${table}`);
       const next = isNew ? await raw() : old;
-      await expect.poll(() => next.send('queue', 1, 'k')).toMatchObject(paused);
+      // A request that finds no table fails, and its repeat creates one.
+      const ask = () => next.send('queue', 1, 'k');
+      expect(await ask().catch(ask)).toMatchObject(paused);
       expect(await next.send('renew', 1, 'k')).toMatchObject(paused);
     }
   });

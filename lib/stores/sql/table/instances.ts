@@ -17,7 +17,8 @@ const REWRITE_AFTER = 3_600_000;
 /** Says how long this instance's leases are, for whoever has to wait them out after a failover. */
 export class InstanceRow {
   private readonly name: string;
-  private dueAt = -Infinity;
+  private writtenAt = -Infinity;
+  private doubtedAt = -Infinity;
 
   constructor(
     private readonly pool: SessionPool,
@@ -27,17 +28,18 @@ export class InstanceRow {
   }
 
   get written(): boolean {
-    return this.dueAt > -Infinity;
+    return this.writtenAt > -Infinity;
   }
 
   /** What to wait for, if anything, before a request that may give a lease. */
   writeIfDue(): Promise<void> | undefined {
-    return now() < this.dueAt ? undefined : this.write();
+    const current = this.writtenAt > Math.max(this.doubtedAt, now() - REWRITE_AFTER);
+    return current ? undefined : this.write();
   }
 
   /** The table may no longer have the row. */
   doubt(): void {
-    this.dueAt = Math.min(this.dueAt, 0);
+    this.doubtedAt = now();
   }
 
   delete(): Promise<void> {
@@ -49,8 +51,9 @@ export class InstanceRow {
 
   private readonly write = singleFlight(async () => {
     const { ttl } = this.context;
+    const startedAt = now();
     const [made] = await overwrite(this.pool, [this.name], String(ttl), ttl + KEPT_FOR);
-    if (made) this.dueAt = now() + REWRITE_AFTER;
+    if (made) this.writtenAt = startedAt;
   });
 }
 
