@@ -1,6 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it, vi } from 'vitest';
 import { LockBusyError, LockLostError, LockStoreError } from '../../lib/base/errors.js';
+import { followMethod } from '../../lib/core/transactions/follow.js';
 import { Once } from '../../lib/patterns/once/once.js';
 import { MemoryStore } from '../../lib/stores/memory/memory.store.js';
 import { untilEmpty, untilWaiting } from '../../lib/testing/contract-fixture.js';
@@ -310,4 +311,19 @@ describe('a run inside a transaction', () => {
     });
     expect(await b.once('k', never)).toBe(2);
   });
+});
+
+it('stores the result of a body that outlasts its savepoint', async () => {
+  const { a, b } = await fleet();
+  const newHandle = (): any => ({ transaction: async (work: any) => work(newHandle()) });
+  const database = newHandle();
+  followMethod(database, 'transaction');
+  const { body, begun, finish } = slowBody<string>();
+  await database.transaction(async (outer: any) => {
+    let first!: Promise<string>;
+    await outer.transaction(() => ((first = a.once('k', body)), begun));
+    finish('done');
+    await first;
+  });
+  expect(await b.once('k', never, { wait: 3000 })).toBe('done');
 });
