@@ -83,6 +83,12 @@ export function openHandle(): Handle | undefined {
   return handle;
 }
 
+export function transactionsAround(handle = running.getStore()): Transaction[] {
+  if (!handle) return [];
+  const outer = handle.around ? transactionsAround(handle.around) : [];
+  return [outermost(handle.state), ...outer];
+}
+
 export function outermost(savepoint: Transaction): Transaction {
   return savepoint.outer ? outermost(savepoint.outer) : savepoint;
 }

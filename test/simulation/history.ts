@@ -49,6 +49,8 @@ export interface Call {
   /** The transaction that was open when it was made, and the innermost savepoint or else the same. */
   readonly transaction: Transaction | undefined;
   readonly savepoint: Transaction | undefined;
+  /** `transaction` and those around it, in which a fork goes on once that one has ended. */
+  readonly transactions: Transaction[];
   readonly calledAt: number;
   cancelledAt: number;
   /** When its body began. The calls of a batch share one. */
@@ -69,8 +71,6 @@ export interface Call {
 export interface Hold {
   readonly call: Call;
   readonly tokens: Map<string, bigint>;
-  /** The transaction that it began in. That of a fork's call may have ended by then. */
-  readonly transaction: Transaction | undefined;
   readonly from: number;
   /** When the body ended. */
   to: number;

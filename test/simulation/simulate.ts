@@ -106,7 +106,10 @@ class Simulation {
   private settle(): Promise<void> {
     const { calm, latency, ttl } = this.plan;
     const timeout = Math.max(500, ttl / 3);
-    return this.clock.sleep(calm ? 20 * latency + 2 : LONGEST_DELAY + 2 * timeout + 600);
+    const reserved = this.history.calls.some(({ plan }) => plan.kind === 'reserve');
+    // A refused call has its key checked for an abandoned reservation, within a `ttl`.
+    const checks = reserved ? ttl : 0;
+    return this.clock.sleep(checks + (calm ? 20 * latency + 2 : LONGEST_DELAY + 2 * timeout + 600));
   }
 
   /** When all is over, asks for each result of `once`, and for the key of each ended reservation. */

@@ -23,6 +23,7 @@ describe('the simulation', () => {
     ['a fork of a nested run waits for the outer run', 2383],
     ['a run that shutdown cuts off settles', 10_760],
     ['a release in a run that was lost does not spin', 22_328],
+    ['a `once` that outlasts its savepoint lets go of its key', 601_963],
   ])('finds that %s', async (_name, seed) => {
     expect((await simulate(seed)).violations).toEqual([]);
   });

@@ -2,7 +2,14 @@ import { setMaxListeners } from 'node:events';
 import { LockLostError } from '../../lib/base/errors.js';
 import type { LockHandle } from '../../lib/core/acquire/lock.js';
 import type { CallSettings } from '../../lib/core/options.js';
-import { CONFLICT, Database, type Handle, openHandle, outermost } from './database.js';
+import {
+  CONFLICT,
+  Database,
+  type Handle,
+  openHandle,
+  outermost,
+  transactionsAround,
+} from './database.js';
 import type { Call, Hold, Origin, Transaction } from './history.js';
 import type { Instance } from './instance.js';
 import type { CallPlan, Step, Task, TransactionPlan } from './plan.js';
@@ -69,11 +76,9 @@ export class Workload {
   protected enter(call: Call, tokens: Hold['tokens']): Hold {
     const { process } = this;
     const from = process.stamp();
-    const savepoint = openHandle()?.state;
     const hold: Hold = {
       call,
       tokens,
-      transaction: savepoint && outermost(savepoint),
       from,
       to: Infinity,
       lastHeld: -Infinity,
@@ -136,6 +141,7 @@ export class Workload {
       origin,
       transaction: savepoint && outermost(savepoint),
       savepoint,
+      transactions: transactionsAround(),
       calledAt: process.stamp(),
       cancelledAt: Infinity,
       enteredAt: Infinity,

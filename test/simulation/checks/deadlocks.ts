@@ -67,12 +67,19 @@ function mustWaitFor({ holds, calls }: History, span: Span): WaitsFor {
   const blocks = ({ call: holder, to }: Hold, other: Call): boolean => {
     const { transaction } = holder;
     if (to > span.to) return holder.plan.kind === 'withLock' && awaits(holder, other, span.from);
+    // A transaction does not keep a reservation.
+    if (holder.plan.kind === 'reserve') return false;
     const kept = to < span.from && transaction !== undefined && transaction.endedAt > span.to;
     return kept && other.transaction === transaction && awaits(transaction, other, span.from);
   };
-  const isOpenTo = (call: Call, { call: holder, to }: Hold): boolean =>
+  // A call waits for whoever its transaction has lent the key to, and not for the key's first holder.
+  const isOpenTo = (call: Call, { call: holder, tokens }: Hold): boolean =>
     mayEnter(call, holder, Infinity) ||
-    (to < span.to && call.transaction !== undefined && call.transaction === holder.transaction);
+    !!call.transaction?.holds.some(
+      (kept) =>
+        kept.to < span.to &&
+        [...tokens.keys()].some((key) => kept.tokens.has(key) && call.plan.keys.includes(key)),
+    );
   // A call asks for its keys in order, and is in no cycle through one that it has yet to ask for.
   const isAskedFor = (call: Call, key: string): boolean =>
     !calls.some(

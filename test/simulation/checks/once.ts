@@ -2,7 +2,7 @@ import { LockLostError } from '../../../lib/base/errors.js';
 import type { Call, History, Hold } from '../history.js';
 import { LONGEST_DELAY } from '../network.js';
 import { goneAt, lostData, outagesOf, throughBy } from './outages.js';
-import { finalAt, meets, pathTo, rolledBackAt, waitOf } from './relations.js';
+import { finalAt, meets, pathTo, rolledBackAt, transactionsOf, waitOf } from './relations.js';
 
 /** Each caller of a batch gets its own result, and each caller of `once` that of a run which counts. */
 export function checkResults(history: History): void {
@@ -23,7 +23,7 @@ export function checkResults(history: History): void {
 function isUndoneFor(call: Call, run: Hold): boolean {
   const undoneAt = rolledBackAt(run.call);
   if (undoneAt === Infinity || undoneAt < run.call.settledAt) return false;
-  return call.transaction !== run.call.transaction || call.calledAt > undoneAt;
+  return !transactionsOf(call).includes(run.call.transaction!) || call.calledAt > undoneAt;
 }
 
 /** A body that has finished does not run again, unless its result had no way to last. */

@@ -1,3 +1,4 @@
+import { LockLostError } from '../../../lib/base/errors.js';
 import type { Call, Hold, Origin, Span, Transaction } from '../history.js';
 
 export function modeOf({ plan: { options } }: Call): 'exclusive' | 'shared' | 'semaphore' {
@@ -39,14 +40,24 @@ export function mayEnter(call: Call, outer: Call, time: number): boolean {
   return both.some(({ plan }) => plan.options.reentrant === 'always') || awaits(outer, call, time);
 }
 
+/** The transactions that the call may have taken its lock in. */
+export function transactionsOf({
+  transaction,
+  transactions,
+  enteredAt,
+  settledAt,
+}: Call): Transaction[] {
+  if (!transaction) return [];
+  return transaction.endedAt < Math.min(enteredAt, settledAt) ? transactions : [transaction];
+}
+
 /** Whether `hold` may have the key from `lender`, directly or through others of `holds`. */
 export function borrows(hold: Hold, lender: Hold, key: string, holds: Hold[]): boolean {
   const directly = (from: Hold): boolean => {
     if (from.from >= hold.from || from.tokens.get(key) !== hold.tokens.get(key)) return false;
     const { transaction } = hold.call;
     const kept =
-      from.to < hold.from &&
-      [transaction, hold.transaction].some((one) => one?.holds.includes(from));
+      from.to < hold.from && transactionsOf(hold.call).some((one) => one.holds.includes(from));
     // A release holds the key for its transaction, under the run that it is made in, if any.
     const reservation = from.call.reservation!;
     if (
@@ -64,7 +75,8 @@ export function borrows(hold: Hold, lender: Hold, key: string, holds: Hold[]): b
 /** From a call's start until it has let go of all that it had. */
 export function lifeOf(call: Call): Span {
   const { calledAt, settledAt, transaction, hold, process, plan } = call;
-  const kept = (hold ?? asksForMore(call)) && transaction ? transaction.endedAt : 0;
+  const mayHaveHeld = hold ?? (asksForMore(call) || call.error instanceof LockLostError);
+  const kept = mayHaveHeld && transaction ? transaction.endedAt : 0;
   const to = Math.max(settledAt, kept, hold?.to ?? 0);
   const end = Math.min(to, process.crashedAt);
   // When a reservation has to be gone is left to its own check.

@@ -6,6 +6,7 @@ import {
 } from '../../../lib/base/errors.js';
 import { type Call, type History, overlap } from '../history.js';
 import { LONGEST_DELAY } from '../network.js';
+import { DEFAULT_WAIT } from '../plan.js';
 import { BODY_FAILED, CANCELLED } from '../workload.js';
 import {
   asksForMore,
@@ -21,6 +22,7 @@ import {
 /** Timers count whole milliseconds, and a few may follow each other. */
 const ROUNDING = 3;
 const LONGEST_TURN = 10;
+const STEPS_OF_A_PATTERN = 3;
 
 /** Guarantee 7: a wait is a deadline. */
 export function checkDeadline(history: History, call: Call): void {
@@ -34,7 +36,17 @@ export function checkDeadline(history: History, call: Call): void {
     stalls.reduce((sum, stall) => sum + overlap(stall, span) * process.rate, 0);
 
   const asksMore = asksForMore(call);
-  if (asksMore && !history.plan.calm) return;
+  const timeout = Math.max(500, history.plan.ttl / 3);
+  const firstAnswer = wait === 0 ? timeout : 0;
+  if (asksMore && !history.plan.calm) {
+    // Each of its steps gets the time for one answer, however late that is. A call that fails
+    // with its lock in hand also waits for the release.
+    const steps = STEPS_OF_A_PATTERN * (1000 + firstAnswer) + timeout;
+    // A run may first have to resume its reservation, which has a wait of its own.
+    const resuming = plan.kind === 'run' ? DEFAULT_WAIT : 0;
+    if (waited > wait + resuming + steps + stalled(process.stalls)) late('was answered');
+    return;
+  }
   // After a run that was cut off, `once` gives its result half a second to arrive.
   const grace = plan.kind === 'once' && history.faults.length > 0 ? 550 : 0;
   const extra = asksMore ? 12 * history.plan.latency + grace : 0;
@@ -43,7 +55,6 @@ export function checkDeadline(history: History, call: Call): void {
     if (wait > 0 && waited > Math.max(wait, 500) + excused + ROUNDING) late('entered');
     if (cancelledAt + excused + 0.01 < enteredAt) late('entered, though cancelled,');
   }
-  const firstAnswer = wait === 0 ? Math.max(500, history.plan.ttl / 3) : 0;
   // A call that asks once has a second try if the store has long been silent.
   const tries = wait === 0 && !history.plan.calm ? 2 : 1;
   if (waited > wait + tries * (1000 + firstAnswer) + stalled(process.stalls) + ROUNDING)
@@ -69,7 +80,8 @@ function hasCause(history: History, call: Call): boolean {
   if (error instanceof LockBusyError)
     return wasBusy(history, call, error.key.replace('reservation:', ''));
   const forced = history.faults.some(({ kind }) => kind === 'force-release');
-  if (error instanceof LockStoreError) return !calm || closing || forced;
+  if (error instanceof LockStoreError)
+    return !calm || closing || forced || wasFreedTooLate(history, call);
   if (error instanceof LockLostError) {
     if (error.reason === 'max-hold') return history.calls.some(({ plan }) => plan.options.maxHold);
     if (error.reason === 'shutdown') return closing;
@@ -83,6 +95,13 @@ function hasCause(history: History, call: Call): boolean {
   );
   const weaker = around.some((hold) => modeOf(hold.call) !== 'exclusive');
   return weaker && String(error as Error).includes('cannot become');
+}
+
+/** At its deadline a caller of a batch asks alone, to learn why. The key may be free just then. */
+function wasFreedTooLate(history: History, call: Call): boolean {
+  const { plan, calledAt, settledAt } = call;
+  if (plan.kind !== 'batch' || settledAt - calledAt < plan.options.wait - ROUNDING) return false;
+  return wasBusy(history, call, plan.keys[0]!);
 }
 
 /** Whether some other call was in the way, and this process could know that. */
