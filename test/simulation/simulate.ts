@@ -7,7 +7,7 @@ import { History } from './history.js';
 import { Instance } from './instance.js';
 import { LONGEST_DELAY, nameOf } from './network.js';
 import { PatternWorkload, type SharedIds } from './patterns.js';
-import { awaits, type Fault, type Plan, type Step } from './plan.js';
+import { awaits, type Fault, isOfReservation, type Plan, type Step } from './plan.js';
 import { planFor } from './scenarios/choose.js';
 import { Server } from './server.js';
 
@@ -51,7 +51,8 @@ class Simulation {
     }
     for (const fault of plan.faults) clock.receive(start + fault.at, () => this.inflict(fault));
     const ends = plan.faults.map(({ at, lasts }) => at + lasts);
-    if (plan.job) ends.push(plan.job.every * (plan.job.ticks.length + 1));
+    // By then even the slowest clock has come to the last tick.
+    if (plan.job) ends.push((plan.job.every * plan.job.ticks.length + 6000) * 1.1);
     await clock.sleep(2 + Math.max(...ends, ...plan.actors.map(({ at }) => at)));
 
     if (await this.untilIdle()) {
@@ -151,8 +152,11 @@ class Simulation {
   private async findLeftovers(): Promise<void> {
     const { history, plan } = this;
     const left = (what: string): void => history.violate('Nothing is left', what);
+    const usedReservations = history.calls.some(({ plan }) => isOfReservation(plan.kind));
     for (const { name, locker, unreleased, closingAt } of this.living()) {
-      if (unreleased !== 0)
+      // The lock behind a run that outlasts shutdown is reported as lost, and never as released.
+      const excused = closingAt < Infinity && usedReservations;
+      if (unreleased !== 0 && !excused)
         left(`${name} has ${unreleased} more "acquired" than "released" events`);
       if (closingAt < Infinity) continue;
       const { calls, queues } = locker['scheduler'];
