@@ -313,17 +313,17 @@ describe('a run inside a transaction', () => {
   });
 });
 
-it('stores the result of a body that outlasts its savepoint', async () => {
+it('stores the result of a body that outlasts its savepoint and its transaction', async () => {
   const { a, b } = await fleet();
   const newHandle = (): any => ({ transaction: async (work: any) => work(newHandle()) });
   const database = newHandle();
   followMethod(database, 'transaction');
   const { body, begun, finish } = slowBody<string>();
-  await database.transaction(async (outer: any) => {
-    let first!: Promise<string>;
-    await outer.transaction(() => ((first = a.once('k', body)), begun));
-    finish('done');
-    await first;
-  });
+  let first!: Promise<string>;
+  await database.transaction((outer: any) =>
+    outer.transaction(() => ((first = a.once('k', body)), begun)),
+  );
+  finish('done');
+  await first;
   expect(await b.once('k', never, { wait: 3000 })).toBe('done');
 });
