@@ -3,6 +3,7 @@ import { expect, it, onTestFinished, vi } from 'vitest';
 import { LockBusyError, LockLostError } from '../../../lib/base/errors.js';
 import type { TicketStatus } from '../../../lib/core/store/contract.js';
 import { now } from '../../../lib/base/time.js';
+import { freePort } from '../../servers/server-process.js';
 import { openInstance } from '../../support/instance.js';
 import {
   asUser,
@@ -181,6 +182,24 @@ export function faultCases(database: Database) {
     proxy.heal();
     await lock.release();
     expect(await cutOff.withLock('k', ({ held }) => held)).toBe(true);
+  });
+
+  it('keeps a connection that has answered while another did not', async () => {
+    const [{ table }, proxy] = [ownTable(database), await proxyTo(server)];
+    const context = { namespace: 'lock', owner: 'o', ttl: 600_000, timeout: 1500 };
+    const store = new Store({ url: proxy.url, table });
+    const connection = await store.connect({ ...context, notify() {}, recheck() {} });
+    onTestFinished(() => connection.close());
+    await expect.poll(() => connection.ping().then(() => 'up')).toBe('up');
+    const swallowed = new Promise<void>((resolve) => {
+      proxy.rewrite = () => ((proxy.rewrite = undefined), resolve(), '');
+    });
+    const lost = expect(connection.ping()).rejects.toThrow(/no answer/);
+    await swallowed;
+    await connection.ping();
+    await lost;
+    proxy.target = await freePort();
+    await connection.ping();
   });
 
   it('lets no backlog grow behind a silent link', async () => {

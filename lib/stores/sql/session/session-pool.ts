@@ -40,7 +40,7 @@ interface Waiter {
  */
 export class SessionPool {
   /** The one that was used last comes last. */
-  private idle: Session[] = [];
+  private idle: { readonly session: Session; readonly since: number }[] = [];
   private readonly busy = new Set<Session>();
   /** Those that may be used again. */
   private sound = new WeakSet<Session>();
@@ -63,13 +63,15 @@ export class SessionPool {
 
   async use<T>(work: Work<T>): Promise<T> {
     const session = this.takeIdle() ?? (await this.next());
+    const startedAt = now();
     try {
       const result = await this.bound(this.settings.timeout, work(session));
       this.release(session);
       return result;
     } catch (error) {
-      // Whatever ails this one, such as a dead link or a demoted server, ails the others too.
-      this.closeIdle();
+      // Whatever ails this one, such as a dead link or a demoted server, ails the others too,
+      // unless they have answered since. Closing those would only add logins to an overload.
+      this.closeIdle(this.idle.filter(({ since }) => since < startedAt).length);
       this.sound.delete(session);
       this.release(session);
       throw this.explain(error as DriverError);
@@ -91,7 +93,7 @@ export class SessionPool {
   }
 
   private takeIdle(): Session | undefined {
-    const session = this.idle.pop();
+    const session = this.idle.pop()?.session;
     if (session) this.busy.add(session);
     return session;
   }
@@ -128,7 +130,7 @@ export class SessionPool {
       session.close();
       return this.grow();
     }
-    this.idle.push(session);
+    this.idle.push({ session, since: now() });
     this.waiting.shift()?.resolve(this.takeIdle()!);
   }
 
@@ -154,14 +156,14 @@ export class SessionPool {
   }
 
   private closeIdle(count = Infinity): void {
-    for (const session of this.idle.splice(0, count)) session.close();
+    for (const { session } of this.idle.splice(0, count)) session.close();
   }
 
   /** A server's last word does not close the socket, which would keep the process alive. */
   private discard(session: Session): void {
     this.sound.delete(session);
-    if (!this.idle.includes(session)) return;
-    this.idle = this.idle.filter((other) => other !== session);
+    if (!this.idle.some((other) => other.session === session)) return;
+    this.idle = this.idle.filter((other) => other.session !== session);
     session.close();
   }
 
