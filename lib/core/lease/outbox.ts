@@ -90,6 +90,7 @@ export class Outbox {
   private takeSenders(count: number): Sender[] {
     const { urgent, ordinary } = this;
     if (urgent.length === 0) return ordinary.splice(0, count);
+    if (ordinary.length === 0) return urgent.splice(0, count);
     const first = urgent.splice(0, count);
     return first.concat(ordinary.splice(0, count - first.length));
   }
@@ -107,8 +108,9 @@ export class Outbox {
   private send(count: number): void {
     const taken = this.takeSenders(count);
     const asked = taken.map((sender) => sender.nextRequest(this));
-    const requests = asked.filter((request) => request !== undefined);
-    const senders = taken.filter((_, index) => asked[index]);
+    const allAsk = asked.every((request) => request !== undefined);
+    const requests = allAsk ? asked : asked.filter((request) => request !== undefined);
+    const senders = allAsk ? taken : taken.filter((_, index) => asked[index]);
     if (requests.length === 0) return;
 
     const { channel, clock } = this;
