@@ -43,7 +43,7 @@ type Setting = [name: string, value: string];
 type Switch = number | string;
 
 const LOST_RACE = ['ER_LOCK_DEADLOCK', 'ER_CHECKREAD'];
-/** MySQL lets no insert read its own table, any server may have no room, and a proxy no support. */
+/** A server may let no insert read its own table or have no room, and a proxy may lack support. */
 const NOT_PREPARED = [
   'ER_UPDATE_TABLE_USED',
   'ER_MAX_PREPARED_STMT_COUNT_REACHED',
