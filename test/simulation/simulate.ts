@@ -116,7 +116,9 @@ class Simulation {
   /** When all is over, asks for each result of `once`, and for the key of each ended reservation. */
   private async callAgain(): Promise<void> {
     const { history, plan } = this;
-    const process = this.current.findLast(({ crashedAt, closingAt }) => crashedAt === closingAt);
+    const process = this.current.findLast(
+      (one) => Math.min(one.crashedAt, one.closingAt) === Infinity,
+    );
     const once = history.calls.filter((call) => call.plan.kind === 'once');
     const results = new Set(once.map((call) => call.plan.keys[0]!));
     const freed = keysToBeFree(history, this.clock.time);

@@ -100,7 +100,8 @@ export class Workload {
   }
 
   private async transaction(plan: TransactionPlan, origin: Origin): Promise<void> {
-    const probe = ({ holds }: Transaction): void => holds.forEach((hold) => this.probe(hold));
+    const probe = ({ holds }: Transaction): void =>
+      holds.filter(isSurelyKept).forEach((hold) => this.probe(hold));
     const callback = async ({ state }: Handle): Promise<void> => {
       await this.run(plan.steps, state);
       probe(state);
@@ -196,6 +197,13 @@ export class Workload {
       history.violate('Leases', `${hold.call.name} is held for longer than the store confirmed`);
     }
   }
+}
+
+/** The library learns of a commit a few microtasks late, and counts a call in between to that transaction. */
+function isSurelyKept({ call }: Hold): boolean {
+  return !call.transactions.some(
+    ({ endedAt }) => endedAt < call.calledAt && call.calledAt < endedAt + 1e-4,
+  );
 }
 
 function describe({ plan, origin: { parent, link }, savepoint }: Call): string {

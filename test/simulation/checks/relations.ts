@@ -60,12 +60,11 @@ export function borrows(hold: Hold, lender: Hold, key: string, holds: Hold[]): b
       from.to < hold.from && transactionsOf(hold.call).some((one) => one.holds.includes(from));
     // A release holds the key for its transaction, under the run that it is made in, if any.
     const reservation = from.call.reservation!;
-    if (
-      transaction?.released.includes(reservation) &&
-      (from === reservation || pathTo(from.call, hold.call))
-    )
-      return true;
-    return kept || hold.call.reservation === from || mayEnter(hold.call, from.call, hold.from);
+    const released =
+      !!transaction?.released.includes(reservation) &&
+      (from === reservation || !!pathTo(from.call, hold.call));
+    if (kept || released) return true;
+    return hold.call.reservation === from || mayEnter(hold.call, from.call, hold.from);
   };
   return holds.some(
     (from) => directly(from) && (from === lender || borrows(from, lender, key, holds)),

@@ -34,13 +34,8 @@ export function checkReservations(history: History): void {
       result === NOT_RESUMED || (error instanceof LockLostError && error.reason === 'ended');
     if (ended && !call.hold && settledAt < reservation.lastHeld)
       wrong(`was told that ${maker.name} had ended`);
-    if (
-      plan.kind === 'reserve' &&
-      call !== maker &&
-      (!plan.owner || plan.owner !== maker.plan.owner)
-    ) {
-      wrong(`was given ${maker.name}, which is another's`);
-    }
+    const own = call === maker || (plan.owner !== undefined && plan.owner === maker.plan.owner);
+    if (plan.kind === 'reserve' && !own) wrong(`was given ${maker.name}, which is another's`);
   }
 }
 

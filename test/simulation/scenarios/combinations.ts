@@ -27,7 +27,12 @@ export class CombinationAuthor extends LockAuthor {
     if (this.kinds.some(isOfReservation) && this.random.chance(0.5)) {
       actors.push(this.actor([awaits(this.call('reserve', 0, [], ['a']))], 0));
     }
-    return { actors, faults: this.faults().flatMap((fault) => this.varied(fault)) };
+    const faults = this.faults().flatMap((fault) => this.varied(fault));
+    // Late, so that there are records to lose.
+    if (!this.setting.calm && this.random.chance(0.1)) {
+      faults.push({ ...faults[0]!, kind: 'evict', at: this.span + 200 });
+    }
+    return { actors, faults };
   }
 
   /** A job on every instance, and faults of any length that begin near its ticks. */
