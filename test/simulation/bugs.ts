@@ -122,10 +122,10 @@ export const BUGS: Bug[] = [
     wrong: 'Promise.resolve()',
   },
   {
-    name: "The thread's renewal counts from its answer",
+    name: "The thread's renewal counts for two leases",
     file: 'lib/core/lease/lease.ts',
     right: 'this.token) this.extend(sentAt, ttl);',
-    wrong: 'this.token) this.extend(answeredAt, ttl);',
+    wrong: 'this.token) this.extend(sentAt, 2 * ttl);',
   },
   {
     name: "A lease expires before it reads the thread's renewals",
