@@ -1,5 +1,7 @@
 import { describe, expect, it } from 'vitest';
+import { systemClock } from '../../lib/base/clock.js';
 import { LockConfigError } from '../../lib/base/errors.js';
+import { Outbox } from '../../lib/core/lease/outbox.js';
 import { twoInstances } from './fixture.js';
 
 describe('options', () => {
@@ -47,4 +49,22 @@ it('calls nest 250 deep, and the next is refused with nothing left held', async 
   const descend = (): Promise<void> => a.withLock('k', () => (depth++, descend()));
   await expect(descend()).rejects.toThrow('at most 250 deep');
   expect([depth, await a.list()]).toEqual([250, []]);
+});
+
+it('an outbox sends 400,000 requests that have piled up behind a release', async () => {
+  let sent = 0;
+  const channel = {
+    clock: systemClock,
+    timeout: 60_000,
+    longestBackoff: 0,
+    batches: 0,
+    send: (requests: readonly unknown[]) => void (sent += requests.length),
+    healthChanged() {},
+  };
+  const outbox = new Outbox(channel, Infinity);
+  const sender: any = { nextRequest: () => ({}) };
+  for (let count = 1; count < 400_000; count++) outbox.post(sender, false);
+  outbox.post(sender, true);
+  await expect.poll(() => sent).toBe(400_000);
+  outbox.close();
 });
