@@ -59,7 +59,8 @@ describe.each([
     await survivor.connection.reservations!.extend(survivor.ticket(1, 'replicated'), 86_400_000);
     await exited.send('queue', 1, 'exited');
     await exited.connection.close();
-    const unused = await raw(3_600_000);
+    const unused = await clientsOf('first')(600_000);
+    await unused.connection.ping();
     await unchecked(600_000);
     const [moving, staying] = [await clientsOf('both')(1000), await clientsOf('both')(600_000)];
     await moving.send('queue', 1, 'k');
@@ -73,6 +74,7 @@ describe.each([
 
     pair.fallBehind();
     await (await clientsOf('unheard')(600_000)).send('queue', 1, 'k');
+    await unused.send('queue', 1, 'k');
     const lock = await holder.acquire('k');
     const old = pair.primary;
     await pair.promote();
@@ -94,13 +96,16 @@ describe.each([
     expect((await staying.send('queue', 1, 'k')).state).toBe('paused');
     await old.kill();
 
-    // The pause is as long as the leases of instances that were in use, and no reservation counts.
-    await expect.poll(() => unused.connection.ping().then(() => 'up')).toBe('up');
+    // The pause is as long as the leases of instances that were running, and no reservation counts.
     const status = await (await raw(1000)).send('queue', 1, 'k');
     expect(status).toMatchObject({ state: 'paused', pause: { reason: 'failover' } });
     const remaining = status.state === 'paused' ? status.pause!.remaining : 0;
     expect(remaining).toBeGreaterThan(500_000);
     expect(remaining).toBeLessThan(630_100);
+
+    // The replica has missed this instance's first lock, but knows how long that may last.
+    const first = await (await clientsOf('first')(1000)).send('queue', 1, 'k');
+    expect(first.state === 'paused' && first.pause!.remaining).toBeGreaterThan(500_000);
 
     const unheard = await clientsOf('unheard')(600_000);
     expect((await unheard.send('queue', 1, 'k')).state).toBe('paused');

@@ -8,7 +8,7 @@ import { EXPIRING, overwrite } from './expiring.js';
 
 export type NamespaceTtl = [namespace: string, ttl: number];
 
-/** Each instance that has asked for a lease keeps a row here, whose text is its `ttl`. */
+/** Each instance that may have a lease keeps a row here, whose text is its `ttl`. */
 const INSTANCES = `${EXPIRING}instance/`;
 /** How many milliseconds the row outlasts its write, so that an idle instance need not renew it. */
 const KEPT_FOR = 86_400_000;

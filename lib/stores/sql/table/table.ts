@@ -54,14 +54,16 @@ export class Table {
     this.address = new AddressCheck(this.pool, this.marker, ttl, longestBreak);
   }
 
-  ping(): Promise<void> {
-    return this.writers.use((session) => session.ping());
+  async ping(): Promise<void> {
+    await this.writers.use((session) => session.ping());
+    await this.tellReplicas();
   }
 
   /** Looks for a lost table or a replica, which a request may be long in coming to do. */
   async checkServer(): Promise<void> {
     this.address?.keepWatching();
     await this.reader.use((session) => this.marker.check(session));
+    await this.tellReplicas();
   }
 
   /** What to wait for, if anything, before a request that may give a lease. */
@@ -96,5 +98,12 @@ export class Table {
       await within(LONGEST_GOODBYE, this.instance.delete()).catch(() => {});
     }
     this.closing.abort(new Error('the application has shut down'));
+  }
+
+  /** A replica that misses this instance's first lease would also miss a `ttl` written just before. */
+  private tellReplicas(): Promise<void> | undefined {
+    return this.marker.replicated && !this.instance.written
+      ? this.instance.writeIfDue()
+      : undefined;
   }
 }
