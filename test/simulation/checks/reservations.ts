@@ -1,5 +1,6 @@
 import { LockBusyError, LockLostError } from '../../../lib/base/errors.js';
 import type { Call, History, Hold } from '../history.js';
+import { LONGEST_DELAY } from '../network.js';
 import { NOT_RESUMED } from '../patterns.js';
 import { goneAt, lostData, throughBy } from './outages.js';
 import { finalAt, rolledBackAt } from './relations.js';
@@ -58,7 +59,9 @@ function mayLast(history: History, call: Call, time: number): boolean {
 
   const uses = usesOf(history, reservation);
   const expiries = uses.map((use) => Math.min(use.settledAt, time) + (use.plan.lasts ?? 0));
-  if (Math.max(...expiries) < time || lostData(history, { from: settledAt, to: time }))
+  // A repeated message can bring back a record that was evicted just after it was written.
+  const repeats = history.faults.some(({ kind }) => kind === 'flaky') ? LONGEST_DELAY : 0;
+  if (Math.max(...expiries) < time || lostData(history, { from: settledAt + repeats, to: time }))
     return false;
   const undoneAt = rolledBackAt(call);
   if (undoneAt > settledAt && couldFinish(call, Math.max(undoneAt, call.transaction?.endedAt ?? 0)))

@@ -16,6 +16,7 @@ import {
   mayEnter,
   modeOf,
   pathTo,
+  transactionsOf,
   waitOf,
 } from './relations.js';
 
@@ -91,7 +92,8 @@ function hasCause(history: History, call: Call): boolean {
   if (String(error as Error).includes('would wait for its own transaction'))
     return !!call.transaction;
   const around = history.holds.filter(
-    (hold) => pathTo(hold.call, call) ?? call.transaction?.holds.includes(hold),
+    (hold) =>
+      pathTo(hold.call, call) ?? transactionsOf(call).some(({ holds }) => holds.includes(hold)),
   );
   const weaker = around.some((hold) => modeOf(hold.call) !== 'exclusive');
   return weaker && String(error as Error).includes('cannot become');
