@@ -54,7 +54,7 @@ export {
   Once,
   type OnceDecoratorOptions,
 } from './nest/decorators/once.decorator.js';
-export type { CronNameOptions } from './nest/decorators/cron-method.js';
+export type { CronNameOptions } from './nest/cron/cron-method.js';
 export type { OnceOptions } from './patterns/once/once.js';
 export type { Reservation } from './patterns/reservations/reservation.js';
 export type { ReserveOptions } from './patterns/reservations/reservations.js';

@@ -1,9 +1,9 @@
 import { type Clock, systemClock } from '../base/clock.js';
 import { LockBusyError, LockConfigError, LockStoreError } from '../base/errors.js';
 import { parseOptions } from '../base/parse-options.js';
-import { promised } from '../base/promised.js';
+import { promised } from '../base/promises.js';
 import { messageOf } from '../base/text.js';
-import type { DelegatedCall } from './acquire/delegated-call.js';
+import type { DelegatedCall } from './reentry/delegated-call.js';
 import { runUnder } from './acquire/hold.js';
 import { Lock, type LockHandle, scope } from './acquire/lock.js';
 import { Scheduler } from './acquire/scheduler.js';
@@ -12,7 +12,7 @@ import type { LockInfo } from './diagnosis/inspection.js';
 import { Environment } from './environment.js';
 import { describeCall, type EventSink } from './events.js';
 import { type LockKeys, parseKey, parseKeys } from './keys.js';
-import { Adoption, type Backing } from './lease/adoption.js';
+import { Adoption, type Backing } from './lease/external-lease.js';
 import { StoreClient } from './lease/store-client.js';
 import {
   type CallSettings,

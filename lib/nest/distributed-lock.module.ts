@@ -17,7 +17,7 @@ import {
 } from '@nestjs/core';
 import { LockConfigError } from '../base/errors.js';
 import { addApplication, ApplicationLocks, removeApplication } from './applications.js';
-import { CronScheduler } from './decorators/cron-scheduler.js';
+import { CronScheduler } from './cron/cron-scheduler.js';
 import { LockRuntime } from './lock-runtime.js';
 import { LockService } from './lock.service.js';
 import {

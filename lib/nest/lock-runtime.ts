@@ -1,7 +1,7 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import { LockConfigError } from '../base/errors.js';
 import { quote } from '../base/text.js';
-import { showsAwaits } from '../core/acquire/await-chain.js';
+import { showsAwaits } from '../core/reentry/await-chain.js';
 import { Locker } from '../core/locker.js';
 import type { CallSettings, LockerOptions } from '../core/options.js';
 import type { LockStore } from '../core/store/contract.js';

@@ -13,8 +13,8 @@ import { forceRelease } from '../patterns/reservations/force-release.js';
 import type { Reservation } from '../patterns/reservations/reservation.js';
 import { type ReserveOptions, reserveOptions } from '../patterns/reservations/reservations.js';
 import { parseOptions } from '../base/parse-options.js';
-import { promised } from '../base/promised.js';
-import { borrowing } from './lending.js';
+import { promised } from '../base/promises.js';
+import { borrowing } from '../core/reentry/streams.js';
 import { LockRuntime } from './lock-runtime.js';
 
 /** Takes, inspects and watches locks. Inject it anywhere. */

@@ -6,7 +6,7 @@ import { concatMap, firstValueFrom, from, Subject } from 'rxjs';
 import { describe, expect, it } from 'vitest';
 import { LockBusyError } from '../../lib/base/errors.js';
 import { runUnder } from '../../lib/core/acquire/hold.js';
-import { markFrames } from '../../lib/core/acquire/mark-frames.js';
+import { markFrames } from '../../lib/core/reentry/mark-frames.js';
 import { gate, twoInstances } from './fixture.js';
 
 type Nested = () => Promise<bigint>;

@@ -39,13 +39,13 @@ export const BUGS: Bug[] = [
   },
   {
     name: 'A fork enters its holder',
-    file: 'lib/core/acquire/nesting.ts',
+    file: 'lib/core/reentry/nesting.ts',
     right: 'always || this.awaits(lock)',
     wrong: 'true',
   },
   {
     name: 'A nested writer enters beside a reader',
-    file: 'lib/core/queue/nested-queue.ts',
+    file: 'lib/core/reentry/nested-queue.ts',
     right: '!first && this.isAlone()',
     wrong: '!first',
   },
@@ -75,7 +75,7 @@ export const BUGS: Bug[] = [
   },
   {
     name: 'A fork is taken for a deadlock',
-    file: 'lib/core/acquire/nesting.ts',
+    file: 'lib/core/reentry/nesting.ts',
     right: 'locks.filter((lock) => this.awaits(lock))',
     wrong: 'locks',
   },

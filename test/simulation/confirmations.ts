@@ -1,5 +1,5 @@
 import type { TicketStatus } from '../../lib/core/store/contract.js';
-import { fencingToken } from '../../lib/core/store/token.js';
+import { fencingToken } from '../../lib/core/store/ticket-id.js';
 
 const TOKENS_PER_TICKET = fencingToken(1, 0);
 

@@ -3,7 +3,7 @@ import type { Timer } from '../../base/clock.js';
 import type { Environment } from '../environment.js';
 import type { Grant } from '../lease/grant.js';
 import { type CallSettings, FIRST_ANSWER, lastChanceOf } from '../options.js';
-import { NestedQueue } from '../queue/nested-queue.js';
+import { NestedQueue } from '../reentry/nested-queue.js';
 import {
   Busy,
   type Claim,
@@ -12,9 +12,9 @@ import {
   Waiter,
   type WaitQueue,
 } from '../queue/wait-queue.js';
-import { Outcome } from './await-chain.js';
+import { Outcome } from '../reentry/await-chain.js';
 import { Lock } from './lock.js';
-import type { Nesting } from './nesting.js';
+import type { Nesting } from '../reentry/nesting.js';
 import { type Caller, SeveralKeys } from './several-keys.js';
 
 /** How long past its wait a call gives the store to say whether the key is busy. */

@@ -1,5 +1,5 @@
 import { LockLostError } from '../../base/errors.js';
-import { Frame } from './await-chain.js';
+import { Frame } from '../reentry/await-chain.js';
 import { UsedPromise } from '../transactions/used-promise.js';
 
 /** What a piece of work runs under: a lock of its own, or a leadership that it shares. */

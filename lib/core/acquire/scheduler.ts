@@ -14,9 +14,9 @@ import { KeptLocks } from '../transactions/kept-locks.js';
 import type { CurrentTransaction } from '../transactions/open-transaction.js';
 import { UsedPromise } from '../transactions/used-promise.js';
 import { Call, type CallHost } from './call.js';
-import { DelegatedCall } from './delegated-call.js';
+import { DelegatedCall } from '../reentry/delegated-call.js';
 import { Lock, scope } from './lock.js';
-import { Nesting } from './nesting.js';
+import { Nesting } from '../reentry/nesting.js';
 
 const MAX_WAITING = 100_000;
 /** Each nested call looks at all the locks around it. */

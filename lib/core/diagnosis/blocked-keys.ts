@@ -1,6 +1,6 @@
 import type { Scheduler } from '../acquire/scheduler.js';
 import type { StoreClient } from '../lease/store-client.js';
-import { Rounds } from './rounds.js';
+import { Rounds } from './background-task.js';
 
 const KEYS_PER_ROUND = 64;
 const MOST_REFUSED = 4096;

@@ -4,9 +4,9 @@ import type { Scheduler } from '../acquire/scheduler.js';
 import type { StoreClient } from '../lease/store-client.js';
 import type { Records } from '../records.js';
 import { ownerOf } from '../store/ticket-id.js';
-import { Bulletin, firstThatFit } from './bulletin.js';
+import { Bulletin, firstThatFit } from './instance-record.js';
 import type { Inspection } from './inspection.js';
-import { Rounds } from './rounds.js';
+import { Rounds } from './background-task.js';
 import { isNested, keyOf, type Wait, Waits } from './waits.js';
 
 const INTERVAL = 200;

@@ -4,8 +4,8 @@ import type { StoreClient } from '../lease/store-client.js';
 import { isNote } from '../options.js';
 import type { KeyQueue } from '../queue/key-queue.js';
 import type { Records } from '../records.js';
-import { Bulletin, firstThatFit } from './bulletin.js';
-import { Rounds } from './rounds.js';
+import { Bulletin, firstThatFit } from './instance-record.js';
+import { Rounds } from './background-task.js';
 
 const INTERVAL = 500;
 const MOST_BYTES = 100_000;

@@ -4,9 +4,8 @@ import type { StoreClient } from '../lease/store-client.js';
 import type { Records } from '../records.js';
 import type { KeyRecord, TicketRecord } from '../store/contract.js';
 import { modeOf } from '../store/grant-rule.js';
-import { ownerOf, processOf } from '../store/ticket-id.js';
-import { fencingToken } from '../store/token.js';
-import { readJson } from './bulletin.js';
+import { fencingToken, ownerOf, processOf } from '../store/ticket-id.js';
+import { readJson } from './instance-record.js';
 import type { Details, HolderDetails, KeyDetails } from './details.js';
 
 /** Who holds a key and who waits for it. A process's callers share a ticket where they can. */

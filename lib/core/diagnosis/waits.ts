@@ -1,7 +1,7 @@
 import type { Call } from '../acquire/call.js';
 import { Lock } from '../acquire/lock.js';
 import type { Grant } from '../lease/grant.js';
-import { NestedQueue } from '../queue/nested-queue.js';
+import { NestedQueue } from '../reentry/nested-queue.js';
 import type { WaitQueue } from '../queue/wait-queue.js';
 
 /**

@@ -1,5 +1,5 @@
 import type { LossReason } from '../../base/errors.js';
-import { fencingToken } from '../store/token.js';
+import { fencingToken } from '../store/ticket-id.js';
 
 /** Resolves once the store has heard of a release or has failed to. Absent if there is no need to wait. */
 export type Release = Promise<unknown> | undefined;

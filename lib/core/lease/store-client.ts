@@ -1,6 +1,6 @@
 import type { Clock, Timer } from '../../base/clock.js';
 import { LockConfigError, LockStoreError, toStoreError } from '../../base/errors.js';
-import { promised } from '../../base/promised.js';
+import { promised } from '../../base/promises.js';
 import { within } from '../../base/time.js';
 import type { Environment } from '../environment.js';
 import type { Renewal, StallThread } from '../stall/messages.js';

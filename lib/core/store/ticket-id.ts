@@ -27,3 +27,10 @@ export function processOf(ticketId: string): { host?: string; pid?: number } {
   const match = /^([^_]*)_(\d+)_[0-9a-f]{12}_\w+$/.exec(ticketId);
   return match ? { host: String(match[1]), pid: Number(match[2]) } : {};
 }
+
+/** The low bits of a fencing token count the callers that one ticket has served. */
+export const CALLERS_PER_TICKET = 1024;
+
+export function fencingToken(storeToken: number, caller: number): bigint {
+  return BigInt(storeToken) * BigInt(CALLERS_PER_TICKET) + BigInt(caller);
+}

@@ -1,4 +1,4 @@
-import type { MethodSite } from '../keys/method-site.js';
+import type { MethodSite } from '../method.js';
 import type { LockRuntime } from '../lock-runtime.js';
 
 /** What start-up needs to know about one decorator on one method. */

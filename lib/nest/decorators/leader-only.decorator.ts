@@ -1,7 +1,7 @@
 import * as v from 'valibot';
 import { leaderKey } from '../../patterns/leadership/leadership.js';
-import { CronMethod, type CronNameOptions, cronNameOptions } from './cron-method.js';
-import { jobOf } from './cron-scheduler.js';
+import { CronMethod, type CronNameOptions, cronNameOptions } from '../cron/cron-method.js';
+import { jobOf } from '../cron/cron-scheduler.js';
 import { makeDecorator } from './make-decorator.js';
 import { type DecoratorOptions, decoratorOptions, type OptionsSource } from './options.js';
 import { runHeld } from './run-held.js';

@@ -2,7 +2,7 @@ import type * as v from 'valibot';
 import { LockConfigError } from '../../base/errors.js';
 import { parseOptions } from '../../base/parse-options.js';
 import { messageOf } from '../../base/text.js';
-import { markFrames } from '../../core/acquire/mark-frames.js';
+import { markFrames } from '../../core/reentry/mark-frames.js';
 import {
   type CallSettings,
   callOptions,
@@ -12,13 +12,12 @@ import {
 } from '../../core/options.js';
 import { contextOfArguments } from '../../core/transactions/arguments.js';
 import { contexts } from '../../core/transactions/context.js';
-import type { Method } from '../disguise.js';
+import type { Method, MethodSite } from '../method.js';
 import type { TemplateRules } from '../keys/key-template.js';
 import { atOnce, compileKeys, type KeySource, labelOf } from '../keys/method-keys.js';
-import type { MethodSite } from '../keys/method-site.js';
-import { borrowing } from '../lending.js';
+import { borrowing } from '../../core/reentry/streams.js';
 import type { LockRuntime } from '../lock-runtime.js';
-import { Call, type Decorated } from './call.js';
+import { Call, type Decorated } from './method-call.js';
 import { declare } from './declarations.js';
 import type { SharedOptions } from './options.js';
 import { type AsyncMethodDecorator, type StartCall, wrapMethod } from './wrap-method.js';

@@ -1,8 +1,8 @@
 import * as v from 'valibot';
 import { FEATURE, type OnceOptions, onceOptions } from '../../patterns/once/once.js';
 import type { KeySource } from '../keys/method-keys.js';
-import type { Call } from './call.js';
-import { type CronOnceOptions, onceForEachTick } from './cron-once.js';
+import type { Call } from './method-call.js';
+import { type CronOnceOptions, onceForEachTick } from '../cron/cron-once.js';
 import { makeDecorator } from './make-decorator.js';
 import {
   type BusyMode,

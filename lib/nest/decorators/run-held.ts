@@ -1,8 +1,8 @@
 import { isObservable, type Observable } from 'rxjs';
-import { promised } from '../../base/promised.js';
+import { promised } from '../../base/promises.js';
 import { type Exits, type Hold, runUnder } from '../../core/acquire/hold.js';
-import { seekingLender } from '../lending.js';
-import type { Call } from './call.js';
+import { seekingLender } from '../../core/reentry/streams.js';
+import type { Call } from './method-call.js';
 import { Relay } from './streams.js';
 
 /** Runs the method once it has its hold. Like `withLock`, except that an Observable keeps the hold. */

@@ -1,6 +1,6 @@
 import { isObservable } from 'rxjs';
 import { LockConfigError } from '../../base/errors.js';
-import type { Call } from './call.js';
+import type { Call } from './method-call.js';
 
 /** Gives the method's body to `start`, which runs it or finds an earlier result. */
 export function runOnce(

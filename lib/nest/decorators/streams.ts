@@ -19,7 +19,7 @@ import {
   tap,
 } from 'rxjs';
 import type { Hold } from '../../core/acquire/hold.js';
-import { lending } from '../lending.js';
+import { lending } from '../../core/reentry/streams.js';
 
 /** Makes a call. The signal ends its wait for the lock. */
 type Start = (signal?: AbortSignal) => Promise<unknown>;

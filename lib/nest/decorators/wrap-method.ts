@@ -2,10 +2,9 @@ import { types } from 'node:util';
 import { isObservable, type Observable } from 'rxjs';
 import { LockConfigError } from '../../base/errors.js';
 import { messageOf } from '../../base/text.js';
-import { promised } from '../../base/promised.js';
+import { promised } from '../../base/promises.js';
 import { ApplicationLocks, findApplication, injectLocks, LOCKS } from '../applications.js';
-import { disguise, type Method } from '../disguise.js';
-import type { MethodSite } from '../keys/method-site.js';
+import { disguise, type Method, type MethodSite } from '../method.js';
 import type { LockRuntime } from '../lock-runtime.js';
 import { alsoStream, streamOf } from './streams.js';
 

@@ -4,7 +4,7 @@ import { quote } from '../../base/text.js';
 import { type LockKeys, parseKeys } from '../../core/keys.js';
 import { logger } from '../log.js';
 import { COMPUTED, hasParameter, locateArgument, type Step } from './parameters.js';
-import type { MethodSite } from './method-site.js';
+import type { MethodSite } from '../method.js';
 
 const PLACEHOLDER = /#<([^<>]*)>/;
 const PATH = /^args(?:\.[\p{ID_Continue}$-]+)+$/u;

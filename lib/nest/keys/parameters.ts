@@ -2,7 +2,7 @@ import { ROUTE_ARGS_METADATA } from '@nestjs/common/constants.js';
 import { RouteParamtypes } from '@nestjs/common/enums/route-paramtypes.enum.js';
 import { type AnyNode, type Expression, parseExpressionAt, type Pattern } from 'acorn';
 import { LockConfigError } from '../../base/errors.js';
-import type { MethodSite } from './method-site.js';
+import type { MethodSite } from '../method.js';
 
 /** One property to read on the way from a call's arguments to a value. */
 export interface Step {

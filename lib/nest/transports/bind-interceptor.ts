@@ -1,6 +1,6 @@
 import { types } from 'node:util';
 import { UseInterceptors } from '@nestjs/common';
-import { disguise, type Method } from '../disguise.js';
+import { disguise, type Method } from '../method.js';
 import { throwFor } from './client-errors.js';
 import type { Handler } from './handlers.js';
 import { LockInterceptor } from './lock.interceptor.js';

@@ -1,5 +1,5 @@
 import { MetadataScanner } from '@nestjs/core';
-import type { Method } from '../disguise.js';
+import type { Method } from '../method.js';
 
 /** A method of a controller or provider, which Nest may call for a request or a message. */
 export interface Handler {

@@ -1,6 +1,6 @@
 import { LockBusyError, LockMismatchError, LockStoreError } from '../../base/errors.js';
 import { logError } from '../../base/lock-error.js';
-import { promised } from '../../base/promised.js';
+import { promised } from '../../base/promises.js';
 import { backoff, sleep } from '../../base/time.js';
 import { type Exits, resultOf, runUnder } from '../../core/acquire/hold.js';
 import type { Lock, LockHandle } from '../../core/acquire/lock.js';

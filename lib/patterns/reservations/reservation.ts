@@ -3,7 +3,7 @@ import * as v from 'valibot';
 import { LockConfigError, LockLostError } from '../../base/errors.js';
 import { type Duration, duration, parseOptions } from '../../base/parse-options.js';
 import type { LockHandle } from '../../core/acquire/lock.js';
-import { fencingToken } from '../../core/store/token.js';
+import { fencingToken } from '../../core/store/ticket-id.js';
 import { type ExclusiveOptions, exclusiveOptions, LONGEST_KEEP } from '../options.js';
 import { Deadline } from '../retry.js';
 import type { Releases } from './releases.js';

@@ -6,7 +6,7 @@ import type { Locker } from '../../core/locker.js';
 import { type CallSettings, FIRST_ANSWER } from '../../core/options.js';
 import type { TicketStatus } from '../../core/store/contract.js';
 import { RUN_EXTENSION } from '../../core/store/stall.js';
-import { fencingToken } from '../../core/store/token.js';
+import { fencingToken } from '../../core/store/ticket-id.js';
 import { Deadline, retry } from '../retry.js';
 import { runLockKey, shortenTo } from './run-lock.js';
 import type { StoredReservation } from './stored-reservation.js';

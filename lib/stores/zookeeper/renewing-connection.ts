@@ -1,6 +1,6 @@
 import { randomInt } from 'node:crypto';
 import { posix } from 'node:path';
-import { singleFlight } from '../../base/single-flight.js';
+import { singleFlight } from '../../base/promises.js';
 import { now } from '../../base/time.js';
 import type {
   ReservationStore,

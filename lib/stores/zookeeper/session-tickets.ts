@@ -1,5 +1,5 @@
 import { posix } from 'node:path';
-import { singleFlight } from '../../base/single-flight.js';
+import { singleFlight } from '../../base/promises.js';
 import type { StoreContext, TicketRequest, TicketStatus } from '../../core/store/contract.js';
 import { Pipeline } from './pipeline.js';
 import { parseName } from './layout.js';

@@ -1,5 +1,15 @@
-import { awaits, type CallPlan, DEFAULT_WAIT, isOfReservation, sleep } from '../plan.js';
-import type { Fault, Plan, Step, Task, TransactionPlan } from '../plan.js';
+import {
+  awaits,
+  type CallPlan,
+  DEFAULT_WAIT,
+  type Fault,
+  isOfReservation,
+  type Plan,
+  sleep,
+  type Step,
+  type Task,
+  type TransactionPlan,
+} from '../plan.js';
 import { LockAuthor, WAITS } from './locks.js';
 
 const DEEPEST = 3;

@@ -1,6 +1,18 @@
 import type { Random } from '../../chaos/random.js';
-import { type Actor, awaits, type CallPlan, FAULTS, KEYS, SEMAPHORE, sleep } from '../plan.js';
-import type { Fault, Link, Plan, Step, Task } from '../plan.js';
+import {
+  type Actor,
+  awaits,
+  type CallPlan,
+  type Fault,
+  FAULTS,
+  KEYS,
+  type Link,
+  type Plan,
+  SEMAPHORE,
+  sleep,
+  type Step,
+  type Task,
+} from '../plan.js';
 
 const LINKS: Link[] = ['await', 'await', 'await', 'later', 'hidden', 'detached', 'fork', 'borrow'];
 export const WAITS = [0, 0, 5, 50, 300, 700, 1500, 3000];

@@ -1,4 +1,4 @@
-import { singleFlight } from '../../../base/single-flight.js';
+import { singleFlight } from '../../../base/promises.js';
 import type { Link } from './link.js';
 import type { ServerPool } from './server-pool.js';
 

@@ -1,4 +1,4 @@
-import { singleFlight } from '../../../base/single-flight.js';
+import { singleFlight } from '../../../base/promises.js';
 import { messageOf } from '../../../base/text.js';
 import { now } from '../../../base/time.js';
 import type { Route, Server } from '../connection/server.js';

@@ -1,5 +1,5 @@
 import { LockConfigError } from '../../../base/errors.js';
-import { singleFlight } from '../../../base/single-flight.js';
+import { singleFlight } from '../../../base/promises.js';
 import { messageOf } from '../../../base/text.js';
 import { now } from '../../../base/time.js';
 import { type Address, nameOf } from '../connection/address.js';

@@ -1,4 +1,4 @@
-import { singleFlight } from '../../../base/single-flight.js';
+import { singleFlight } from '../../../base/promises.js';
 import { now } from '../../../base/time.js';
 import type { SessionPool } from '../session/session-pool.js';
 import { addressTrustedFor, type Marker } from './marker.js';

@@ -1,4 +1,4 @@
-import { singleFlight } from '../../../base/single-flight.js';
+import { singleFlight } from '../../../base/promises.js';
 import { now } from '../../../base/time.js';
 import type { StoreContext } from '../../../core/store/contract.js';
 import { changeOf, pagesWith } from '../session/rows.js';

@@ -1,5 +1,5 @@
 import { LockConfigError } from '../../../base/errors.js';
-import { singleFlight } from '../../../base/single-flight.js';
+import { singleFlight } from '../../../base/promises.js';
 import { clearTimeout, now, setTimeout } from '../../../base/time.js';
 import type { Link } from './link.js';
 import { check } from './protocol.js';

@@ -1,5 +1,16 @@
 export type Method = (this: unknown, ...args: unknown[]) => unknown;
 
+/** The method that a decorator stands on. */
+export interface MethodSite {
+  /** The class's prototype, or for a static method the class. */
+  readonly target: object;
+  readonly property: string | symbol;
+  /** `Class.method` */
+  readonly name: string;
+  /** `@Locked on Class.method`, to begin a message with. */
+  readonly title: string;
+}
+
 /** Decorators that ran earlier left their metadata on the method. A lost guard would be silent. */
 export function disguise(method: Method, wrapper: Method): Method {
   for (const key of Reflect.getOwnMetadataKeys(method)) {

@@ -1,5 +1,5 @@
 import { from, observable, Observable } from 'rxjs';
-import type { CallSettings } from '../core/options.js';
+import type { CallSettings } from '../options.js';
 
 // No async stack leads through RxJS. What shows that a stream waits for a nested call is that the
 // call's subscriber passes its values on to the stream's own. A subscription on the side, or one

@@ -1,6 +1,6 @@
 import * as v from 'valibot';
 import { LockConfigError } from '../../base/errors.js';
-import type { MethodSite } from '../keys/method-site.js';
+import type { MethodSite } from '../method.js';
 import type { CronOptions } from './cron-job.js';
 
 /** The option that names a `@Cron` method's job. */

@@ -4,7 +4,7 @@ import { LockConfigError } from '../../base/errors.js';
 import { quote } from '../../base/text.js';
 import { jobKey } from '../../patterns/cron/tick.js';
 import type { LockRuntime } from '../lock-runtime.js';
-import type { Call } from './call.js';
+import type { Call } from '../decorators/method-call.js';
 import { type CronJob, jobNotFound, ScheduledJob, type Scheduler } from './cron-job.js';
 import { CronMethod, cronOptionsOf } from './cron-method.js';
 

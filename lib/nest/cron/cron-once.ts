@@ -3,14 +3,14 @@ import { LockConfigError } from '../../base/errors.js';
 import { runOncePerTick } from '../../patterns/cron/once-per-tick.js';
 import { jobKey } from '../../patterns/cron/tick.js';
 import { type ExclusiveOptions, exclusiveOptions } from '../../patterns/options.js';
-import type { MethodSite } from '../keys/method-site.js';
-import type { Call } from './call.js';
+import type { MethodSite } from '../method.js';
+import type { Call } from '../decorators/method-call.js';
 import { CronMethod, type CronNameOptions, cronNameOptions, cronOptionsOf } from './cron-method.js';
 import { jobOf } from './cron-scheduler.js';
-import { makeDecorator } from './make-decorator.js';
-import { type BusyMode, type WaitingOptions, waitingOptions } from './options.js';
-import { runOnce } from './run-once.js';
-import { type AsyncMethodDecorator, wrapMethod } from './wrap-method.js';
+import { makeDecorator } from '../decorators/make-decorator.js';
+import { type BusyMode, type WaitingOptions, waitingOptions } from '../decorators/options.js';
+import { runOnce } from '../decorators/run-once.js';
+import { type AsyncMethodDecorator, wrapMethod } from '../decorators/wrap-method.js';
 
 /** Options for `@Once` on a `@Cron` method. `wait` has no bound by default. */
 export interface CronOnceOptions<Mode extends BusyMode = BusyMode, Fallback = unknown>

@@ -1,5 +1,5 @@
 import { types } from 'node:util';
-import { scope } from './lock.js';
+import { scope } from '../acquire/lock.js';
 
 /**
  * Lets nested calls see that a locked method awaits them, although another decorator stands between

@@ -2,7 +2,7 @@ import type { Environment } from '../environment.js';
 import type { Grant } from '../lease/grant.js';
 import type { CallSettings } from '../options.js';
 import { areAwaiting } from './await-chain.js';
-import { Lock } from './lock.js';
+import { Lock } from '../acquire/lock.js';
 import type { KeptLocks } from '../transactions/kept-locks.js';
 
 /** What a call runs inside of: other locks, a transaction, or both. It says which can lend a key. */

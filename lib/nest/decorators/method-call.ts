@@ -1,9 +1,8 @@
 import { LockBusyError } from '../../base/errors.js';
 import type { LockKeys } from '../../core/keys.js';
 import type { CallSettings } from '../../core/options.js';
-import type { Method } from '../disguise.js';
+import type { Method, MethodSite } from '../method.js';
 import type { KeysOf } from '../keys/method-keys.js';
-import type { MethodSite } from '../keys/method-site.js';
 import type { LockRuntime } from '../lock-runtime.js';
 import { adviseRetry } from '../transports/http.js';
 import type { SharedOptions } from './options.js';

@@ -5,7 +5,7 @@ import { LockError } from '../../base/lock-error.js';
 import { quote } from '../../base/text.js';
 import { type Borrowers, Grant, type Lender, type Release } from '../lease/grant.js';
 import { modeOf } from '../store/grant-rule.js';
-import { Busy, type Waiter, WaitQueue } from './wait-queue.js';
+import { Busy, type Waiter, WaitQueue } from '../queue/wait-queue.js';
 
 /**
  * Lends a held key to the calls nested in its holder. They need no ticket, but among themselves

@@ -1,1 +1,0 @@
-export type { OpenTransaction, TransactionHook } from '../transactions/open-transaction.js';
