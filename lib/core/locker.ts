@@ -12,7 +12,7 @@ import type { LockInfo } from './diagnosis/inspection.js';
 import { Environment } from './environment.js';
 import { describeCall, type EventSink } from './events.js';
 import { type LockKeys, parseKey, parseKeys } from './keys.js';
-import { Adoption, type Backing } from './lease/external-lease.js';
+import { ExternalLease, type ExternalTicket } from './lease/external-lease.js';
 import { StoreClient } from './lease/store-client.js';
 import {
   type CallSettings,
@@ -190,7 +190,7 @@ export class Locker {
 
   /** Keeps a lock that was taken in a transaction past the end of that, until `work` has settled. */
   keepUntil(lock: Lock, work: Promise<unknown>): void {
-    lock.keeper?.keepUntil(work);
+    lock.transaction?.keepUntil(work);
   }
 
   /** Writes to the application's log. */
@@ -207,10 +207,10 @@ export class Locker {
     return this.reservationClient ?? this.refuse(feature, 'reservations');
   }
 
-  /** A lock on a key that `backing` holds. It rejects with `LockLostError` if that is not so. */
-  async adopt(key: string, backing: Backing, settings: CallSettings): Promise<Lock> {
+  /** A lock on a key that `external` holds. It rejects with `LockLostError` if that is not so. */
+  async lockThrough(key: string, external: ExternalTicket, settings: CallSettings): Promise<Lock> {
     const transaction = this.scheduler.currentTransaction();
-    const taking = new Adoption(key, this.client, backing).grant.then(
+    const taking = new ExternalLease(key, this.client, external).grant.then(
       (grant) => new Lock([key], [grant], settings, this.environment, transaction),
     );
     return this.reportWait(taking, settings, [key]);

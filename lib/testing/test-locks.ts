@@ -23,8 +23,9 @@ export class TestLocks extends LockService implements BeforeApplicationShutdown 
     runtime.serveAnyName();
     const { locker } = runtime;
     const [enter, acquire] = [locker.enter.bind(locker), locker.acquire.bind(locker)];
-    locker.enter = (keys, settings) => enter(keys, this.hurry(keys, settings));
-    locker.acquire = async (keys, settings) => acquire(keys, this.hurry(keys, settings));
+    locker.enter = (keys, settings) => enter(keys, this.withoutWaitIfBusy(keys, settings));
+    locker.acquire = async (keys, settings) =>
+      acquire(keys, this.withoutWaitIfBusy(keys, settings));
   }
 
   /**
@@ -60,7 +61,10 @@ export class TestLocks extends LockService implements BeforeApplicationShutdown 
     await Promise.all(Array.from(this.busy.values(), (lock) => lock.release()));
   }
 
-  private hurry(keys: LockKeys, settings = this.runtime.locker.settings(undefined)): CallSettings {
+  private withoutWaitIfBusy(
+    keys: LockKeys,
+    settings = this.runtime.locker.settings(undefined),
+  ): CallSettings {
     const busy = parseKeys(keys).some((key) => this.busy.get(key)?.held);
     return busy && settings.wait !== Infinity ? { ...settings, wait: 0 } : settings;
   }

@@ -65,7 +65,7 @@ describe('a batch', () => {
   });
 
   it.each([0, 20_000])(
-    'with a wait of %i refuses a hurried caller in time when the store is silent',
+    'with a wait of %i refuses a hasShortWait caller in time when the store is silent',
     async (wait) => {
       const { a, link, clock } = await simulatedInstances();
       const batcher = new Batcher(a, { name: 'take', method: (items) => items });

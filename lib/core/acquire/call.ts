@@ -6,16 +6,16 @@ import { type CallSettings, FIRST_ANSWER, lastChanceOf } from '../options.js';
 import { NestedQueue } from '../reentry/nested-queue.js';
 import {
   Busy,
-  type Claim,
-  type Claimant,
+  type KeyRequest,
+  type KeyListener,
   tooSlow,
   Waiter,
   type WaitQueue,
 } from '../queue/wait-queue.js';
-import { Outcome } from '../reentry/await-chain.js';
+import { InspectablePromise } from '../reentry/await-chain.js';
 import { Lock } from './lock.js';
 import type { Nesting } from '../reentry/nesting.js';
-import { type Caller, SeveralKeys } from './several-keys.js';
+import { type SeveralKeysCall, SeveralKeys } from './several-keys.js';
 
 /** How long past its wait a call gives the store to say whether the key is busy. */
 const GRACE = 750;
@@ -43,12 +43,12 @@ export interface CallHost {
  * alive. So whatever leads to a call while the store answers comes from a class, a rest
  * parameter or an array's method.
  */
-export class Call implements Claim, Claimant, Caller {
+export class Call implements KeyRequest, KeyListener, SeveralKeysCall {
   previous: Call | undefined;
   next: Call | undefined;
   readonly limit: number;
   readonly ownTicket: boolean;
-  readonly hurried: boolean;
+  readonly hasShortWait: boolean;
   readonly startedAt: number;
   readonly lastChance: number;
   overdue: boolean;
@@ -57,7 +57,7 @@ export class Call implements Claim, Claimant, Caller {
   /** Whether shutdown has brought the deadline forward. */
   cutShort = false;
 
-  private readonly outcome = new Outcome<Lock>();
+  private readonly outcome = new InspectablePromise<Lock>();
   private deadline: number;
   private timer: Timer | undefined;
   private lookTimer: Timer | undefined;
@@ -74,7 +74,7 @@ export class Call implements Claim, Claimant, Caller {
     const { wait } = settings;
     this.limit = settings.limit;
     this.ownTicket = settings.ownTicket;
-    this.hurried = wait < FIRST_ANSWER;
+    this.hasShortWait = wait < FIRST_ANSWER;
     this.overdue = wait === 0;
     this.startedAt = host.environment.clock.now();
     this.deadline = this.startedAt + wait;
@@ -88,10 +88,10 @@ export class Call implements Claim, Claimant, Caller {
   start(): Promise<Lock> {
     const { nesting, settings } = this;
     if (settings.signal) watch(settings.signal, this);
-    if (this.hurried && !this.overdue) this.startTimer();
-    nesting?.transaction?.addSeeker(this);
+    if (this.hasShortWait && !this.overdue) this.startTimer();
+    nesting?.transaction?.addWaiting(this);
     if (nesting?.inDoubt(this.keys)) this.look();
-    else this.seek();
+    else this.joinQueues();
     return this.outcome.promise;
   }
 
@@ -139,20 +139,20 @@ export class Call implements Claim, Claimant, Caller {
   }
 
   /** Moves to other queues, if another lock can lend a key now. */
-  seekAgain(): void {
+  queueAgain(): void {
     // A call that moved just before this one may have made way for it.
     if (this.settled) return;
     const lenders = this.keys.map((key) => this.nesting!.lenderOf(key));
     if (!this.search || lenders.every((lender, index) => lender === this.lenders![index])) return;
     this.search.withdraw();
-    this.seek();
+    this.joinQueues();
   }
 
-  join(key: string, claimant: Claimant): Waiter {
+  join(key: string, listener: KeyListener): Waiter {
     const { host } = this;
     const lender = this.nesting?.lenderOf(key);
     const queue = lender ? NestedQueue.of(lender, host.environment.clock) : host.queueFor(key);
-    const waiter = new Waiter(this, queue, claimant);
+    const waiter = new Waiter(this, queue, listener);
     queue.join(waiter);
     return waiter;
   }
@@ -181,7 +181,7 @@ export class Call implements Claim, Claimant, Caller {
     this.search?.withdraw();
   }
 
-  private seek(): void {
+  private joinQueues(): void {
     const { keys, nesting } = this;
     if (nesting) this.lenders = keys.map((key) => nesting.lenderOf(key));
     if (keys.length === 1) this.search = this.join(keys[0]!, this);
@@ -197,8 +197,8 @@ export class Call implements Claim, Claimant, Caller {
     nesting.look();
     const holder = nesting.inDoubt(this.keys);
     if (holder && first) return clock.setImmediate(() => this.look());
-    if (this.search) this.seekAgain();
-    else this.seek();
+    if (this.search) this.queueAgain();
+    else this.joinQueues();
     if (!holder || this.settled) return;
 
     const age = clock.now() - this.startedAt;
@@ -244,7 +244,7 @@ export class Call implements Claim, Claimant, Caller {
     if (this.timer) clock.clearTimeout(this.timer);
     if (this.lookTimer) clock.clearTimeout(this.lookTimer);
     if (this.settings.signal) unwatch(this.settings.signal, this);
-    this.nesting?.transaction?.removeSeeker(this);
+    this.nesting?.transaction?.removeWaiting(this);
     this.host.finished(this);
   }
 }

@@ -31,7 +31,7 @@ export interface LockHandle extends AsyncDisposable {
 }
 
 /** The transaction that a lock was taken in. */
-export interface Keeper {
+export interface LockTransaction {
   add(lock: Lock): void;
   /** Whether it takes over a lock whose call has ended, to call `letGo` itself. */
   keep(lock: Lock): boolean;
@@ -50,7 +50,7 @@ export class Lock implements LockHandle, Hold, Holder {
   readonly #grants: readonly Grant[];
   readonly #settings: CallSettings;
   readonly #environment: Environment;
-  readonly #keeper: Keeper | undefined;
+  readonly #transaction: LockTransaction | undefined;
   readonly #grantedAt: number;
   readonly #holdTimer: Timer | undefined;
   #outer: Lock | undefined;
@@ -70,20 +70,20 @@ export class Lock implements LockHandle, Hold, Holder {
     grants: readonly Grant[],
     settings: CallSettings,
     environment: Environment,
-    keeper: Keeper | undefined,
+    transaction: LockTransaction | undefined,
   ) {
     const { clock } = environment;
     this.#grants = grants;
     this.#settings = settings;
     this.#environment = environment;
-    this.#keeper = keeper;
+    this.#transaction = transaction;
     this.#grantedAt = clock.now();
     for (const grant of grants) grant.holder = this;
     if (settings.maxHold !== Infinity) {
       this.#holdTimer = clock.setTimeout(() => this.#overstay(), settings.maxHold).unref();
       for (const grant of grants) grant.limitHold(this.#grantedAt + settings.maxHold);
     }
-    keeper?.add(this);
+    transaction?.add(this);
   }
 
   /** The first lock from `lock` outward that is of this locker and whose call is still running. */
@@ -104,8 +104,8 @@ export class Lock implements LockHandle, Hold, Holder {
     return this.#settings;
   }
 
-  get keeper(): Keeper | undefined {
-    return this.#keeper;
+  get transaction(): LockTransaction | undefined {
+    return this.#transaction;
   }
 
   get grantedAt(): number {
@@ -219,7 +219,7 @@ export class Lock implements LockHandle, Hold, Holder {
     this.#ended = true;
     // Skip finished calls, or work that starts itself again from inside a lock would keep them all.
     while (this.#outer && this.#outer.#ended) this.#outer = this.#outer.#outer;
-    return this.#keeper?.keep(this) ? undefined : this.letGo();
+    return this.#transaction?.keep(this) ? undefined : this.letGo();
   }
 
   letGo(inBackground = this.#settings.release === 'background'): Release {

@@ -1,13 +1,13 @@
 import type { Clock } from '../../base/clock.js';
 import { LockLostError, LockStoreError } from '../../base/errors.js';
 import { type Grant, type Release, releaseAll } from '../lease/grant.js';
-import { Busy, type Claimant, type Waiter } from '../queue/wait-queue.js';
+import { Busy, type KeyListener, type Waiter } from '../queue/wait-queue.js';
 
 /** The call that wants the keys. */
-export interface Caller {
+export interface SeveralKeysCall {
   readonly overdue: boolean;
-  /** Gets in the key's queue. The claimant may hear at once. */
-  join(key: string, claimant: Claimant): Waiter;
+  /** Gets in the key's queue. The listener may hear at once. */
+  join(key: string, listener: KeyListener): Waiter;
   enter(...grants: Grant[]): void;
   refuse(reason: unknown): void;
 }
@@ -28,7 +28,7 @@ export class SeveralKeys {
 
   constructor(
     private readonly keys: readonly string[],
-    private readonly caller: Caller,
+    private readonly call: SeveralKeysCall,
     private readonly clock: Clock,
   ) {}
 
@@ -51,11 +51,11 @@ export class SeveralKeys {
   }
 
   async run(): Promise<void> {
-    const { keys, slots, caller, refusals } = this;
+    const { keys, slots, call, refusals } = this;
     const sorted = keys.toSorted();
     for (let width = keys.length; slots.length < keys.length;) {
       const start = slots.length;
-      const asksOnce = caller.overdue;
+      const asksOnce = call.overdue;
       this.ask(sorted.slice(start, start + width));
       // Calls that ask once all get an answer soon, and leave no ticket behind by the time they do.
       while (this.prune() > 0 && (refusals.length === 0 || asksOnce) && !this.withdrawn) {
@@ -66,16 +66,16 @@ export class SeveralKeys {
       const complete = slots.length === keys.length && refusals.length === 0;
       const time = this.clock.now();
       const lost = complete && this.grants().find((grant) => grant.verify(time));
-      if (lost && caller.overdue) refusals.push(lostEarly(lost));
+      if (lost && call.overdue) refusals.push(lostEarly(lost));
       // After a loss nothing has run yet, so it can start over.
       if (lost || refusals.length > 0) await this.giveUpFrom(0);
       if (this.withdrawn) return;
       if (refusals.length > 0) {
-        return caller.refuse(refusals.find((reason) => !(reason instanceof Busy)) ?? refusals[0]);
+        return call.refuse(refusals.find((reason) => !(reason instanceof Busy)) ?? refusals[0]);
       }
     }
     const byKey = new Map(slots.splice(0).map(({ grant }) => [grant!.key, grant!]));
-    caller.enter(...keys.map((key) => byKey.get(key)!));
+    call.enter(...keys.map((key) => byKey.get(key)!));
   }
 
   private ask(keys: readonly string[]): void {
@@ -84,7 +84,7 @@ export class SeveralKeys {
     for (const key of keys) {
       const slot = new Slot(this, this.slots.length);
       this.slots.push(slot);
-      slot.waiter = this.caller.join(key, slot);
+      slot.waiter = this.call.join(key, slot);
     }
   }
 
@@ -116,7 +116,7 @@ function lostEarly({ key, parent }: Grant): Error {
 }
 
 /** One of the keys. */
-class Slot implements Claimant {
+class Slot implements KeyListener {
   waiter: Waiter | undefined;
   grant: Grant | undefined;
 

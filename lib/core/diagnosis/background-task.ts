@@ -2,7 +2,7 @@ import type { Timer } from '../../base/clock.js';
 import type { Environment } from '../environment.js';
 
 /** Repeats a piece of background work for as long as it finds something to do. */
-export class Rounds {
+export class BackgroundTask {
   private timer: Timer | undefined;
   private running: Promise<void> | undefined;
   private wanted = false;

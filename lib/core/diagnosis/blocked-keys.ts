@@ -1,6 +1,6 @@
 import type { Scheduler } from '../acquire/scheduler.js';
 import type { StoreClient } from '../lease/store-client.js';
-import { Rounds } from './background-task.js';
+import { BackgroundTask } from './background-task.js';
 
 const KEYS_PER_ROUND = 64;
 const MOST_REFUSED = 4096;
@@ -9,7 +9,7 @@ const MOST_REFUSED = 4096;
 export class BlockedKeys {
   /** It may fail, as a key that stays blocked comes up again. */
   check: ((key: string) => Promise<void>) | undefined;
-  private readonly rounds: Rounds;
+  private readonly task: BackgroundTask;
   private readonly refusedKeys = new Set<string>();
   private offset = 0;
 
@@ -17,22 +17,22 @@ export class BlockedKeys {
     private readonly scheduler: Scheduler,
     store: StoreClient,
   ) {
-    this.rounds = new Rounds(scheduler.environment, store.ttl / 2, () =>
+    this.task = new BackgroundTask(scheduler.environment, store.ttl / 2, () =>
       Promise.resolve(this.run()),
     );
   }
 
   refused(key: string): void {
     if (this.refusedKeys.size < MOST_REFUSED) this.refusedKeys.add(key);
-    this.rounds.wake();
+    this.task.wake();
   }
 
   wake(): void {
-    if (this.scheduler.calls.size > 0) this.rounds.wake();
+    if (this.scheduler.calls.size > 0) this.task.wake();
   }
 
   close(): Promise<void> {
-    return this.rounds.stop();
+    return this.task.stop();
   }
 
   private run(): boolean {

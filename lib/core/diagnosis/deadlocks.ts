@@ -4,9 +4,9 @@ import type { Scheduler } from '../acquire/scheduler.js';
 import type { StoreClient } from '../lease/store-client.js';
 import type { Records } from '../records.js';
 import { ownerOf } from '../store/ticket-id.js';
-import { Bulletin, firstThatFit } from './instance-record.js';
+import { InstanceRecord, firstThatFit } from './instance-record.js';
 import type { Inspection } from './inspection.js';
-import { Rounds } from './background-task.js';
+import { BackgroundTask } from './background-task.js';
 import { isNested, keyOf, type Wait, Waits } from './waits.js';
 
 const INTERVAL = 200;
@@ -38,8 +38,8 @@ interface Suspicion {
  * as a call on several keys only waits for greater keys than it holds.
  */
 export class Deadlocks {
-  private readonly bulletin: Bulletin<Report>;
-  private readonly rounds: Rounds;
+  private readonly record: InstanceRecord<Report>;
+  private readonly task: BackgroundTask;
   private readonly waits: Waits;
   private readonly suspicions = new Map<string, Suspicion>();
   private round = 0;
@@ -54,18 +54,18 @@ export class Deadlocks {
     private readonly inspection: Inspection,
     records: Records | undefined,
   ) {
-    this.bulletin = new Bulletin('waits', store.owner, records, store.clock, 10 * INTERVAL);
-    this.rounds = new Rounds(scheduler.environment, INTERVAL, () => this.run());
+    this.record = new InstanceRecord('waits', store.owner, records, store.clock, 10 * INTERVAL);
+    this.task = new BackgroundTask(scheduler.environment, INTERVAL, () => this.run());
     this.waits = new Waits(store.owner);
   }
 
   wake(): void {
-    if (this.candidates().length > 0) this.rounds.wake();
+    if (this.candidates().length > 0) this.task.wake();
   }
 
   async close(): Promise<void> {
-    await this.rounds.stop();
-    await this.bulletin.publish(undefined);
+    await this.task.stop();
+    await this.record.publish(undefined);
   }
 
   /** The waiting calls that may hold something up. */
@@ -87,7 +87,7 @@ export class Deadlocks {
     this.own = new Map(calls.flatMap((call) => this.waits.of(call).map((wait) => [wait, call])));
     const waits = firstThatFit(this.own.keys(), MOST_BYTES);
     const round = ++this.round;
-    const published = this.bulletin.publish(waits.length > 0 ? { round, waits } : undefined);
+    const published = this.record.publish(waits.length > 0 ? { round, waits } : undefined);
     await Promise.all([published, this.breakCycles()]);
     this.own.clear();
     this.holders.clear();
@@ -127,7 +127,7 @@ export class Deadlocks {
     // The report after the one that is there now may already be on its way. The next cannot be.
     const proofFrom = await Promise.all(
       [...others].map(async (owner) => {
-        const report = await this.bulletin.read(owner);
+        const report = await this.record.read(owner);
         return [owner, (report?.round ?? NaN) + 2] as const;
       }),
     );
@@ -179,7 +179,7 @@ export class Deadlocks {
     return remember(this.reports, owner, async () =>
       owner === this.store.owner
         ? { round: this.round, waits: [...this.own.keys()] }
-        : this.bulletin.read(owner),
+        : this.record.read(owner),
     );
   }
 

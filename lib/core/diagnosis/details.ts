@@ -4,8 +4,8 @@ import type { StoreClient } from '../lease/store-client.js';
 import { isNote } from '../options.js';
 import type { KeyQueue } from '../queue/key-queue.js';
 import type { Records } from '../records.js';
-import { Bulletin, firstThatFit } from './instance-record.js';
-import { Rounds } from './background-task.js';
+import { InstanceRecord, firstThatFit } from './instance-record.js';
+import { BackgroundTask } from './background-task.js';
 
 const INTERVAL = 500;
 const MOST_BYTES = 100_000;
@@ -29,8 +29,8 @@ export interface HolderDetails {
 
 /** Tells other instances who holds this one's keys. A key that is only used briefly costs nothing. */
 export class Details {
-  private readonly bulletin: Bulletin<KeyDetails[]>;
-  private readonly rounds: Rounds;
+  private readonly record: InstanceRecord<KeyDetails[]>;
+  private readonly task: BackgroundTask;
   private known = new WeakSet<KeyQueue>();
   /** The wall clock's time at the monotonic clock's zero. */
   private origin = 0;
@@ -41,12 +41,12 @@ export class Details {
     records: Records | undefined,
   ) {
     const keep = Math.max(4 * INTERVAL, 2 * store.ttl);
-    this.bulletin = new Bulletin('details', store.owner, records, store.clock, keep);
-    this.rounds = new Rounds(scheduler.environment, INTERVAL, () => this.publish());
+    this.record = new InstanceRecord('details', store.owner, records, store.clock, keep);
+    this.task = new BackgroundTask(scheduler.environment, INTERVAL, () => this.publish());
   }
 
   wake(): void {
-    if (this.store.connection.records) this.rounds.wake();
+    if (this.store.connection.records) this.task.wake();
   }
 
   /** This instance's own, as they are now. */
@@ -56,13 +56,13 @@ export class Details {
   }
 
   async of(owner: string): Promise<Map<string, KeyDetails>> {
-    const keys = (await this.bulletin.read(owner)) ?? [];
+    const keys = (await this.record.read(owner)) ?? [];
     return new Map(keys.map((details) => [details.key, details]));
   }
 
   async close(): Promise<void> {
-    await this.rounds.stop();
-    await this.bulletin.publish(undefined);
+    await this.task.stop();
+    await this.record.publish(undefined);
   }
 
   private async publish(): Promise<boolean> {
@@ -70,7 +70,7 @@ export class Details {
     const lasting = queues.filter((queue) => this.known.has(queue));
     this.known = new WeakSet(queues);
     const details = firstThatFit(this.describeEach(lasting), MOST_BYTES);
-    await this.bulletin.publish(details.length > 0 ? details : undefined);
+    await this.record.publish(details.length > 0 ? details : undefined);
     return queues.length > 0;
   }
 

@@ -48,7 +48,7 @@ export class Diagnosis implements Observer {
     const kept = Lock.holding(nesting?.transaction?.grants()[0]);
     const outer = settings.wait > 0 ? (nesting?.outerLocks()[0] ?? kept) : undefined;
     const local = this.inspection.local(key);
-    const known = call.hurried && local.holders.length > 0;
+    const known = call.hasShortWait && local.holders.length > 0;
     const read = settings.explainsBusy || events.observed;
     const use = (read && !known && (await this.lookUp(key))) || local;
     const advice =

@@ -5,7 +5,7 @@ import type { Records } from '../records.js';
  * A JSON record that each instance writes about itself, for the others to read. No lock depends on
  * one, so a failure only makes it late.
  */
-export class Bulletin<Content> {
+export class InstanceRecord<Content> {
   private version: string | undefined;
   private value: string | undefined;
   private refreshAt = 0;

@@ -6,7 +6,7 @@ import { Outbox } from './outbox.js';
 import type { Outboxes, StoreClient } from './store-client.js';
 
 /** Keeps a ticket that is not this process's own, such as a reservation's. Both may be repeated. */
-export interface Backing {
+export interface ExternalTicket {
   /** The lock without which the ticket cannot be relied on. */
   readonly within: {
     readonly held: boolean;
@@ -23,8 +23,8 @@ export interface Backing {
   end(): Promise<void>;
 }
 
-/** Runs a lease on a backing instead of the store, so that it is renewed and lost like any other. */
-export class Adoption implements LeaseOwner {
+/** Runs a lease on such a ticket instead of the store, so that it is renewed and lost like any other. */
+export class ExternalLease implements LeaseOwner {
   readonly asksOnce = false;
   readonly outboxes: Outboxes;
   readonly grant: Promise<Grant>;
@@ -33,10 +33,10 @@ export class Adoption implements LeaseOwner {
   constructor(
     readonly key: string,
     readonly store: StoreClient,
-    private readonly backing: Backing,
+    private readonly external: ExternalTicket,
   ) {
     const carryOut = async ({ action }: TicketRequest): Promise<TicketStatus[]> => [
-      action === 'remove' ? await backing.end().then(() => REMOVED) : await backing.keepAlive(),
+      action === 'remove' ? await external.end().then(() => REMOVED) : await external.keepAlive(),
     ];
     const outbox = new Outbox({
       clock: store.clock,
@@ -56,15 +56,15 @@ export class Adoption implements LeaseOwner {
       };
     });
     const lease = new Lease(1, this);
-    backing.within.signal.addEventListener('abort', () => lease.verify());
+    external.within.signal.addEventListener('abort', () => lease.verify());
   }
 
   get reservation(): string {
-    return this.backing.ticketId;
+    return this.external.ticketId;
   }
 
   verify(): LossReason | undefined {
-    const { within } = this.backing;
+    const { within } = this.external;
     return within.held ? undefined : (within.loss?.reason ?? 'released');
   }
 
@@ -81,10 +81,10 @@ export class Adoption implements LeaseOwner {
   }
 
   private mayTryAgain({ failure }: Lease): boolean {
-    const { store, backing } = this;
-    if (store.closed || !backing.within.held || failure?.cause instanceof LockConfigError)
+    const { store, external } = this;
+    if (store.closed || !external.within.held || failure?.cause instanceof LockConfigError)
       return false;
-    return store.clock.now() < backing.waitEnds;
+    return store.clock.now() < external.waitEnds;
   }
 }
 

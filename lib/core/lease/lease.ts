@@ -56,7 +56,7 @@ export class Lease implements Ticket, HeldTicket, Sender, Lender {
   validUntil = Infinity;
   turnEnds: number | undefined;
   /** Whether it leaves with the next batch, unless a caller takes it first. */
-  retiring = false;
+  leavesWithNextBatch = false;
   readonly serial: number;
   token = 0;
   storedAs = '';
@@ -136,7 +136,7 @@ export class Lease implements Ticket, HeldTicket, Sender, Lender {
     const grant = new Grant(this.key, this.limit, this, this.token, caller);
     this.grants.push(grant);
     grant.place = this.owner.store.stalls?.hold(this) ?? 0;
-    this.retiring = false;
+    this.leavesWithNextBatch = false;
     return grant;
   }
 
@@ -208,8 +208,8 @@ export class Lease implements Ticket, HeldTicket, Sender, Lender {
     this.owner.leaseChanged(this);
   }
 
-  retire(): void {
-    this.retiring = true;
+  leaveWithNextBatch(): void {
+    this.leavesWithNextBatch = true;
     this.post();
   }
 
@@ -230,7 +230,7 @@ export class Lease implements Ticket, HeldTicket, Sender, Lender {
   }
 
   nextRequest(outbox: Outbox): TicketRequest | undefined {
-    if (this.retiring) this.drop();
+    if (this.leavesWithNextBatch) this.drop();
     const wanted = this.state === 'leaving' || (this.live && this.mustAsk);
     if (!wanted || outbox !== this.outbox) {
       this.posted = false;
@@ -257,7 +257,7 @@ export class Lease implements Ticket, HeldTicket, Sender, Lender {
     // Expiry is final: an answer that comes after it revives nothing.
     this.verify(time);
     if (this.live) this.accept(status, sentAt, time);
-    if (this.state === 'leaving' || this.mustAsk || this.retiring) this.post();
+    if (this.state === 'leaving' || this.mustAsk || this.leavesWithNextBatch) this.post();
   }
 
   failed(error: LockStoreError, keyOnly: boolean): void {
@@ -331,7 +331,7 @@ export class Lease implements Ticket, HeldTicket, Sender, Lender {
 
   private get outbox(): Outbox {
     const { main, renewals } = this.owner.outboxes;
-    return this.state === 'granted' && !this.retiring ? renewals : main;
+    return this.state === 'granted' && !this.leavesWithNextBatch ? renewals : main;
   }
 
   private post(): void {

@@ -29,7 +29,7 @@ export interface Channel {
   healthChanged(): void;
 }
 
-class Batch {
+class SentRequests {
   constructor(
     readonly senders: Sender[],
     readonly sentAt: number,
@@ -50,7 +50,7 @@ export class Outbox {
   /** Renewals and removals go first, so that a flood of new callers costs nobody a lease. */
   private readonly urgent: Sender[] = [];
   private readonly ordinary: Sender[] = [];
-  private underWay: Batch[] = [];
+  private underWay: SentRequests[] = [];
   private deadlineTimer: Timer | undefined;
   private retry: Timer | undefined;
   private scheduled = false;
@@ -73,7 +73,7 @@ export class Outbox {
   }
 
   /** Sends what is posted as soon as the running callers have had their say. */
-  hurry(): void {
+  sendEarly(): void {
     this.clock.nextTick(this.flush);
   }
 
@@ -114,7 +114,7 @@ export class Outbox {
     if (requests.length === 0) return;
 
     const { channel, clock } = this;
-    const batch = new Batch(senders, clock.now());
+    const batch = new SentRequests(senders, clock.now());
     this.underWay.push(batch);
     channel.batches++;
     this.deadlineTimer ??= clock.setTimeout(this.checkDeadlines, channel.timeout).unref();
@@ -148,14 +148,14 @@ export class Outbox {
     }
   };
 
-  private fail(batch: Batch, error: unknown): void {
+  private fail(batch: SentRequests, error: unknown): void {
     this.deliver(
       batch,
       batch.senders.map(() => ({ state: 'failed', error })),
     );
   }
 
-  private deliver(batch: Batch, statuses: TicketStatus[]): void {
+  private deliver(batch: SentRequests, statuses: TicketStatus[]): void {
     const place = this.underWay.indexOf(batch);
     if (place === -1 || this.closed) return;
     this.underWay = this.underWay.toSpliced(place, 1);
@@ -164,7 +164,7 @@ export class Outbox {
     const othersBusy = --this.channel.batches > this.underWay.length;
     this.scheduled = true;
     if (othersBusy) this.clock.setImmediate(this.flush);
-    else this.hurry();
+    else this.sendEarly();
 
     const failed = statuses.find(isOutage);
     const failure = failed && toStoreError(failed.error);

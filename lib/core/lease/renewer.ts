@@ -15,7 +15,7 @@ export interface Renewable {
   /** Whether the store has yet to grant it. */
   readonly pending: boolean;
   /** Whether it leaves with the next batch, unless a caller takes it first. */
-  readonly retiring: boolean;
+  readonly leavesWithNextBatch: boolean;
   /** While it leaves: resolves when the store has answered for that, or has failed to. */
   readonly removal: Promise<unknown> | undefined;
   /** Asks the store about it now. */

@@ -149,7 +149,7 @@ export class StoreClient implements Channel, GuardedStore {
   /** Resolves once the store has heard of the releases so far, or has failed to. */
   async removals(key?: string): Promise<void> {
     const leases = this.renewer.all().filter((lease) => key === undefined || lease.key === key);
-    for (const lease of leases) if (lease.retiring) lease.drop();
+    for (const lease of leases) if (lease.leavesWithNextBatch) lease.drop();
     await Promise.all(leases.flatMap(({ removal }) => removal ?? []));
   }
 

@@ -52,8 +52,8 @@ export class KeyQueue extends WaitQueue implements LeaseOwner {
 
   override join(waiter: Waiter): void {
     const { last } = this.waiters;
-    this.mixed = last !== undefined && (this.mixed || last.claim.limit !== waiter.claim.limit);
-    if (waiter.claim.hurried) waiter.behind = this.unconfirmed;
+    this.mixed = last !== undefined && (this.mixed || last.request.limit !== waiter.request.limit);
+    if (waiter.request.hasShortWait) waiter.behind = this.unconfirmed;
     super.join(waiter);
   }
 
@@ -62,7 +62,7 @@ export class KeyQueue extends WaitQueue implements LeaseOwner {
     for (let lease = this.open.first, next; lease; lease = next) {
       next = lease.next;
       if (waiters.first) this.serve(lease);
-      if (!lease.held && (waiters.first || !lease.retiring)) this.drop(lease);
+      if (!lease.held && (waiters.first || !lease.leavesWithNextBatch)) this.drop(lease);
     }
     const holdingOff = waiters.first?.behind?.removal !== undefined;
     this.adjustTickets(holdingOff);
@@ -89,14 +89,14 @@ export class KeyQueue extends WaitQueue implements LeaseOwner {
    */
   released(lease: Lease, inBackground: boolean): Release {
     const idle = lease.state === 'granted' && !lease.held && !this.waiters.first;
-    const retires = idle && (inBackground || (lease.contended && this.looping));
-    if (retires) lease.retire();
-    if (retires && lease.contended) this.watchForLoop();
+    const leavesLater = idle && (inBackground || (lease.contended && this.looping));
+    if (leavesLater) lease.leaveWithNextBatch();
+    if (leavesLater && lease.contended) this.watchForLoop();
     this.unconfirmed = lease;
     this.file(lease);
     this.advance();
     const { main } = this.outboxes;
-    if (lease.contended && lease.state === 'leaving') main.hurry();
+    if (lease.contended && lease.state === 'leaving') main.sendEarly();
     // While the store is down, the caller has nothing to gain from waiting for its word.
     return inBackground || main.failure ? undefined : lease.removal;
   }
@@ -115,11 +115,14 @@ export class KeyQueue extends WaitQueue implements LeaseOwner {
     const time = this.store.clock.now();
     const lease = granted.turnEnds === undefined ? this.startTurn(granted, time) : granted;
     for (let waiter = this.waiters.first; waiter; waiter = this.waiters.first) {
-      const { limit, ownTicket, lastChance, hurried } = waiter.claim;
+      const { limit, ownTicket, lastChance, hasShortWait } = waiter.request;
       if (!lease.admits(limit, ownTicket, time)) break;
       if (time <= lastChance) waiter.admit(lease.lend(ownTicket));
-      // Had the key been busy, a hurried caller would have heard so long before its last chance.
-      else waiter.refuse(lease.slow || hurried || !waiter.delayed ? tooSlow() : new Busy(this.key));
+      // Had the key been busy, a caller with a short wait would have heard so long before its last chance.
+      else
+        waiter.refuse(
+          lease.slow || hasShortWait || !waiter.delayed ? tooSlow() : new Busy(this.key),
+        );
     }
     this.file(lease);
   }
@@ -136,7 +139,7 @@ export class KeyQueue extends WaitQueue implements LeaseOwner {
         : granted;
     const length = this.outboxes.main.roundTrip * ROUND_TRIPS_PER_TURN;
     const { size, first } = this.waiters;
-    const shortest = SHORTEST_TURN[size > 1 || first!.claim.callers > 1 ? 'crowd' : 'alone'];
+    const shortest = SHORTEST_TURN[size > 1 || first!.request.callers > 1 ? 'crowd' : 'alone'];
     lease.turnEnds = time + Math.min(LONGEST_TURN, Math.max(shortest, length));
     return lease;
   }
@@ -148,7 +151,7 @@ export class KeyQueue extends WaitQueue implements LeaseOwner {
       this.declined = false;
       for (const lease of pending.toArray()) if (lease.state === 'declined') this.drop(lease);
     }
-    const limit = this.waiters.first?.claim.limit ?? 0;
+    const limit = this.waiters.first?.request.limit ?? 0;
     // Readers share one ticket. Others need one each, but never more than could be granted.
     const wanted = limit === Infinity ? 1 : this.countAlike(Math.max(0, limit - this.full.size));
     while (pending.last && (pending.size > wanted || pending.last.limit !== limit)) {
@@ -163,7 +166,7 @@ export class KeyQueue extends WaitQueue implements LeaseOwner {
     if (!this.mixed) return Math.min(size, most);
     let count = 0;
     for (let waiter = first; waiter && count < most; waiter = waiter.next) {
-      if (waiter.claim.limit !== first!.claim.limit) break;
+      if (waiter.request.limit !== first!.request.limit) break;
       count++;
     }
     return count;

@@ -4,7 +4,7 @@ import type { Grant } from '../lease/grant.js';
 import type { Lease } from '../lease/lease.js';
 
 /** What a call asks of each of its keys. */
-export interface Claim {
+export interface KeyRequest {
   readonly limit: number;
   /** Whether it needs a ticket that serves no other caller. */
   readonly ownTicket: boolean;
@@ -13,13 +13,13 @@ export interface Claim {
   /** Whether its wait has run out, so that it only wants the store's answer. */
   readonly overdue: boolean;
   /** Whether its wait is so short that one needless round trip could use it up. */
-  readonly hurried: boolean;
+  readonly hasShortWait: boolean;
   /** The last moment, on the monotonic clock, at which it may be let in. */
   readonly lastChance: number;
 }
 
-/** Hears how a claim on one key ends, once. It must not call back into the queues. */
-export interface Claimant {
+/** Hears how a request for one key ends, once. It must not call back into the queues. */
+export interface KeyListener {
   admit(grant: Grant): void;
   refuse(reason: unknown): void;
   /** Before either: it may take longer than one round trip. */
@@ -45,9 +45,9 @@ export class Waiter {
   private gone = false;
 
   constructor(
-    readonly claim: Claim,
+    readonly request: KeyRequest,
     readonly queue: WaitQueue,
-    readonly claimant: Claimant,
+    readonly listener: KeyListener,
   ) {}
 
   get waiting(): boolean {
@@ -55,14 +55,14 @@ export class Waiter {
   }
 
   admit(grant: Grant): void {
-    if (this.leave()) this.claimant.admit(grant);
+    if (this.leave()) this.listener.admit(grant);
   }
 
   refuse(reason: unknown): void {
-    if (this.leave()) this.claimant.refuse(reason);
+    if (this.leave()) this.listener.refuse(reason);
   }
 
-  /** Leaves without a word to the claimant. */
+  /** Leaves without a word to the listener. */
   withdraw(): void {
     if (this.leave()) this.queue.advance();
   }
@@ -94,7 +94,7 @@ export abstract class WaitQueue {
 
   join(waiter: Waiter): void {
     this.waiters.push(waiter);
-    if (waiter.claim.overdue) this.expire(waiter);
+    if (waiter.request.overdue) this.expire(waiter);
     else this.advance();
   }
 
@@ -116,7 +116,7 @@ export abstract class WaitQueue {
   protected delayAll(): void {
     for (let waiter = this.waiters.last; waiter && !waiter.delayed; waiter = waiter.previous) {
       waiter.delayed = true;
-      if (!waiter.claim.overdue) waiter.claimant.delay?.();
+      if (!waiter.request.overdue) waiter.listener.delay?.();
     }
   }
 }

@@ -17,7 +17,7 @@ export abstract class Frame {
 }
 
 /** A promise that is settled from outside, and can look at who awaits it. Until then that is free. */
-export class Outcome<T> {
+export class InspectablePromise<T> {
   resolve!: (value: T | Promise<T>) => void;
   reject!: (reason: unknown) => void;
   readonly promise = new Promise<T>((resolve, reject) => {
@@ -69,7 +69,7 @@ export function areAwaiting(frames: readonly (Frame | undefined)[]): boolean[] {
 
 class Probe extends Frame {
   async run(): Promise<boolean> {
-    const outcome = new Outcome<boolean>();
+    const outcome = new InspectablePromise<boolean>();
     outcome.inspect(() => outcome.resolve(areAwaiting([this])[0]!));
     return await outcome.promise;
   }

@@ -1,5 +1,5 @@
 import type { Grant } from '../lease/grant.js';
-import { Outcome } from './await-chain.js';
+import { InspectablePromise } from './await-chain.js';
 import type { Nesting } from './nesting.js';
 
 /**
@@ -7,7 +7,7 @@ import type { Nesting } from './nesting.js';
  * shows the search for deadlocks which holders wait for that other call.
  */
 export class DelegatedCall<T> {
-  private readonly outcome = new Outcome<T>();
+  private readonly outcome = new InspectablePromise<T>();
   private settled = false;
 
   constructor(
@@ -34,7 +34,7 @@ export class DelegatedCall<T> {
     return this.settled ? [] : this.nesting.blockedGrants();
   }
 
-  private finish(): Outcome<T> {
+  private finish(): InspectablePromise<T> {
     this.settled = true;
     return this.outcome;
   }

@@ -38,7 +38,7 @@ export class NestedQueue extends WaitQueue implements Lender, Borrowers {
 
   override join(waiter: Waiter): void {
     const { key, grant } = this;
-    const { limit } = waiter.claim;
+    const { limit } = waiter.request;
     this.verify(this.clock.now());
     if (grant.loss) return waiter.refuse(new LockLostError(key, grant.loss));
     if (limit === grant.limit || this.upgrade()) return super.join(waiter);
@@ -100,8 +100,8 @@ export class NestedQueue extends WaitQueue implements Lender, Borrowers {
 
   private serve(): void {
     const { key, grant, waiters } = this;
-    while (waiters.first && this.hasRoomFor(waiters.first.claim.limit)) {
-      const { limit, lastChance } = waiters.first.claim;
+    while (waiters.first && this.hasRoomFor(waiters.first.request.limit)) {
+      const { limit, lastChance } = waiters.first.request;
       if (this.clock.now() > lastChance) {
         waiters.first.refuse(new Busy(key));
         continue;

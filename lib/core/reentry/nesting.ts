@@ -21,7 +21,7 @@ export class Nesting {
     private readonly environment: Environment,
   ) {}
 
-  /** Finds out who awaits the call. It only works inside `Outcome.inspect`. */
+  /** Finds out who awaits the call. It only works inside `InspectablePromise.inspect`. */
   look(): void {
     const locks = this.outerLocks();
     const found = areAwaiting(locks.map(({ frame }) => frame));
@@ -41,7 +41,7 @@ export class Nesting {
     const kept = this.transaction?.grantOf(key);
     for (let lock = this.holderOf(key, this.outer); lock; lock = this.holderOf(key, lock.outer)) {
       // A lock from outside the transaction has lent the key to it, and so has none to spare.
-      if (kept && lock.keeper !== this.transaction) break;
+      if (kept && lock.transaction !== this.transaction) break;
       if (this.lends(lock)) return lock.grantOf(key);
     }
     return kept;
@@ -52,7 +52,7 @@ export class Nesting {
     for (const key of keys) {
       const lock = this.holderOf(key, this.outer);
       if (!lock || this.lends(lock)) continue;
-      if (lock.keeper === this.transaction || !this.transaction?.grantOf(key)) return lock;
+      if (lock.transaction === this.transaction || !this.transaction?.grantOf(key)) return lock;
     }
     return undefined;
   }
@@ -62,7 +62,7 @@ export class Nesting {
     const locks = this.outerLocks();
     const waiting = locks.filter((lock) => this.awaits(lock));
     // A transaction is taken to wait, unless the call looks like a fork.
-    const inside = locks.filter(({ keeper }) => keeper === this.transaction);
+    const inside = locks.filter(({ transaction }) => transaction === this.transaction);
     const fork = !this.used || inside.some((lock) => !this.awaits(lock));
     const kept = this.transaction && !fork ? this.transaction.grants() : [];
     const represented = waiting.flatMap(({ settings }) => settings.onBehalfOf?.nested ?? []);

@@ -1,20 +1,20 @@
 import type { Grant } from '../lease/grant.js';
-import { type Keeper, Lock } from '../acquire/lock.js';
+import { type LockTransaction, Lock } from '../acquire/lock.js';
 import type { OpenTransaction } from './open-transaction.js';
 
 /** A call that is waiting, and may find that its transaction can now lend it a key. */
-interface Seeker {
+interface WaitingCall {
   readonly keys: readonly string[];
-  seekAgain(): void;
+  queueAgain(): void;
 }
 
 /** Keeps the locks that were taken in one database transaction until it has ended. */
-export class KeptLocks implements Keeper {
+export class KeptLocks implements LockTransaction {
   private over = false;
   private readonly locks: Lock[] = [];
   private readonly lastWork: Promise<unknown>[] = [];
   private readonly kept = new Map<string, Grant>();
-  private readonly seekers = new Map<string, Set<Seeker>>();
+  private readonly waiting = new Map<string, Set<WaitingCall>>();
 
   constructor(private readonly open: OpenTransaction) {
     const end = (): void => void this.end();
@@ -30,14 +30,14 @@ export class KeptLocks implements Keeper {
     return this.kept.get(key);
   }
 
-  addSeeker(seeker: Seeker): void {
-    for (const key of seeker.keys) {
-      this.seekers.set(key, (this.seekers.get(key) ?? new Set<Seeker>()).add(seeker));
+  addWaiting(call: WaitingCall): void {
+    for (const key of call.keys) {
+      this.waiting.set(key, (this.waiting.get(key) ?? new Set<WaitingCall>()).add(call));
     }
   }
 
-  removeSeeker(seeker: Seeker): void {
-    for (const key of seeker.keys) this.seekers.get(key)?.delete(seeker);
+  removeWaiting(call: WaitingCall): void {
+    for (const key of call.keys) this.waiting.get(key)?.delete(call);
   }
 
   add(lock: Lock): void {
@@ -50,14 +50,14 @@ export class KeptLocks implements Keeper {
     const gained: string[] = [];
     for (const grant of lock.grants) {
       // What it borrowed inside this transaction is kept anyway, and the next call needs it.
-      if (Lock.holding(grant.parent)?.keeper === this) void grant.release();
+      if (Lock.holding(grant.parent)?.transaction === this) void grant.release();
       else if (!this.kept.has(grant.key)) {
         this.kept.set(grant.key, grant);
         gained.push(grant.key);
       }
     }
-    const seekers = new Set(gained.flatMap((key) => [...(this.seekers.get(key) ?? [])]));
-    for (const seeker of seekers) seeker.seekAgain();
+    const served = new Set(gained.flatMap((key) => [...(this.waiting.get(key) ?? [])]));
+    for (const call of served) call.queueAgain();
     return true;
   }
 

@@ -4,7 +4,7 @@ import { runOncePerTick } from '../../patterns/cron/once-per-tick.js';
 import { jobKey } from '../../patterns/cron/tick.js';
 import { type ExclusiveOptions, exclusiveOptions } from '../../patterns/options.js';
 import type { MethodSite } from '../method.js';
-import type { Call } from '../decorators/method-call.js';
+import type { MethodCall } from '../decorators/method-call.js';
 import { CronMethod, type CronNameOptions, cronNameOptions, cronOptionsOf } from './cron-method.js';
 import { jobOf } from './cron-scheduler.js';
 import { makeDecorator } from '../decorators/make-decorator.js';
@@ -47,7 +47,7 @@ export function onceForEachTick(options: object | null): AsyncMethodDecorator {
 
 function runJob(
   cron: CronMethod,
-  call: Call<{ wait?: number | undefined }>,
+  call: MethodCall<{ wait?: number | undefined }>,
   body: () => Promise<unknown>,
 ): Promise<unknown> {
   const { instance, runtime, options, decorated } = call;

@@ -4,7 +4,7 @@ import { LockConfigError } from '../../base/errors.js';
 import { quote } from '../../base/text.js';
 import { jobKey } from '../../patterns/cron/tick.js';
 import type { LockRuntime } from '../lock-runtime.js';
-import type { Call } from '../decorators/method-call.js';
+import type { MethodCall } from '../decorators/method-call.js';
 import { type CronJob, jobNotFound, ScheduledJob, type Scheduler } from './cron-job.js';
 import { CronMethod, cronOptionsOf } from './cron-method.js';
 
@@ -16,7 +16,10 @@ interface SchedulerRegistry {
 const schedulers = new WeakMap<object, CronScheduler>();
 
 /** The job that a call belongs to. There is none where nothing is scheduled, as in a unit test. */
-export function jobOf(method: CronMethod, { instance, runtime }: Call): ScheduledJob | undefined {
+export function jobOf(
+  method: CronMethod,
+  { instance, runtime }: MethodCall,
+): ScheduledJob | undefined {
   const scheduler = schedulers.get(runtime.application);
   if (!scheduler || !instance || !cronOptionsOf(instance, method.site.property)) return undefined;
   const job = scheduler.jobs.get(method.nameOf(instance));

@@ -17,7 +17,7 @@ import type { TemplateRules } from '../keys/key-template.js';
 import { atOnce, compileKeys, type KeySource, labelOf } from '../keys/method-keys.js';
 import { borrowing } from '../../core/reentry/streams.js';
 import type { LockRuntime } from '../lock-runtime.js';
-import { Call, type Decorated } from './method-call.js';
+import { MethodCall, type Decorated } from './method-call.js';
 import { declare } from './declarations.js';
 import type { SharedOptions } from './options.js';
 import { type AsyncMethodDecorator, type StartCall, wrapMethod } from './wrap-method.js';
@@ -37,7 +37,7 @@ export interface DecoratorPlan<Options extends Schema> extends TemplateRules {
   /** Runs at start-up, and throws if the store cannot serve the decorator. */
   check?(runtime: LockRuntime, site: MethodSite): void;
   /** Runs when the class loads, and may throw. Returns what makes each call. */
-  prepare(site: MethodSite): (call: Call<v.InferOutput<Options>>) => Promise<unknown>;
+  prepare(site: MethodSite): (call: MethodCall<v.InferOutput<Options>>) => Promise<unknown>;
 }
 
 /** Makes a decorator, with the keys, options and checks that all of them share. */
@@ -110,10 +110,10 @@ class DecoratedMethod<Options extends Schema> implements Decorated {
       signal,
     );
     if (!runtime.locker.current()) {
-      return this.run(new Call(this, instance, args, options, runtime, settings));
+      return this.run(new MethodCall(this, instance, args, options, runtime, settings));
     }
     return borrowing(settings, (nested) =>
-      this.run(new Call(this, instance, args, options, runtime, nested)),
+      this.run(new MethodCall(this, instance, args, options, runtime, nested)),
     );
   }
 

@@ -20,7 +20,7 @@ export interface Decorated {
 }
 
 /** One call of a decorated method. */
-export class Call<Options extends object = object> {
+export class MethodCall<Options extends object = object> {
   constructor(
     readonly decorated: Decorated,
     readonly instance: unknown,

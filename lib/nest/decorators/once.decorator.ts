@@ -1,7 +1,7 @@
 import * as v from 'valibot';
 import { FEATURE, type OnceOptions, onceOptions } from '../../patterns/once/once.js';
 import type { KeySource } from '../keys/method-keys.js';
-import type { Call } from './method-call.js';
+import type { MethodCall } from './method-call.js';
 import { type CronOnceOptions, onceForEachTick } from '../cron/cron-once.js';
 import { makeDecorator } from './make-decorator.js';
 import {
@@ -71,7 +71,7 @@ export function Once(first: unknown = {}, options?: unknown): AsyncMethodDecorat
   });
 }
 
-function runForKey(call: Call<v.InferOutput<typeof keyedSchema>>): Promise<unknown> {
+function runForKey(call: MethodCall<v.InferOutput<typeof keyedSchema>>): Promise<unknown> {
   const { runtime, settings, options, decorated, instance, args } = call;
   const key = call.keys() as string;
   const extras = {

@@ -2,16 +2,16 @@ import { isObservable, type Observable } from 'rxjs';
 import { promised } from '../../base/promises.js';
 import { type Exits, type Hold, runUnder } from '../../core/acquire/hold.js';
 import { seekingLender } from '../../core/reentry/streams.js';
-import type { Call } from './method-call.js';
+import type { MethodCall } from './method-call.js';
 import { Relay } from './streams.js';
 
 /** Runs the method once it has its hold. Like `withLock`, except that an Observable keeps the hold. */
-export function runHeld(call: Call, taking: Promise<Hold>): Promise<unknown> {
+export function runHeld(call: MethodCall, taking: Promise<Hold>): Promise<unknown> {
   return runUnder(taking, () => call.invoke(), new CallExits(call));
 }
 
 class CallExits implements Exits<Hold> {
-  constructor(private readonly call: Call) {}
+  constructor(private readonly call: MethodCall) {}
 
   get method(): object | undefined {
     return this.call.decorated.wrapped;

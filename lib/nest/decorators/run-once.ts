@@ -1,10 +1,10 @@
 import { isObservable } from 'rxjs';
 import { LockConfigError } from '../../base/errors.js';
-import type { Call } from './method-call.js';
+import type { MethodCall } from './method-call.js';
 
 /** Gives the method's body to `start`, which runs it or finds an earlier result. */
 export function runOnce(
-  call: Call,
+  call: MethodCall,
   start: (body: () => Promise<unknown>) => Promise<unknown>,
 ): Promise<unknown> {
   let began = false;

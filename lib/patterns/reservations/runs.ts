@@ -123,7 +123,7 @@ export class Runs {
     if (active.get(id)?.runLock.fencingToken !== runLock.fencingToken) {
       const run = new ActiveRun(runLock);
       active.set(id, run);
-      return new RunHold(await this.adopt(stored, run, settings, deadline), runLock);
+      return new RunHold(await this.lockThrough(stored, run, settings, deadline), runLock);
     }
     // The run lock was lent by an outer run, which is thus known to wait for this one.
     try {
@@ -144,7 +144,7 @@ export class Runs {
   }
 
   /** The run lock is let go only when the key is, which nested calls or a transaction may put off. */
-  private async adopt(
+  private async lockThrough(
     stored: StoredReservation,
     run: ActiveRun,
     settings: CallSettings,
@@ -168,8 +168,8 @@ export class Runs {
         throw new LockLostError(ticket.key, 'ended');
       }
       const waitEnds = Math.max(deadline.time, locker.clock.now() + FIRST_ANSWER);
-      const backing = { within: runLock, ticketId: ticket.id, waitEnds, keepAlive, end };
-      return await locker.adopt(ticket.key, backing, settings);
+      const external = { within: runLock, ticketId: ticket.id, waitEnds, keepAlive, end };
+      return await locker.lockThrough(ticket.key, external, settings);
     } catch (error) {
       // During an outage, the caller has nothing to gain from waiting for the ticket to be mended.
       if (error instanceof LockLostError)

@@ -1,10 +1,10 @@
 import type { Link } from './client/link.js';
-import { Code, type Operation, type Outcome } from './client/protocol.js';
+import { Code, type Operation, type OperationResult } from './client/protocol.js';
 import { Queue } from './queue.js';
 
 interface Step {
   readonly operations: readonly Operation[];
-  readonly resolve: (outcome: Outcome | Promise<Outcome>) => void;
+  readonly resolve: (outcome: OperationResult | Promise<OperationResult>) => void;
 }
 
 /**
@@ -18,13 +18,13 @@ export class Pipeline {
   constructor(readonly link: Link) {}
 
   /** For operations that will most likely succeed. */
-  together(...operations: Operation[]): Promise<Outcome> {
+  together(...operations: Operation[]): Promise<OperationResult> {
     if (this.steps.length === 0) void Promise.resolve().then(() => this.flush());
     return new Promise((resolve) => this.steps.push({ operations, resolve }));
   }
 
   /** For an operation that may well fail, or that needs a zxid to itself. */
-  alone(operation: Operation): Promise<Outcome> {
+  alone(operation: Operation): Promise<OperationResult> {
     this.flush();
     return this.link.transact([operation]);
   }
@@ -54,7 +54,7 @@ export class Pipeline {
     );
   }
 
-  private shareOut(steps: readonly Step[], outcome: Outcome): void {
+  private shareOut(steps: readonly Step[], outcome: OperationResult): void {
     const { code, failedAt, paths } = outcome;
     let end = 0;
     for (const { operations, resolve } of steps) {

@@ -9,7 +9,7 @@ import {
   bytesOf,
   type Change,
   nameOf,
-  type Outcome,
+  type StatementResult,
   type Row,
   rowAfter,
 } from '../session/rows.js';
@@ -115,7 +115,7 @@ export class MySqlSession extends Session {
     await this.ifOffered(this.sql.flagTableAsUsed());
   }
 
-  async write(changes: readonly Change[]): Promise<Outcome[]> {
+  async write(changes: readonly Change[]): Promise<StatementResult[]> {
     try {
       const sole = changes.length === 1 ? changes[0] : undefined;
       // A lone update would not show its row, which would cost another round trip.
@@ -155,7 +155,7 @@ export class MySqlSession extends Session {
     }
   }
 
-  async patch(patches: readonly Patch[]): Promise<Outcome[]> {
+  async patch(patches: readonly Patch[]): Promise<StatementResult[]> {
     try {
       type Results = [mysql.ResultSetHeader, Columns[]];
       const [result, rows] = await this.run<Results>(
@@ -226,7 +226,7 @@ export class MySqlSession extends Session {
   }
 
   /** Exact, and `undefined` if the server will not prepare the statement. */
-  private async writeOne(change: Change): Promise<Outcome | undefined> {
+  private async writeOne(change: Change): Promise<StatementResult | undefined> {
     const { expected, version, lasts = 0 } = change;
     const [name, queue] = [bytesOf(change.name), Buffer.from(change.queue)];
     const { sql, origin } = this;
@@ -258,7 +258,7 @@ export class MySqlSession extends Session {
   }
 
   /** One round trip: a statement for each kind of change, and then a look at what they left. */
-  private async writeAll(changes: readonly Change[]): Promise<Outcome[]> {
+  private async writeAll(changes: readonly Change[]): Promise<StatementResult[]> {
     const kept = changes.filter(({ queue }) => queue !== '');
     const deletes = changes.length - kept.length;
     const look = kept.length > 0 ? [this.sql.find(kept)] : [];
@@ -308,7 +308,11 @@ export class MySqlSession extends Session {
 }
 
 /** The outcomes of a statement that was rolled back for another session's sake. */
-function unsaved(error: unknown, writes: readonly unknown[], maybeSaved: boolean): Outcome[] {
+function unsaved(
+  error: unknown,
+  writes: readonly unknown[],
+  maybeSaved: boolean,
+): StatementResult[] {
   const blocked = hasCode(error, 'ER_LOCK_WAIT_TIMEOUT');
   if (!blocked && !hasCode(error, ...LOST_RACE)) throw error;
   return writes.map(() => ({ maybeSaved, row: undefined, blocked }));

@@ -1,7 +1,14 @@
 import { ownerOf } from '../../../core/store/ticket-id.js';
 import { CHECK_LOGIN, type DriverError, hasCode } from '../session/driver-error.js';
 import { type Bind, type Patch, patchSql } from '../session/patch.js';
-import { bytesOf, type Change, nameOf, type Outcome, type Row, rowAfter } from '../session/rows.js';
+import {
+  bytesOf,
+  type Change,
+  nameOf,
+  type StatementResult,
+  type Row,
+  rowAfter,
+} from '../session/rows.js';
 import {
   type ReplicaSigns,
   type ServerSigns,
@@ -81,7 +88,7 @@ export class PostgresSession extends Session {
     await this.execute(this.sql.flagTableAsUsed());
   }
 
-  async write(changes: readonly Change[]): Promise<Outcome[]> {
+  async write(changes: readonly Change[]): Promise<StatementResult[]> {
     try {
       const sole = changes.length === 1 ? changes[0] : undefined;
       return sole && !sole.wake?.length
@@ -96,7 +103,7 @@ export class PostgresSession extends Session {
     return (await this.write(changes)).map(({ maybeSaved }) => maybeSaved);
   }
 
-  async patch(patches: readonly Patch[]): Promise<Outcome[]> {
+  async patch(patches: readonly Patch[]): Promise<StatementResult[]> {
     const values: unknown[] = wakeValues(patches);
     const statement = this.sql.patch(patchSql(patches, binder(values), TIME));
     // The small patches of a key that changes hands come in only a few shapes.
@@ -138,7 +145,7 @@ export class PostgresSession extends Session {
     return cureFor(error) ? 'no right' : undefined;
   }
 
-  private async writeOne(change: Change): Promise<Outcome> {
+  private async writeOne(change: Change): Promise<StatementResult> {
     const { expected, version, queue, lasts = 0, mayBeLost = false } = change;
     const name = bytesOf(change.name);
     const run = (statement: string, ...values: unknown[]): Promise<[string, Origin][]> => {
@@ -152,7 +159,7 @@ export class PostgresSession extends Session {
     return outcomeOf(change, saved?.[0], saved?.[1]);
   }
 
-  private async writeAll(changes: readonly Change[]): Promise<Outcome[]> {
+  private async writeAll(changes: readonly Change[]): Promise<StatementResult[]> {
     const deletes = changes.some(({ queue }) => queue === '');
     const values = [
       changes.map(({ name }) => bytesOf(name)),
@@ -235,13 +242,13 @@ function wakeValues(writes: readonly (Change | Patch)[]): unknown[] {
 }
 
 /** The statement returns a stamp for each change that it has made. */
-function outcomeOf(change: Change, stamp: string | undefined, origin?: Origin): Outcome {
+function outcomeOf(change: Change, stamp: string | undefined, origin?: Origin): StatementResult {
   if (stamp === undefined) return { maybeSaved: false, row: undefined };
   return { maybeSaved: true, row: rowAfter(change, Number(stamp), origin ?? '') };
 }
 
 /** The outcomes of a statement that was rolled back for another session's sake. */
-function unsaved(error: unknown, writes: readonly unknown[]): Outcome[] {
+function unsaved(error: unknown, writes: readonly unknown[]): StatementResult[] {
   const blocked = hasCode(error, LOCK_TIMEOUT);
   if (!blocked && !hasCode(error, ...LOST_RACE)) throw error;
   return writes.map(() => ({ maybeSaved: false, row: undefined, blocked }));

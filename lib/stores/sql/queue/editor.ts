@@ -2,7 +2,7 @@ import { now } from '../../../base/time.js';
 import type { StoreContext } from '../../../core/store/contract.js';
 import { ownerOf } from '../../../core/store/ticket-id.js';
 import { MOST_PER_PATCH } from '../session/patch.js';
-import { byName, type Outcome, type Row } from '../session/rows.js';
+import { byName, type StatementResult, type Row } from '../session/rows.js';
 import type { Lane } from '../table/lane.js';
 import type { Session } from '../session/session.js';
 import { StuckRows } from '../table/stuck-rows.js';
@@ -132,7 +132,7 @@ export class Editor {
     const swapped = edited.filter((attempt) => !patched.has(attempt));
     const write = async (
       attempts: readonly Attempt[],
-      statement: (session: Session, drafts: Draft[]) => Promise<Outcome[]>,
+      statement: (session: Session, drafts: Draft[]) => Promise<StatementResult[]>,
     ): Promise<void> => {
       const drafts = attempts.map(({ draft }) => draft!);
       let startedAt = Infinity;

@@ -43,7 +43,7 @@ export interface Change {
 }
 
 /** What came of a write. */
-export interface Outcome {
+export interface StatementResult {
   /** `false` when it certainly changed nothing. Exact for a sole update or delete. */
   readonly maybeSaved: boolean;
   /** The row afterwards, where that is known without another round trip. */

@@ -4,7 +4,14 @@ import { messageOf } from '../../../base/text.js';
 import type { DriverError } from './driver-error.js';
 import type { Bind, Patch, StatementTime } from './patch.js';
 import { startOfTicket } from './queue-format.js';
-import { absentRow, bytesOf, type Change, type Outcome, type Range, type Row } from './rows.js';
+import {
+  absentRow,
+  bytesOf,
+  type Change,
+  type StatementResult,
+  type Range,
+  type Row,
+} from './rows.js';
 
 /** What a server shows of itself and of the lock table's past. */
 export interface ServerSigns {
@@ -55,10 +62,10 @@ export abstract class Session {
   /** Makes `tableWasUsed` true for as long as this connection lasts, even if the table is dropped. */
   abstract flagTableAsUsed(): Promise<void>;
   /** Tries each change by itself, in order of name. Losing a race or a deadlock is no error. */
-  abstract write(changes: readonly Change[]): Promise<Outcome[]>;
+  abstract write(changes: readonly Change[]): Promise<StatementResult[]>;
   /** Like `write`, but says for certain whether each change was made. */
   abstract swap(changes: readonly Change[]): Promise<boolean[]>;
-  abstract patch(patches: readonly Patch[]): Promise<Outcome[]>;
+  abstract patch(patches: readonly Patch[]): Promise<StatementResult[]>;
   /** Ends the connection without waiting for the server. */
   abstract close(): void;
 

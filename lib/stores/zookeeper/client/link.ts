@@ -4,7 +4,7 @@ import { chunks } from '../../../base/split-by-size.js';
 import { clearTimeout, setTimeout } from '../../../base/time.js';
 import type { ConnectionManager, Driver } from './driver.js';
 import { readOutcome, readResults, readsFields, transactionFields } from './multi.js';
-import { Code, found, OpCode, type Operation, type Outcome, refusal } from './protocol.js';
+import { Code, found, OpCode, type Operation, type OperationResult, refusal } from './protocol.js';
 import { type Acl, encodeRequest, type Field, Reply, type Stat } from './wire.js';
 
 /** What it takes to resume a session. */
@@ -133,7 +133,7 @@ export class Link {
   }
 
   /** Applies all of the operations or none. Either way the answer has been through the quorum. */
-  async transact(operations: readonly Operation[]): Promise<Outcome> {
+  async transact(operations: readonly Operation[]): Promise<OperationResult> {
     const fields = transactionFields(operations, this.options.credentials ? CREATOR : ANYONE);
     const outcome = readOutcome(await this.request(OpCode.multi, fields), operations);
     if (LINK_ENDING.has(outcome.code)) throw this.destroy(refusal(outcome.code, '/'));

@@ -1,5 +1,5 @@
 // Requests that carry several operations: a transaction, or reads that each succeed or fail alone.
-import { Code, found, OpCode, type Operation, type Outcome, refusal } from './protocol.js';
+import { Code, found, OpCode, type Operation, type OperationResult, refusal } from './protocol.js';
 import type { Acl, Field, Reply } from './wire.js';
 
 /** Each operation starts with its type, an end mark and an unused code. So does the end. */
@@ -18,7 +18,7 @@ export function transactionFields(operations: readonly Operation[], acl: Acl): F
   return fields;
 }
 
-export function readOutcome(reply: Reply, operations: readonly Operation[]): Outcome {
+export function readOutcome(reply: Reply, operations: readonly Operation[]): OperationResult {
   if (reply.code !== Code.ok) throw refusal(reply.code, operations[0]!.path);
   const { zxid } = reply;
   const paths: (string | undefined)[] = [];

@@ -52,7 +52,7 @@ export type Operation = { readonly type: number; readonly path: string } & (
 );
 
 /** How a transaction ended. It was applied whole if `code` is `ok`, and otherwise not at all. */
-export interface Outcome {
+export interface OperationResult {
   readonly code: number;
   /** Which operation was refused, or -1. */
   readonly failedAt: number;
