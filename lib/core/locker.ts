@@ -44,7 +44,7 @@ export interface Surroundings {
 
 const UNOBSERVED: EventSink = { observed: false, next() {}, warn() {} };
 
-/** All the locks of one application instance on one store. It knows nothing of Nest. */
+/** All the locks of one application instance on one store. It needs no Nest application. */
 export class Locker {
   readonly clock: Clock;
   private readonly scheduler: Scheduler;

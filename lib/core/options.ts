@@ -57,6 +57,8 @@ export interface CallSettings {
   readonly release: 'await' | 'background';
   readonly label: string | undefined;
   readonly note: unknown;
+
+  // The rest is for special-calls.ts and re-entry to set.
   /** Whether it needs a ticket that serves no other caller, and that no transaction keeps. */
   readonly ownTicket: boolean;
   /** Whether its `LockBusyError` will be read, and so is worth a question to the store. */

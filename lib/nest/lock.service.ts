@@ -15,6 +15,7 @@ import { type ReserveOptions, reserveOptions } from '../patterns/reservations/re
 import { parseOptions } from '../base/parse-options.js';
 import { promised } from '../base/promises.js';
 import { borrowing } from '../core/reentry/streams.js';
+import { withoutBusyDetails } from '../core/special-calls.js';
 import { LockRuntime } from './lock-runtime.js';
 
 /** Takes, inspects and watches locks. Inject it anywhere. */
@@ -65,7 +66,7 @@ export class LockService {
     try {
       const settings = this.settings(options);
       const wait = options?.wait === undefined ? 0 : settings.wait;
-      return await locker.acquire(keys, { ...settings, wait, explainsBusy: false });
+      return await locker.acquire(keys, withoutBusyDetails({ ...settings, wait }));
     } catch (error) {
       if (error instanceof LockBusyError) return null;
       throw error;

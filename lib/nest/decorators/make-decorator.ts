@@ -16,6 +16,7 @@ import type { Method, MethodSite } from '../method.js';
 import type { TemplateRules } from '../keys/key-template.js';
 import { atOnce, compileKeys, type KeySource, labelOf } from '../keys/method-keys.js';
 import { borrowing } from '../../core/reentry/streams.js';
+import { withoutBusyDetails } from '../../core/special-calls.js';
 import type { LockRuntime } from '../lock-runtime.js';
 import { MethodCall, type Decorated } from './method-call.js';
 import { declare } from './declarations.js';
@@ -134,7 +135,7 @@ class DecoratedMethod<Options extends Schema> implements Decorated {
     if (settings) return settings;
     settings = runtime.locker.settings(this.lockOptions(options));
     // Nobody reads a skipped call's error, so who holds the key is not looked up.
-    if (options.ifBusy === 'skip') settings = { ...settings, explainsBusy: false };
+    if (options.ifBusy === 'skip') settings = withoutBusyDetails(settings);
     if (this.fixed) this.fixedSettings.set(runtime, settings);
     return settings;
   }

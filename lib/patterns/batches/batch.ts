@@ -5,6 +5,7 @@ import type { DelegatedCall } from '../../core/reentry/delegated-call.js';
 import { type Exits, type Hold, runUnder } from '../../core/acquire/hold.js';
 import type { Locker } from '../../core/locker.js';
 import { type CallSettings, lastChanceOf, type Represented } from '../../core/options.js';
+import { asLastTry, onBehalfOf } from '../../core/special-calls.js';
 import { WaitingCaller, type Group } from '../caller.js';
 
 /** One caller's share of a batch. */
@@ -99,7 +100,7 @@ export class Batch implements Group<unknown[], Part>, Represented {
     this.asksOnce = wait === 0;
     this.request = abortable ? new AbortController() : undefined;
     const signal = this.request?.signal;
-    const settings = { ...this.work.settings, wait, signal, onBehalfOf: this };
+    const settings = onBehalfOf(this, { ...this.work.settings, wait, signal });
     locker.inBackground(() => {
       runUnder(locker.enter(keys, settings), () => this.run(), this.work).then(
         () => this.answer(),
@@ -163,7 +164,7 @@ export class Batch implements Group<unknown[], Part>, Represented {
     const { locker, keys } = this.work;
     caller.expireWith(() => {
       const { lastChance, signal } = caller.detail;
-      const settings = { ...this.work.settings, wait: 0, signal, lastChance };
+      const settings = asLastTry(lastChance, { ...this.work.settings, signal });
       const perform = (): Promise<unknown[]> => {
         caller.detail.began = true;
         return this.work.perform(caller.detail.items);

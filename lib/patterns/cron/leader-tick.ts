@@ -2,6 +2,7 @@ import { LockBusyError, LockStoreError } from '../../base/errors.js';
 import type { LockHandle } from '../../core/acquire/lock.js';
 import { handOver } from '../../core/acquire/own-ticket.js';
 import type { Locker } from '../../core/locker.js';
+import { withOwnTicket } from '../../core/special-calls.js';
 import { finished, recordName } from '../once/entry.js';
 import { retry } from '../retry.js';
 import { recordLife, type Tick, tickKey, tooLate } from './tick.js';
@@ -53,7 +54,7 @@ async function markByRecord(
 
 /** With no records, the mark is a ticket that is left behind. It lasts for one `ttl`. */
 async function markByTicket(locker: Locker, key: string): Promise<boolean> {
-  const settings = { ...locker.settings({ wait: 0, label: 'leader' }), ownTicket: true };
+  const settings = withOwnTicket(locker.settings({ wait: 0, label: 'leader' }));
   try {
     handOver(await locker.acquire(key, settings));
     return true;

@@ -3,6 +3,7 @@ import { LONGEST_TIMER } from '../../base/parse-options.js';
 import type { Lock, LockHandle } from '../../core/acquire/lock.js';
 import type { Locker } from '../../core/locker.js';
 import { type CallSettings, FIRST_ANSWER } from '../../core/options.js';
+import { withoutBusyDetails } from '../../core/special-calls.js';
 import type { Once } from '../once/once.js';
 import { recordLife, type Tick, tickKey, tooLate } from './tick.js';
 
@@ -44,9 +45,8 @@ export async function runOncePerTick(
     const last = callerWait <= tickWait;
     const wait = Math.max(0, Math.ceil(Math.min(callerWait, tickWait)));
     const attempt = {
-      ...settings,
+      ...(last ? settings : withoutBusyDetails(settings)),
       wait: wait > LONGEST_TIMER ? Infinity : wait,
-      explainsBusy: last && settings.explainsBusy,
     };
     try {
       const result = await once.run(tickKey(tick), runInTime, attempt, recordLife(tick), method, {

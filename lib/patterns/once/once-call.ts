@@ -5,6 +5,7 @@ import { backoff, sleep } from '../../base/time.js';
 import { type Exits, resultOf, runUnder } from '../../core/acquire/hold.js';
 import type { Lock, LockHandle } from '../../core/acquire/lock.js';
 import { type CallSettings, FIRST_ANSWER } from '../../core/options.js';
+import { withoutBusyDetails } from '../../core/special-calls.js';
 import type { StoredRecord } from '../../core/store/records.js';
 import { type Deadline, LONGEST_REQUEST } from '../retry.js';
 import { copyOf, entryOf, isKept, isRunning, recordName, refusalOf } from './entry.js';
@@ -94,15 +95,13 @@ export class OnceCall implements Exits<Lock> {
     const { locker, key, settings, deadline } = this.request;
     if (lookFirst && (await this.lookOnce())) return this.copyFrom(this.found!.record);
     if (this.seen ? !isRunning(this.seen) : this.first !== 'unknown') {
-      const explainsBusy = settings.explainsBusy && settings.wait === 0;
+      const firstTry = settings.wait === 0 ? settings : withoutBusyDetails(settings);
       // With a wait of 0, a silent store could keep the call for longer than it has.
       const wait = deadline.left < LONGEST_REQUEST ? Math.min(1, deadline.lockWait) : 0;
-      const lock = await locker
-        .enter(key, { ...settings, wait, explainsBusy })
-        .catch((error: unknown) => {
-          const passing = error instanceof LockBusyError || error instanceof LockStoreError;
-          if (!passing || deadline.left === 0) throw error;
-        });
+      const lock = await locker.enter(key, { ...firstTry, wait }).catch((error: unknown) => {
+        const passing = error instanceof LockBusyError || error instanceof LockStoreError;
+        if (!passing || deadline.left === 0) throw error;
+      });
       if (lock) return await this.runUnder(Promise.resolve(lock));
     }
     const kept = this.first === 'unread' && (await this.readFirst());

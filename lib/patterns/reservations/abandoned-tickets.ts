@@ -1,4 +1,5 @@
 import type { Locker } from '../../core/locker.js';
+import { withoutBusyDetails } from '../../core/special-calls.js';
 import { runLockKey, shortenTo } from './run-lock.js';
 import { FEATURE, hasRecords } from './stored-reservation.js';
 
@@ -22,8 +23,9 @@ export async function removeAbandonedTicket(locker: Locker, key: string): Promis
   const ticket = { id: holder.id, key, limit: 1 };
   const target = async (): Promise<number> => ((await inUse()) ? Infinity : 0);
   // A run that has the lock removes the ticket itself.
-  await locker.withLock(runLockKey(key), (runLock) => shortenTo(tickets, ticket, runLock, target), {
-    ...locker.settings({ wait: 0, label: 'reservation' }),
-    explainsBusy: false,
-  });
+  await locker.withLock(
+    runLockKey(key),
+    (runLock) => shortenTo(tickets, ticket, runLock, target),
+    withoutBusyDetails(locker.settings({ wait: 0, label: 'reservation' })),
+  );
 }

@@ -7,6 +7,7 @@ import type { Lock } from '../../core/acquire/lock.js';
 import { handOver, ticketOf } from '../../core/acquire/own-ticket.js';
 import type { Locker } from '../../core/locker.js';
 import { type CallSettings, FIRST_ANSWER, isNote, type LockOptions } from '../../core/options.js';
+import { withoutBusyDetails, withOwnTicket } from '../../core/special-calls.js';
 import { exclusiveOptions } from '../options.js';
 import { Deadline, retry } from '../retry.js';
 import { removeAbandonedTicket, TIME_TO_WRITE_RECORDS } from './abandoned-tickets.js';
@@ -124,7 +125,7 @@ export class Reservations {
       label: 'reservation',
     });
     try {
-      return await this.locker.enter(name, { ...settings, explainsBusy: false });
+      return await this.locker.enter(name, withoutBusyDetails(settings));
     } catch (error) {
       // The reserved key gives the better error.
       if (error instanceof LockBusyError && request.deadline.left === 0) return undefined;
@@ -159,12 +160,7 @@ export class Reservations {
       );
     }
     for (;;) {
-      const exclusive = {
-        ...settings,
-        wait: deadline.lockWait,
-        ownTicket: true,
-        maxHold: Infinity,
-      };
+      const exclusive = withOwnTicket({ ...settings, wait: deadline.lockWait, maxHold: Infinity });
       const converting = this.convert(await locker.acquire(key, exclusive), request);
       locker.records(FEATURE).finishBeforeShutdown(converting);
       try {
