@@ -2,6 +2,7 @@ import { AsyncLocalStorage } from 'node:async_hooks';
 import { setImmediate as tick } from 'node:timers/promises';
 import { describe, expect, it } from 'vitest';
 import { LockBusyError, LockLostError } from '../../lib/base/errors.js';
+import { Attempt } from '../../lib/core/transactions/attempt.js';
 import { openInstance } from '../support/instance.js';
 import { MemoryStore } from '../../lib/stores/memory/memory.store.js';
 import { gate } from './fixture.js';
@@ -25,6 +26,17 @@ async function withTransactions() {
   const held = async () => (await b.list()).map(({ key }) => key);
   return { a, b, transaction, held };
 }
+
+it('an attempt tells how it ended, however late it is asked', async () => {
+  const transaction = new Attempt('db');
+  const [kept, undone] = [transaction.savepoint(), transaction.savepoint()];
+  kept.end(true);
+  undone.end(false);
+  transaction.end(true);
+  await transaction.ended;
+  await expect(kept.ended).resolves.toBeUndefined();
+  await expect(undone.ended).rejects.toThrow('rolled back');
+});
 
 describe('a lock that is taken in a transaction', () => {
   it.each(['commit', 'rollback'])('is kept until the %s', async (end) => {

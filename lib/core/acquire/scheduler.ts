@@ -188,7 +188,7 @@ export class Scheduler implements CallHost {
     const named = keys.slice(0, 5).map(quote).join(', ') + (keys[5] ? ' and more' : '');
     this.environment.warnOnce(
       'shutdown',
-      `Shutdown waits for up to ${Math.ceil(timeLeft / 1000)} s for the locks on ${named}. Release a handle from acquire() in onModuleDestroy().`,
+      `Shutdown waits for up to ${Math.ceil(timeLeft / 1000)} s for the locks on ${named}. If one is a handle from acquire(), release it in onModuleDestroy().`,
     );
   }
 

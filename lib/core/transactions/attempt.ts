@@ -5,7 +5,8 @@ const ROLLED_BACK = new Error('The transaction was rolled back.');
 /** A transaction or a savepoint, from its start to its end. A retry is another attempt. */
 export class Attempt implements OpenTransaction, CurrentTransaction {
   readonly outermost: Attempt;
-  private over = false;
+  /** Absent until it has ended. */
+  private committed: boolean | undefined;
   private locks: KeptLock[] | undefined;
   private ending: Promise<void> | undefined;
   private settle: ((committed: boolean) => void) | undefined;
@@ -20,18 +21,19 @@ export class Attempt implements OpenTransaction, CurrentTransaction {
 
   /** Itself, or else the nearest one around it that has not ended. Code can outlive either. */
   get open(): Attempt | undefined {
-    if (this.outermost.over) return undefined;
-    return this.over ? this.parent?.open : this;
+    if (this.outermost.committed !== undefined) return undefined;
+    return this.committed === undefined ? this : this.parent?.open;
   }
 
-  /** Made on demand, as most transactions take no lock. Ask for it first while it is open. */
+  /** Made on demand, as most transactions take no lock. */
   get ended(): Promise<void> {
     if (this.ending) return this.ending;
     const own = new Promise<void>((resolve, reject) => {
       this.settle = (committed) => (committed ? resolve() : reject(ROLLED_BACK));
     });
-    const outer = this.parent?.open?.ended;
-    this.ending = outer ? Promise.race([own.then(() => outer), outer]) : own;
+    if (this.committed !== undefined) this.settle!(this.committed);
+    const outer = this.parent?.ended;
+    this.ending = outer ? Promise.race([own, outer]).then(() => outer) : own;
     this.ending.catch(() => {});
     return this.ending;
   }
@@ -55,8 +57,8 @@ export class Attempt implements OpenTransaction, CurrentTransaction {
 
   /** Only the first call counts. */
   end(committed: boolean): void {
-    this.over = true;
+    this.committed ??= committed;
     this.locks = undefined;
-    this.settle?.(committed);
+    this.settle?.(this.committed);
   }
 }

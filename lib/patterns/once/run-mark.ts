@@ -84,9 +84,7 @@ export class RunMark {
   begin(): void {
     const { locker, marks } = this.context;
     marks.set(this.key, this);
-    const open = locker.transaction();
-    // A savepoint's `ended` only settles if it is asked for while that is open.
-    this.transaction = open && { ended: open.ended, outermost: open.outermost };
+    this.transaction = locker.transaction();
     const ended = (): void => void (this.transactionEnded = true);
     this.transaction?.outermost.ended.then(ended, ended);
   }
