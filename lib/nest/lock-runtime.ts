@@ -5,7 +5,7 @@ import { showsAwaits } from '../core/reentry/await-chain.js';
 import { Locker } from '../core/locker.js';
 import type { CallSettings, LockerOptions } from '../core/options.js';
 import type { LockStore } from '../core/store/contract.js';
-import { followAll, followLoadedTypeOrm } from '../core/transactions/follow.js';
+import { followAll, followLoaded } from '../core/transactions/follow.js';
 import type { TransactionHook } from '../core/transactions/open-transaction.js';
 import { Leadership } from '../patterns/leadership/leadership.js';
 import { Once } from '../patterns/once/once.js';
@@ -138,7 +138,7 @@ export class LockRuntime {
     const { transactions, prototypes, tokens, providers } = this.application;
     if (transactions === false) return;
     followAll([...prototypes, ...tokens, ...providers()]);
-    followLoadedTypeOrm();
+    followLoaded();
   }
 
   /** For tests, which need not repeat the application's `stores`: this store stands for them all. */

@@ -191,7 +191,7 @@ export class LockService {
     return this.runtime.leadership.lockOf(name);
   }
 
-  /** Resolves if the store could grant a lock now, and otherwise rejects with `LockStoreError`. */
+  /** Resolves if the store answers and is set up, and otherwise rejects with `LockStoreError`. */
   ping(): Promise<void> {
     return this.runtime.locker.ping();
   }

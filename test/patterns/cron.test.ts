@@ -261,6 +261,14 @@ describe('@Once() on a @Cron method', () => {
     }
     expect(state.runs).toBe(1);
   });
+
+  it('runs each direct call that has arguments', async () => {
+    const { state, start } = job(Once() as MethodDecorator, '0 3 * * *', { timeZone: 'UTC' });
+    const { jobs } = await start(THREE + 60_000);
+    vi.setSystemTime(THREE + 1000);
+    await Promise.all(['north', 'south'].map((region) => (jobs as any).run(region)));
+    expect(state.runs).toBe(2);
+  });
 });
 
 it('fails start-up for @Once() with neither a key nor a @Cron', async () => {

@@ -68,7 +68,7 @@ export interface StoreConnection extends StallSupport {
   inspect(key: string): Promise<TicketRecord[]>;
   /** Keys with live tickets, a page at a time. A page may be empty, and a key may repeat. */
   list(prefix: string): AsyncIterable<KeyRecord[]>;
-  /** Resolves when the store is set up and could grant a lock. */
+  /** Resolves when the store answers and is set up, also during a pause. */
   ping(): Promise<void>;
   /** Ends every connection and timer of the store's own, promptly even on a dead link. */
   close(): Promise<void>;

@@ -40,16 +40,21 @@ export function followAll(holders: Iterable<unknown>): void {
 }
 
 /**
- * `typeorm-transactional` keeps its data sources to itself, so they need not be providers. This
- * reads the copies of TypeORM that the process has loaded, and loads none.
+ * Follows the clients that are no providers, as far as CommonJS shows them: what the application's
+ * own files export, a generated Prisma client, and TypeORM, whose data sources
+ * `typeorm-transactional` keeps to itself. It loads nothing.
  */
-export function followLoadedTypeOrm(): void {
+export function followLoaded(): void {
   const { cache } = process.getBuiltinModule('node:module').createRequire(process.execPath);
-  for (const path of Object.keys(cache).filter((name) =>
-    /[\\/]typeorm[\\/]index\.js$/.test(name),
-  )) {
-    const typeorm = cache[path]?.exports as { EntityManager?: { prototype: object } } | undefined;
-    followIfKnown(typeorm?.EntityManager?.prototype);
+  for (const path of Object.keys(cache)) {
+    const isTypeOrm = /[\\/]typeorm[\\/]index\.js$/.test(path);
+    if (path.includes('node_modules') && !path.includes('.prisma') && !isTypeOrm) continue;
+    const exports = cache[path]?.exports as { EntityManager?: unknown } | undefined;
+    for (const value of isTypeOrm
+      ? [exports?.EntityManager]
+      : [exports, ...storedValues(exports)]) {
+      if (!followIfKnown(value) && typeof value === 'function') followIfKnown(value.prototype);
+    }
   }
 }
 

@@ -50,13 +50,17 @@ function runJob(
   call: MethodCall<{ wait?: number | undefined }>,
   body: () => Promise<unknown>,
 ): Promise<unknown> {
-  const { instance, runtime, options, decorated } = call;
+  const { instance, args, runtime, options, decorated } = call;
   const job = jobOf(cron, call);
-  const tick = job?.firedTick() ?? job?.tickNear(runtime.locker.clock.date());
+  // The scheduler passes a function at most. Another run's result is no answer to other arguments.
+  const hasArguments = args.some((arg) => arg !== undefined && typeof arg !== 'function');
+  const tick =
+    job?.firedTick() ?? (hasArguments ? undefined : job?.tickNear(runtime.locker.clock.date()));
   // The other instances stand by for as long as the run takes, in case it crashes.
   const settings = { ...call.settings, wait: options.wait ?? Infinity };
   if (tick) return runOncePerTick(runtime, tick, body, settings, decorated.wrapped);
   const key = jobKey(cron.nameOf(instance as object));
+  if (hasArguments) return runtime.locker.withLock(key, body, settings);
   return runtime.once.run(key, body, settings, 0, decorated.wrapped);
 }
 

@@ -1,7 +1,11 @@
 import { AsyncLocalStorage, AsyncResource } from 'node:async_hooks';
+import { rm, writeFile } from 'node:fs/promises';
+import { createRequire } from 'node:module';
+import { dirname, join } from 'node:path';
 import { Kysely, DummyDriver, PostgresAdapter, PostgresQueryCompiler } from 'kysely';
-import { describe, expect, it, vi } from 'vitest';
+import { describe, expect, it, onTestFinished, vi } from 'vitest';
 import { Locked, LockLostError, type OpenTransaction } from '../../../lib/index.js';
+import { scratchDirectory } from '../../servers/server-process.js';
 import { gate, startApp } from '../app.js';
 
 /** A library of no fame, whose transactions have savepoints. */
@@ -85,6 +89,19 @@ describe('locks.follow', () => {
     expect(() => locks.follow(new Database())).toThrow(/Prisma.*follow\(client, 'transaction'\)/);
     expect(() => locks.follow(undefined as any)).toThrow('this is none of them');
     expect(() => locks.follow({} as any, 'run')).toThrow('no method "run"');
+  });
+});
+
+it("start-up finds a client that one of the application's files exports", async () => {
+  const file = join(scratchDirectory('client'), 'db.cjs');
+  onTestFinished(() => rm(dirname(file), { recursive: true }));
+  const members = 'transaction(work) { return work({}); } selectDistinct() {} insert() {}';
+  await writeFile(file, `exports.db = new (class { ${members} })();`);
+  const { db } = createRequire(import.meta.url)(file);
+  const { locks, isHeld } = await startApp();
+  await db.transaction(async () => {
+    await locks.withLock('a', () => {});
+    expect(await isHeld('a')).toBe(true);
   });
 });
 
