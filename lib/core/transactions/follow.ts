@@ -1,3 +1,4 @@
+import { Module } from 'node:module';
 import { types } from 'node:util';
 import { LockConfigError } from '../../base/errors.js';
 import { messageOf, quote } from '../../base/text.js';
@@ -45,7 +46,7 @@ export function followAll(holders: Iterable<unknown>): void {
  * `typeorm-transactional` keeps to itself. It loads nothing.
  */
 export function followLoaded(): void {
-  const { cache } = process.getBuiltinModule('node:module').createRequire(process.execPath);
+  const { cache } = Module.createRequire(process.execPath);
   for (const path of Object.keys(cache)) {
     const isTypeOrm = /[\\/]typeorm[\\/]index\.js$/.test(path);
     if (path.includes('node_modules') && !path.includes('.prisma') && !isTypeOrm) continue;
