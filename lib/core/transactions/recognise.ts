@@ -53,7 +53,8 @@ export function storedValues(holder: unknown): unknown[] {
 }
 
 function shapeOf(value: object): unknown {
-  if (typeof value === 'function') return value;
+  // Most functions are callbacks that are made for one call, and not worth a closer look.
+  if (typeof value === 'function') return 'transaction' in value ? value : undefined;
   // Not `getPrototypeOf`, about which Prisma's proxies lie.
   try {
     return (value.constructor as { prototype?: unknown } | undefined)?.prototype;
