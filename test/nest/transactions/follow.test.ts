@@ -50,6 +50,15 @@ describe('locks.follow', () => {
     await expect(losing).rejects.toThrow(LockLostError);
   });
 
+  it('counts each call of the callback as an attempt of its own', async () => {
+    const { locks } = await startApp();
+    const retrying = { run: (work: () => Promise<number>) => work().then(work) };
+    const db = locks.follow(retrying, 'run');
+    let runs = 0;
+    const pay = () => locks.once('paid', () => ++runs, { keep: '1m', wait: '5s' });
+    expect([await db.run(pay), await pay()]).toEqual([2, 2]);
+  });
+
   it("is not misled by a pool that calls back in another transaction's context", async () => {
     const { locks, isHeld } = await startApp();
     let inOther = <T>(work: () => T) => work();
