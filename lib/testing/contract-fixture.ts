@@ -36,7 +36,9 @@ export class ContractFixture {
 
   /** Stands in for one application instance. The long default lease rules out rescue by expiry. */
   async instance({ namespace = this.namespace, ttl = 60_000 } = {}): Promise<Locker> {
-    const locker = await Locker.open(this.store, { namespace, ttl, shutdownTimeout: 0 });
+    // No case blocks the event loop, and starting a thread for each would compete with short leases.
+    const options = { namespace, ttl, shutdownTimeout: 0, maxStall: 0 };
+    const locker = await Locker.open(this.store, options);
     this.opened.push(locker);
     return locker;
   }
