@@ -11,7 +11,7 @@ import { cannotFollow } from './transaction-call.js';
 export function contextOfArguments(args: readonly unknown[]): Context | undefined {
   let found: Passed[] | undefined;
   for (const arg of args) {
-    if (!isObject(arg)) continue;
+    if (!isObject(arg) || Array.isArray(arg)) continue;
     // It may be inside an argument, such as `{ transaction }`, a command or a request.
     for (const value of kindOf(arg) ? [arg] : storedValues(arg)) {
       const passed = asPassed(value);

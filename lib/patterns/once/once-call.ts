@@ -58,8 +58,8 @@ export class OnceCall implements Exits<Lock> {
     return this.request.method;
   }
 
-  /** Resolves to the kept result's record, if there is one. */
-  async readFirst(): Promise<StoredRecord | undefined> {
+  /** Copies the kept result, if there is one, while its record is still the last to be parsed. */
+  async readFirst(): Promise<{ copy: unknown } | undefined> {
     try {
       this.first = this.seen = await this.request.deadline.tryOnce(this.read());
     } catch {
@@ -67,7 +67,8 @@ export class OnceCall implements Exits<Lock> {
       this.first = 'unknown';
       return undefined;
     }
-    if (!this.seen || isKept(this.seen)) return this.seen;
+    if (!this.seen) return undefined;
+    if (isKept(this.seen)) return { copy: this.copyFrom(this.seen) };
     if (isRunning(this.seen) && this.differsFrom(this.seen)) {
       if (await this.isOthersRun(this.seen)) throw new LockMismatchError(this.request.key);
     }
@@ -105,7 +106,7 @@ export class OnceCall implements Exits<Lock> {
       if (lock) return await this.runUnder(Promise.resolve(lock));
     }
     const kept = this.first === 'unread' && (await this.readFirst());
-    if (kept) return this.copyFrom(kept);
+    if (kept) return kept.copy;
     const reading = { ...this.remaining(), limit: Infinity, release: 'background' } as const;
     const share = await locker.acquire(key, reading);
     const ready = await this.lookOnce();

@@ -87,7 +87,7 @@ export class Once {
     settings.signal?.throwIfAborted();
     const call = new OnceCall(request, counter);
     const kept = this.expectsNoResult(call) ? undefined : await call.readFirst();
-    const result = kept ? call.copyFrom(kept) : await this.obtain(call);
+    const result = kept ? kept.copy : await this.obtain(call);
     this.runsInARow = call.ranBody ? this.runsInARow + 1 : 0;
     return (revive && !call.givesOriginal ? revive(result) : result) as T;
   }
