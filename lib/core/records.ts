@@ -6,8 +6,15 @@ import type { StoreConnection } from './store/contract.js';
 import type { RecordChange, StoredRecord } from './store/records.js';
 import { ticketId } from './store/ticket-id.js';
 
+/** What the store calls a record: a hash of a name of any length. */
+export type RecordName = string & { readonly hashed: true };
+
+export function recordName(name: string): RecordName {
+  return hash('sha256', name, 'base64url') as RecordName;
+}
+
 /** A change to a record, as `RecordChange` describes it. */
-export type Change = Pick<RecordChange, 'expected' | 'version' | 'value' | 'keep'>;
+export type Change = Omit<RecordChange, 'name'>;
 
 const BATCHES_AT_ONCE = 4;
 /** Few enough that a store writes or reads them well within a request's deadline. */
@@ -27,8 +34,8 @@ interface Batchers {
 }
 
 /**
- * The store's records under names of any length, with the requests of one tick sent together. A
- * request that fails or takes too long rejects with `LockStoreError`, and is safe to repeat.
+ * The store's records, with the requests of one tick sent together. A request that fails or takes
+ * too long rejects with `LockStoreError`, and is safe to repeat.
  */
 export class Records {
   /** By the store's partition, so that one that is down holds up no other. */
@@ -48,19 +55,13 @@ export class Records {
     return ticketId(this.store.owner, ++this.serial);
   }
 
-  read(name: string): Promise<StoredRecord | undefined> {
-    return this.readStored(storedName(name));
-  }
-
-  /** For a record of which only the `storedName` is known. */
-  readStored(stored: string): Promise<StoredRecord | undefined> {
-    return this.batchersFor(stored).reads.ask(stored);
+  read(name: RecordName): Promise<StoredRecord | undefined> {
+    return this.batchersFor(name).reads.ask(name);
   }
 
   /** Resolves to whether the record had the expected version, and so was changed. */
-  write(name: string, { expected, version, value, keep }: Change): Promise<boolean> {
-    const change = { name: storedName(name), expected, version, value, keep };
-    return this.batchersFor(change.name).writes.ask(change, change.name);
+  write(name: RecordName, { expected, version, value, keep }: Change): Promise<boolean> {
+    return this.batchersFor(name).writes.ask({ name, expected, version, value, keep }, name);
   }
 
   /** Makes shutdown wait for work that no held lock stands for. */
@@ -110,8 +111,4 @@ export class Records {
       }),
     };
   }
-}
-
-export function storedName(name: string): string {
-  return hash('sha256', name, 'base64url');
 }

@@ -2,8 +2,8 @@ import { RequestBatcher } from '../base/request-batcher.js';
 import type { StoreClient } from './lease/store-client.js';
 import type { ReservationStore, StoreConnection, Ticket, TicketRecord } from './store/contract.js';
 
-/** Unlike tickets and records, these go to the store one by one. */
-const REQUESTS_AT_ONCE = 32;
+/** Unlike tickets and records, these go to the store one by one. It may merge those of one moment. */
+const REQUESTS_AT_ONCE = 128;
 
 type Request = (connection: StoreConnection) => Promise<unknown>;
 

@@ -91,7 +91,7 @@ export class LockService {
       }
       const { keep, fingerprint, revive, ...rest } = parseOptions(onceOptions, options ?? {});
       const settings = this.settings(Object.keys(rest).length > 0 ? rest : undefined);
-      return this.runtime.once.run(key, fn, settings, keep, undefined, { fingerprint, revive });
+      return this.runtime.once.run(key, fn, settings, { keep, fingerprint, revive });
     });
   }
 

@@ -89,6 +89,25 @@ export const reservationCases: ContractCases = {
     assert.deepEqual(await client.connection.inspect('free'), []);
   },
 
+  async 'answers many changes of one moment each for itself, with the longest keys too'(fixture) {
+    const client = await fixture.raw();
+    const reservations = client.connection.reservations!;
+    const tickets = Array.from({ length: 128 }, (_, at) => client.ticket(at, at + '€'.repeat(340)));
+    const isQueued = (at: number): boolean => at % 8 > 0;
+    for (const [at, { key }] of tickets.entries()) {
+      if (isQueued(at)) await client.send('queue', at, key);
+    }
+    const statuses = await Promise.all(tickets.map((one) => reservations.extend(one, HOUR)));
+    assert.ok(statuses.every(({ state }, at) => state === (isQueued(at) ? 'granted' : 'gone')));
+    const shortenings = tickets.flatMap((ticket, at) => {
+      if (!isQueued(at)) return [];
+      const { ends } = granted(statuses[at]!);
+      return Promise.all([ends - 1, ends].map((from) => reservations.shorten(ticket, from, 0)));
+    });
+    for (const made of await Promise.all(shortenings)) assert.deepEqual(made, [false, true]);
+    await untilEmpty(await fixture.instance());
+  },
+
   async 'keeps a revoked reservation in place until it is shortened'(fixture) {
     const { ticket, reservations } = await reserve(fixture, HOUR);
     const [locker, { connection }] = [await fixture.instance(), await fixture.raw()];

@@ -65,7 +65,7 @@ export class PatternCalls {
     const work = witness.watched(() => sleep(random.between(0, 30)));
     const settings = witness.locker.settings(undefined);
     const ranAt = await this.results
-      .run(key, (lock) => work(lock).then(clock), settings, KEEP)
+      .run(key, (lock) => work(lock).then(clock), settings, { keep: KEEP })
       .catch(witness.judge);
     if (ranAt !== undefined) witness.record({ type: 'result', key, ranAt });
     return ranAt !== undefined;

@@ -72,7 +72,7 @@ describe('list and inspect', () => {
 it('forget drops a kept result, and says when there is none', async () => {
   const locker = await app();
   const once = (result: string) =>
-    new Once(locker).run('hook', () => result, locker.settings({}), 60_000);
+    new Once(locker).run('hook', () => result, locker.settings({}), { keep: 60_000 });
   await once('first');
   expect((await cli(['inspect', 'hook']).ended).stdout).toContain('A result of "once" is kept');
   expect((await cli(['forget', 'hook']).ended).stdout).toBe('Forgot "hook".\n');

@@ -100,7 +100,7 @@ export async function openPatterns(store: LockStore, options: LockerOptions = {}
   ) => {
     const parsed = parseOptions(onceOptions, { keep: '1m', ...given });
     const { keep, fingerprint, revive, ...rest } = parsed;
-    return pattern.run(key, body, locker.settings(rest), keep, undefined, { fingerprint, revive });
+    return pattern.run(key, body, locker.settings(rest), { keep, fingerprint, revive });
   };
   const reservations = new Reservations(locker);
   const reserve = (key: string, given: Partial<ReserveOptions> = {}) => {

@@ -2,6 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it, vi } from 'vitest';
 import { LockBusyError, LockLostError, LockStoreError } from '../../lib/base/errors.js';
 import { followMethod } from '../../lib/core/transactions/follow.js';
+import { entryName } from '../../lib/patterns/once/entry.js';
 import { Once } from '../../lib/patterns/once/once.js';
 import { MemoryStore } from '../../lib/stores/memory/memory.store.js';
 import { untilEmpty, untilWaiting } from '../../lib/testing/contract-fixture.js';
@@ -152,7 +153,7 @@ describe('a failure', () => {
   it('leaves no record', async () => {
     const { a } = await fleet();
     await errorOf(a.once('k', () => Promise.reject('broken')));
-    expect(await a.locker.records('test').read('once:k')).toBeUndefined();
+    expect(await a.locker.records('test').read(entryName('k'))).toBeUndefined();
   });
 
   it('of the store is ridden out, also where only the answers are lost', async () => {

@@ -77,7 +77,7 @@ describe('a reservation', () => {
       return carryOut().finally(() => open--);
     };
     await Promise.all(Array.from({ length: 200 }, (_, index) => a.reserve(`k${index}`)));
-    expect(most).toBe(32);
+    expect(most).toBe(128);
   });
 
   it('refuses a run or an extension once it has ended, and leaves the next one alone', async () => {

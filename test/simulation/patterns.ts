@@ -56,7 +56,7 @@ export class PatternWorkload extends Workload {
       case 'once':
         // A process that has seen many new keys in a row skips a read, and few seeds have so many.
         if (history.plan.narrow) library.once['runsInARow'] = Infinity;
-        return await library.once.run(keys[0]!, body, settings, KEEP);
+        return await library.once.run(keys[0]!, body, settings, { keep: KEEP });
       case 'tick': {
         const { every, ticks } = history.plan.job!;
         const time = START + (ticks.indexOf(call.plan) + 1) * every;

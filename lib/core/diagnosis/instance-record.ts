@@ -1,5 +1,5 @@
 import type { Clock } from '../../base/clock.js';
-import type { Records } from '../records.js';
+import { recordName, type Records } from '../records.js';
 
 /**
  * A JSON record that each instance writes about itself, for the others to read. No lock depends on
@@ -26,7 +26,7 @@ export class InstanceRecord<Content> {
     const value = content && JSON.stringify(content);
     const fresh = value === undefined || clock.now() < this.refreshAt;
     if (!records || (value === this.value && fresh && !this.unsure)) return;
-    const name = `${this.topic}:${this.owner}`;
+    const name = recordName(`${this.topic}:${this.owner}`);
     try {
       if (this.unsure) this.version = (await records.read(name))?.version;
       const version = records.newVersion();
@@ -57,7 +57,7 @@ export async function readJson<Content>(
   name: string,
 ): Promise<Content | undefined> {
   try {
-    const record = await records?.read(name);
+    const record = await records?.read(recordName(name));
     return record && (JSON.parse(record.value) as Content);
   } catch {
     return undefined;

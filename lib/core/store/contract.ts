@@ -54,7 +54,7 @@ export interface StoreConnection extends StallSupport {
   readonly records?: RecordStore | undefined;
   /** Without it, reservations are refused. */
   readonly reservations?: ReservationStore | undefined;
-  /** Requests share a `send` only when their keys share a partition. */
+  /** Requests share a call only when their keys, or their records' names, share a partition. */
   partitionOf?(key: string): number;
   /**
    * Carries out the requests, in any order, and answers each in its place. A ticket appears once

@@ -3,7 +3,8 @@
  * `once`, scheduled runs, reservations, and the details that `inspect` shows.
  *
  * An expired record counts as absent, and the store has to delete it in time. Millions of records
- * must not slow tickets down. They are as durable as the store's other data.
+ * must not slow tickets down. They are as durable as the store's other data. A call has one name at
+ * least, and its names share a partition.
  */
 export interface RecordStore {
   /** Answers each name in its place. It sees every write that was answered before it began. */

@@ -61,7 +61,7 @@ function runJob(
   if (tick) return runOncePerTick(runtime, tick, body, settings, decorated.wrapped);
   const key = jobKey(cron.nameOf(instance as object));
   if (hasArguments) return runtime.locker.withLock(key, body, settings);
-  return runtime.once.run(key, body, settings, 0, decorated.wrapped);
+  return runtime.once.run(key, body, settings, { keep: 0, method: decorated.wrapped });
 }
 
 function assertScheduled({ target, property }: MethodSite): void {

@@ -1,5 +1,6 @@
 import * as v from 'valibot';
-import { FEATURE, type OnceOptions, onceOptions } from '../../patterns/once/once.js';
+import { FEATURE } from '../../patterns/once/entry.js';
+import { type OnceOptions, onceOptions } from '../../patterns/once/once.js';
 import type { KeySource } from '../keys/method-keys.js';
 import type { MethodCall } from './method-call.js';
 import { type CronOnceOptions, onceForEachTick } from '../cron/cron-once.js';
@@ -74,12 +75,13 @@ export function Once(first: unknown = {}, options?: unknown): AsyncMethodDecorat
 function runForKey(call: MethodCall<v.InferOutput<typeof keyedSchema>>): Promise<unknown> {
   const { runtime, settings, options, decorated, instance, args } = call;
   const key = call.keys() as string;
-  const extras = {
-    // A function that finds nothing must not match every other call.
-    fingerprint: options.fingerprint && (options.fingerprint.apply(instance, args) ?? null),
-    revive: options.revive?.bind(instance),
-  };
   return runOnce(call, (body) =>
-    runtime.once.run(key, body, settings, options.keep, decorated.wrapped, extras),
+    runtime.once.run(key, body, settings, {
+      keep: options.keep,
+      // A function that finds nothing must not match every other call.
+      fingerprint: options.fingerprint && (options.fingerprint.apply(instance, args) ?? null),
+      revive: options.revive?.bind(instance),
+      method: decorated.wrapped,
+    }),
   );
 }

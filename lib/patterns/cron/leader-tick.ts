@@ -3,7 +3,7 @@ import type { LockHandle } from '../../core/acquire/lock.js';
 import { handOver } from '../../core/acquire/own-ticket.js';
 import type { Locker } from '../../core/locker.js';
 import { withOwnTicket } from '../../core/special-calls.js';
-import { finished, recordName } from '../once/entry.js';
+import { entryName, finished } from '../once/entry.js';
 import { retry } from '../retry.js';
 import { recordLife, type Tick, tickKey, tooLate } from './tick.js';
 
@@ -42,7 +42,7 @@ async function markByRecord(
   keep: number,
 ): Promise<boolean> {
   const records = locker.records('A scheduled run');
-  const name = recordName(key);
+  const name = entryName(key);
   const [record, { holders }] = await retry(locker, leader, () =>
     Promise.all([records.read(name), locker.inspect(key)]),
   );

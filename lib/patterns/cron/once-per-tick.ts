@@ -49,9 +49,8 @@ export async function runOncePerTick(
       wait: wait > LONGEST_TIMER ? Infinity : wait,
     };
     try {
-      const result = await once.run(tickKey(tick), runInTime, attempt, recordLife(tick), method, {
-        keepsOnRollback: true,
-      });
+      const options = { keep: recordLife(tick), method, keepsOnRollback: true };
+      const result = await once.run(tickKey(tick), runInTime, attempt, options);
       if (!failure) return result;
     } catch (error) {
       if (began || last || error instanceof LockDeadlockError) throw failure?.error ?? error;

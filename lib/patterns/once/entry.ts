@@ -1,9 +1,12 @@
 import { deserialize, serialize } from '@ungap/structured-clone';
 import { LockConfigError } from '../../base/errors.js';
 import { messageOf, quote } from '../../base/text.js';
+import { type RecordName, recordName } from '../../core/records.js';
 import type { StoredRecord } from '../../core/store/records.js';
 import { withoutInstances } from './instances.js';
 import { MAX_RESULT_BYTES, tooLarge } from './plain-data.js';
+
+export const FEATURE = 'Running once';
 
 /** A value as `serialize` gives it: a list of its parts, each with its type. */
 type Parts = [type: string | number, content?: unknown][];
@@ -31,8 +34,8 @@ export interface Entry {
   readonly term?: string;
 }
 
-export function recordName(key: string): string {
-  return `once:${key}`;
+export function entryName(key: string): RecordName {
+  return recordName(`once:${key}`);
 }
 
 /** The callers that share a read come one after another, and so can share the parsing too. */
@@ -62,7 +65,7 @@ export interface Encoded {
 /** The entry of a run that returned `value`, with `fields` added. It never rejects. */
 export async function encodeResult(value: unknown, fields: Entry): Promise<Encoded> {
   const encode = (outcome: Entry): Encoded => {
-    const entry = { ...outcome, ...fields };
+    const entry = Object.assign(outcome, fields);
     return { entry, json: JSON.stringify(entry) };
   };
   try {

@@ -4,30 +4,38 @@ import { promised } from '../../base/promises.js';
 import { backoff, sleep } from '../../base/time.js';
 import { type Exits, resultOf, runUnder } from '../../core/acquire/hold.js';
 import type { Lock, LockHandle } from '../../core/acquire/lock.js';
+import { parseKey } from '../../core/keys.js';
+import type { Locker } from '../../core/locker.js';
 import { type CallSettings, FIRST_ANSWER } from '../../core/options.js';
+import type { RecordName, Records } from '../../core/records.js';
 import { withoutBusyDetails } from '../../core/special-calls.js';
 import type { StoredRecord } from '../../core/store/records.js';
-import { type Deadline, LONGEST_REQUEST } from '../retry.js';
-import { copyOf, entryOf, isKept, isRunning, recordName, refusalOf } from './entry.js';
-import { type RunContext, RunMark } from './run-mark.js';
+import { Deadline, LONGEST_REQUEST } from '../retry.js';
+import { copyOf, entryName, entryOf, FEATURE, isKept, isRunning, refusalOf } from './entry.js';
+import { hashFingerprint } from './fingerprint.js';
+import { type MarkedCall, RunMark } from './run-mark.js';
 
 export type Body<T = unknown> = (lock: LockHandle) => T | PromiseLike<T>;
 
 /** Long enough for an instance to give up a request on a dead connection, and to send another. */
 const LONGEST_GRACE = 5000;
 
-export interface OnceRequest extends RunContext {
-  readonly key: string;
-  readonly body: Body;
-  readonly settings: CallSettings;
+/** What all of one application's calls share. */
+export interface OnceHost {
+  readonly locker: Locker;
+  readonly marks: MarkedCall['marks'];
+  /** How many calls there have been. */
+  calls: number;
+}
+
+export interface RunOptions {
   readonly keep: number;
-  readonly method: object | undefined;
-  /** The hash of its `fingerprint`. */
-  readonly fingerprint: string | undefined;
-  readonly keepsOnRollback: boolean;
-  /** Its place among this process's calls. */
-  readonly number: number;
-  readonly deadline: Deadline;
+  readonly fingerprint?: unknown;
+  readonly revive?: ((copy: unknown) => unknown) | undefined;
+  /** The method that the body reaches through other decorators, if there is one. */
+  readonly method?: object | undefined;
+  /** Whether the run counts even if the caller's transaction rolls back. */
+  readonly keepsOnRollback?: boolean;
 }
 
 /** The record of a finished run, and the number of the newest call when the store was asked. */
@@ -37,11 +45,23 @@ export interface Found {
 }
 
 /** One call: it finds a kept result, gets one from whoever is running the body, or runs it itself. */
-export class OnceCall implements Exits<Lock> {
+export class OnceCall implements Exits<Lock>, MarkedCall {
+  readonly locker: Locker;
+  readonly records: Records;
+  readonly marks: MarkedCall['marks'];
+  readonly name: RecordName;
+  readonly keep: number;
+  readonly fingerprint: string | undefined;
+  readonly revive: RunOptions['revive'];
+  readonly method: object | undefined;
+  readonly deadline: Deadline;
   found: Found | undefined;
   /** Whether it answers with what its own body returned, rather than with a copy. */
   givesOriginal = false;
   ranBody = false;
+  private readonly keepsOnRollback: boolean;
+  /** Its place among this process's calls. */
+  private readonly number: number;
   /** The key's record when the call began. */
   private first: StoredRecord | undefined | 'unread' | 'unknown' = 'unread';
   /** The key's record at the latest look. */
@@ -50,18 +70,29 @@ export class OnceCall implements Exits<Lock> {
   private storing: Promise<void> | undefined;
 
   constructor(
-    readonly request: OnceRequest,
-    private readonly counter: { readonly calls: number },
-  ) {}
-
-  get method(): object | undefined {
-    return this.request.method;
+    private readonly host: OnceHost,
+    readonly key: string,
+    private readonly body: Body,
+    readonly settings: CallSettings,
+    { keep, fingerprint, revive, method, keepsOnRollback = false }: RunOptions,
+  ) {
+    this.locker = host.locker;
+    this.records = host.locker.records(FEATURE);
+    this.marks = host.marks;
+    this.name = entryName(parseKey(key));
+    this.keep = keep;
+    this.fingerprint = fingerprint === undefined ? undefined : hashFingerprint(fingerprint);
+    this.revive = revive;
+    this.method = method;
+    this.keepsOnRollback = keepsOnRollback;
+    this.number = ++host.calls;
+    this.deadline = new Deadline(host.locker, settings);
   }
 
   /** Copies the kept result, if there is one, while its record is still the last to be parsed. */
   async readFirst(): Promise<{ copy: unknown } | undefined> {
     try {
-      this.first = this.seen = await this.request.deadline.tryOnce(this.read());
+      this.first = this.seen = this.withOwnResult(await this.deadline.tryOnce(this.read()));
     } catch {
       // The lock waits out an outage, or else gives the right error for it.
       this.first = 'unknown';
@@ -70,7 +101,7 @@ export class OnceCall implements Exits<Lock> {
     if (!this.seen) return undefined;
     if (isKept(this.seen)) return { copy: this.copyFrom(this.seen) };
     if (isRunning(this.seen) && this.differsFrom(this.seen)) {
-      if (await this.isOthersRun(this.seen)) throw new LockMismatchError(this.request.key);
+      if (await this.isOthersRun(this.seen)) throw new LockMismatchError(this.key);
     }
     return undefined;
   }
@@ -79,13 +110,13 @@ export class OnceCall implements Exits<Lock> {
   mayShare({ record, asOf }: Found): boolean {
     const { first } = this;
     const { running, overlapOnly } = entryOf(record);
-    if (running || this.request.number > asOf) return false;
+    if (running || this.number > asOf) return false;
     return !overlapOnly || (typeof first !== 'string' && first?.version !== record.version);
   }
 
   copyFrom(record: StoredRecord): unknown {
-    if (this.differsFrom(record)) throw new LockMismatchError(this.request.key);
-    return copyOf(entryOf(record), this.request.key);
+    if (this.differsFrom(record)) throw new LockMismatchError(this.key);
+    return copyOf(entryOf(record), this.key);
   }
 
   /**
@@ -93,7 +124,7 @@ export class OnceCall implements Exits<Lock> {
    * Only if that run left no result do they queue one by one.
    */
   async waitOrRun(lookFirst: boolean): Promise<unknown> {
-    const { locker, key, settings, deadline } = this.request;
+    const { locker, key, settings, deadline } = this;
     if (lookFirst && (await this.lookOnce())) return this.copyFrom(this.found!.record);
     if (this.seen ? !isRunning(this.seen) : this.first !== 'unknown') {
       const firstTry = settings.wait === 0 ? settings : withoutBusyDetails(settings);
@@ -116,7 +147,7 @@ export class OnceCall implements Exits<Lock> {
 
   /** Waits for the exclusive lock. */
   queue(): Promise<unknown> {
-    const { locker, key } = this.request;
+    const { locker, key } = this;
     return this.runUnder(locker.enter(key, this.remaining()));
   }
 
@@ -132,13 +163,13 @@ export class OnceCall implements Exits<Lock> {
   }
 
   private async runUnlessDone(lock: Lock): Promise<unknown> {
-    const { key, body, marks, fingerprint } = this.request;
+    const { key, body, marks } = this;
     if (marks.get(key)?.encloses(lock)) {
       this.givesOriginal = true;
       return await body(lock);
     }
     lock.keepKeysUntilEnd();
-    const mark = new RunMark(this.request, key, lock, fingerprint);
+    const mark = new RunMark(this, lock);
     const placed = await this.placeUnlessDone(mark, lock).catch((error: unknown) => {
       // The write may have got through all the same.
       void mark.withdraw();
@@ -163,7 +194,7 @@ export class OnceCall implements Exits<Lock> {
 
   /** Resolves to `false` if it finds a result instead. */
   private async placeUnlessDone(mark: RunMark, lock: Lock): Promise<boolean> {
-    const { locker, deadline } = this.request;
+    const { locker, deadline } = this;
     const { clock } = locker;
     const place = (): Promise<boolean> => mark.place(this.seen?.version);
     const look = (): Promise<boolean> => this.look(() => deadline.retry(() => this.read(), lock));
@@ -196,12 +227,12 @@ export class OnceCall implements Exits<Lock> {
 
   /** Stores the result, and resolves to what the caller gets. */
   private async record(mark: RunMark, result: unknown): Promise<unknown> {
-    const { key, keep, keepsOnRollback } = this.request;
-    const entry = await mark.finish(result, keep);
+    const { key, keepsOnRollback } = this;
+    const entry = await mark.finish(result);
     if (mark.transaction) {
       this.storing = mark.storeAfterCommit(keepsOnRollback);
     } else {
-      const asOf = this.counter.calls;
+      const asOf = this.host.calls;
       const { firstTry, done } = mark.store();
       const made = await firstTry;
       if (made) this.found = { record: mark.result!, asOf };
@@ -215,13 +246,13 @@ export class OnceCall implements Exits<Lock> {
   }
 
   private differsFrom(record: StoredRecord): boolean {
-    const [ours, theirs] = [this.request.fingerprint, entryOf(record).fingerprint];
+    const [ours, theirs] = [this.fingerprint, entryOf(record).fingerprint];
     return ours !== undefined && theirs !== undefined && ours !== theirs;
   }
 
   /** Whether the mark is of a run that is still under way, and that this call is no part of. */
   private async isOthersRun(record: StoredRecord): Promise<boolean> {
-    const { locker, key, deadline } = this.request;
+    const { locker, key, deadline } = this;
     const own = this.ownMark(record);
     if (own) {
       let lock = locker.current();
@@ -233,14 +264,16 @@ export class OnceCall implements Exits<Lock> {
   }
 
   private ownMark({ version }: StoredRecord): RunMark | undefined {
-    const mark = this.request.marks.get(this.request.key);
+    const mark = this.marks.get(this.key);
     return mark?.version === version ? mark : undefined;
   }
 
-  /** The key's record, where a result that this process has yet to store stands in for its mark. */
-  private async read(): Promise<StoredRecord | undefined> {
-    const { records, key } = this.request;
-    const record = await records.read(recordName(key));
+  private read(): Promise<StoredRecord | undefined> {
+    return this.records.read(this.name);
+  }
+
+  /** A result that this process has yet to store stands in for its mark. */
+  private withOwnResult(record: StoredRecord | undefined): StoredRecord | undefined {
     const own = record && this.ownMark(record);
     return own?.showsResult && isKept(own.result!) ? own.result : record;
   }
@@ -250,17 +283,17 @@ export class OnceCall implements Exits<Lock> {
    * still be answered, so only what `ask` resolves to counts.
    */
   private async look(ask: () => Promise<StoredRecord | undefined>): Promise<boolean> {
-    const asOf = this.counter.calls;
-    const record = (this.seen = await ask());
+    const asOf = this.host.calls;
+    const record = (this.seen = this.withOwnResult(await ask()));
     if (record && this.mayShare({ record, asOf })) this.found = { record, asOf };
     return this.found !== undefined;
   }
 
   private lookOnce(): Promise<boolean> {
-    return this.look(() => this.request.deadline.tryOnce(this.read())).catch(() => false);
+    return this.look(() => this.deadline.tryOnce(this.read())).catch(() => false);
   }
 
   private remaining(): CallSettings {
-    return { ...this.request.settings, wait: this.request.deadline.lockWait };
+    return { ...this.settings, wait: this.deadline.lockWait };
   }
 }

@@ -2,6 +2,7 @@ import * as v from 'valibot';
 import { Chain } from '../../base/chain.js';
 import { ChurnMap } from '../../base/churn-map.js';
 import { type Duration, duration } from '../../base/parse-options.js';
+import { promised } from '../../base/promises.js';
 import type { LockInfo } from '../../core/diagnosis/inspection.js';
 import { parseKey } from '../../core/keys.js';
 import type { Locker } from '../../core/locker.js';
@@ -10,9 +11,8 @@ import type { StoredRecord } from '../../core/store/records.js';
 import { WaitingCaller, type Group } from '../caller.js';
 import { type ExclusiveOptions, exclusiveOptions, LONGEST_KEEP } from '../options.js';
 import { Deadline, LONGEST_REQUEST } from '../retry.js';
-import { isKept, recordName } from './entry.js';
-import { hashFingerprint } from './fingerprint.js';
-import { type Body, OnceCall } from './once-call.js';
+import { entryName, FEATURE, isKept } from './entry.js';
+import { type Body, OnceCall, type OnceHost, type RunOptions } from './once-call.js';
 import type { RunMark } from './run-mark.js';
 
 /** Options for `LockService.once`. */
@@ -28,21 +28,12 @@ export interface OnceOptions extends ExclusiveOptions {
   revive?(copy: unknown): unknown;
 }
 
-/** What only some runs have. */
-export interface RunExtras extends Pick<OnceOptions, 'fingerprint'> {
-  readonly revive?: OnceOptions['revive'] | undefined;
-  /** Whether the run counts even if the caller's transaction rolls back. */
-  readonly keepsOnRollback?: boolean;
-}
-
 export const onceOptions = v.strictObject({
   keep: duration(0, LONGEST_KEEP),
   fingerprint: v.optional(v.unknown()),
   revive: v.optional(v.function('a function of the copy')),
   ...exclusiveOptions,
 });
-
-export const FEATURE = 'Running once';
 
 /** A wrong guess costs three requests, and a right one saves one. */
 const RUNS_TO_EXPECT_MORE = 8;
@@ -51,51 +42,24 @@ const RUNS_TO_EXPECT_MORE = 8;
 type News = StoredRecord | 'next' | 'late';
 
 /** Runs a body once in the fleet. Of this process's callers for a key, one acts and the rest wait. */
-export class Once {
-  private readonly waiting = new ChurnMap<string, Group<News, OnceCall>>();
-  private readonly marks = new ChurnMap<string, RunMark>();
-  private readonly counter = { calls: 0 };
+export class Once implements OnceHost {
+  readonly marks = new ChurnMap<string, RunMark>();
+  calls = 0;
+  /** By key, while a caller acts for it: those that wait behind it. */
+  private readonly waiting = new ChurnMap<string, Group<News, OnceCall> | 'nobody'>();
   /** How many of the latest calls found no result. */
   private runsInARow = 0;
 
-  constructor(private readonly locker: Locker) {}
+  constructor(readonly locker: Locker) {}
 
-  /** `method` is the method that `body` reaches through other decorators, if there is one. */
-  async run<T>(
-    key: string,
-    body: Body<T>,
-    settings: CallSettings,
-    keep: number,
-    method?: object,
-    { fingerprint, revive, keepsOnRollback = false }: RunExtras = {},
-  ): Promise<T> {
-    const { locker, marks, counter } = this;
-    const request = {
-      locker,
-      records: locker.records(FEATURE),
-      marks,
-      key: parseKey(key),
-      body,
-      settings,
-      keep,
-      method,
-      fingerprint: fingerprint === undefined ? undefined : hashFingerprint(fingerprint),
-      keepsOnRollback,
-      number: ++counter.calls,
-      deadline: new Deadline(locker, settings),
-    };
-    settings.signal?.throwIfAborted();
-    const call = new OnceCall(request, counter);
-    const kept = this.expectsNoResult(call) ? undefined : await call.readFirst();
-    const result = kept ? kept.copy : await this.obtain(call);
-    this.runsInARow = call.ranBody ? this.runsInARow + 1 : 0;
-    return (revive && !call.givesOriginal ? revive(result) : result) as T;
+  run<T>(key: string, body: Body<T>, settings: CallSettings, options: RunOptions): Promise<T> {
+    return promised(() => this.answer(new OnceCall(this, key, body, settings, options)));
   }
 
   /** Drops the key's result, also that of a run under way. Resolves to whether there was one. */
   async forget(key: string): Promise<boolean> {
     const records = this.locker.records(FEATURE);
-    const name = recordName(parseKey(key));
+    const name = entryName(parseKey(key));
     const deadline = new Deadline(this.locker);
     for (;;) {
       const found = await deadline.retry(() => records.read(name));
@@ -113,16 +77,24 @@ export class Once {
     // A store that can lock may still refuse records, for want of a right.
     const record = await locker
       .records(FEATURE)
-      .read(recordName(info.key))
+      .read(entryName(info.key))
       .catch(() => undefined);
     return record && isKept(record) ? { ...info, resultKept: true } : info;
+  }
+
+  private async answer<T>(call: OnceCall): Promise<T> {
+    call.settings.signal?.throwIfAborted();
+    const kept = this.expectsNoResult(call) ? undefined : await call.readFirst();
+    const result = kept ? kept.copy : await this.obtain(call);
+    this.runsInARow = call.ranBody ? this.runsInARow + 1 : 0;
+    return (call.revive && !call.givesOriginal ? call.revive(result) : result) as T;
   }
 
   /**
    * Where most keys are new, as with webhooks, a call saves its first read and asks for the lock at
    * once. If there is a result after all, the write of its mark fails and it reads then.
    */
-  private expectsNoResult({ request: { key, keep, settings } }: OnceCall): boolean {
+  private expectsNoResult({ key, keep, settings }: OnceCall): boolean {
     const { locker } = this;
     if (this.runsInARow < RUNS_TO_EXPECT_MORE || this.waiting.get(key)) return false;
     // These need the read: to tell who overlaps, to be answered in time, or to hold no needless lock.
@@ -134,7 +106,7 @@ export class Once {
   private async obtain(call: OnceCall): Promise<unknown> {
     const { locker } = this;
     // Those that it would wait for may be waiting for its own lock or transaction.
-    if (locker.isInside([call.request.key])) return await call.queue();
+    if (locker.isInside([call.key])) return await call.queue();
     // A holder waits for a lock and not in memory, where the search for deadlocks cannot see it.
     if (locker.current()) return await call.waitOrRun(false);
 
@@ -150,12 +122,15 @@ export class Once {
 
   /** Waits behind the caller that acts for the key. If there is none, this one is it. */
   private follow(call: OnceCall): Promise<News> | 'first' {
-    const { key, deadline, settings } = call.request;
+    const { key, deadline, settings } = call;
     settings.signal?.throwIfAborted();
-    const group = this.waiting.get(key);
+    let group = this.waiting.get(key);
     if (!group) {
-      this.waiting.set(key, { clock: this.locker.clock, callers: new Chain() });
+      this.waiting.set(key, 'nobody');
       return 'first';
+    }
+    if (group === 'nobody') {
+      this.waiting.set(key, (group = { clock: this.locker.clock, callers: new Chain() }));
     }
     const caller = new WaitingCaller(group, call, deadline.time, settings.signal);
     caller.expireWith(() => 'late');
@@ -163,8 +138,10 @@ export class Once {
   }
 
   /** Hands the result to those that may have it. The first of the rest acts next. */
-  private passOn({ request: { key }, found }: OnceCall): void {
-    const { callers } = this.waiting.get(key)!;
+  private passOn({ key, found }: OnceCall): void {
+    const group = this.waiting.get(key)!;
+    if (group === 'nobody') return this.waiting.delete(key);
+    const { callers } = group;
     if (found) {
       for (const caller of callers.toArray()) {
         if (caller.detail.mayShare(found)) caller.leave().resolve(found.record);

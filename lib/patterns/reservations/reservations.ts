@@ -185,7 +185,10 @@ export class Reservations {
       token: 0,
       ends: 0,
       label,
-      note: isNote(note) ? (JSON.parse(JSON.stringify(note)) as unknown) : undefined,
+      note:
+        note !== undefined && isNote(note)
+          ? (JSON.parse(JSON.stringify(note)) as unknown)
+          : undefined,
       owner,
     });
     const { ticket, tickets } = stored;

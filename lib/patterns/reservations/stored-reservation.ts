@@ -1,7 +1,7 @@
 import { hash } from 'node:crypto';
 import { LockLostError } from '../../base/errors.js';
 import type { Locker } from '../../core/locker.js';
-import { type Change, type Records, storedName } from '../../core/records.js';
+import { type Change, type RecordName, recordName, type Records } from '../../core/records.js';
 import type { ReservationClient } from '../../core/reservation-client.js';
 import type { ReservationStatus, Ticket } from '../../core/store/contract.js';
 import type { StoredRecord } from '../../core/store/records.js';
@@ -24,8 +24,8 @@ export interface Terms {
 
 /** The JSON in the records that lead to a reservation, from its ticket and from its owner. */
 interface Pointer {
-  /** The stored name of the record under the id. */
-  readonly record?: string;
+  /** The record under the id. */
+  readonly record?: RecordName;
   readonly ends?: number;
   /** Only in the owner's record. */
   readonly id?: string;
@@ -42,10 +42,10 @@ export function ownerName(key: string, owner: string): string {
 
 /** Whether a reserved ticket still has the records without which nobody can use or end it. */
 export async function hasRecords(records: Records, ticketId: string): Promise<boolean> {
-  const pointer = pointerIn(await records.read(`ticket:${ticketId}`));
+  const pointer = pointerIn(await records.read(ticketName(ticketId)));
   // Version 0.2 does not say which record is the id's.
   if (!pointer?.record) return pointer !== undefined;
-  return (await records.readStored(pointer.record)) !== undefined;
+  return (await records.read(pointer.record)) !== undefined;
 }
 
 /** What the store has of one reservation: a ticket and its records. Each method can be repeated. */
@@ -53,6 +53,7 @@ export class StoredReservation {
   readonly ticket: Ticket;
   readonly tickets: ReservationClient;
   private readonly records: Records;
+  private readonly name: RecordName;
 
   constructor(
     readonly locker: Locker,
@@ -65,11 +66,12 @@ export class StoredReservation {
     this.ticket = { id: terms.ticket, key: terms.key, limit: 1 };
     this.tickets = locker.reservations(FEATURE);
     this.records = locker.records(FEATURE);
+    this.name = termsName(id);
   }
 
   /** The reservation with this id, if it has a record and still holds its key. */
   static async find(locker: Locker, id: string): Promise<StoredReservation | undefined> {
-    const record = await locker.records(FEATURE).read(recordName(id));
+    const record = await locker.records(FEATURE).read(termsName(id));
     if (!record) return undefined;
     const found = new StoredReservation(
       locker,
@@ -82,13 +84,13 @@ export class StoredReservation {
   }
 
   static async findByOwner(locker: Locker, name: string): Promise<StoredReservation | undefined> {
-    const id = pointerIn(await locker.records(FEATURE).read(name))?.id;
+    const id = pointerIn(await locker.records(FEATURE).read(recordName(name)))?.id;
     return id === undefined ? undefined : StoredReservation.find(locker, id);
   }
 
   /** The record, or `undefined` once the reservation was released or its time is up. */
   async read(): Promise<StoredRecord | undefined> {
-    const record = await this.records.read(recordName(this.id));
+    const record = await this.records.read(this.name);
     if (record) this.terms = JSON.parse(record.value) as Terms;
     return record;
   }
@@ -97,11 +99,12 @@ export class StoredReservation {
   async create(keep: number): Promise<void> {
     const { records, terms } = this;
     // First, so that no reservation is ever complete without its owner being able to find it.
-    if (terms.owner) await this.update(terms.owner, () => this.ownerRecord(terms, keep));
+    if (terms.owner)
+      await this.update(recordName(terms.owner), () => this.ownerRecord(terms, keep));
     const first = { expected: undefined, version: this.version };
     await Promise.all([
-      records.write(recordName(this.id), { ...first, value: JSON.stringify(terms), keep }),
-      records.write(`ticket:${terms.ticket}`, { ...first, ...this.ticketRecord(terms, keep) }),
+      records.write(this.name, { ...first, value: JSON.stringify(terms), keep }),
+      records.write(ticketName(terms.ticket), { ...first, ...this.ticketRecord(terms, keep) }),
     ]);
   }
 
@@ -119,7 +122,7 @@ export class StoredReservation {
         value: JSON.stringify(terms),
         keep: time,
       };
-      if (!(await this.records.write(recordName(this.id), change))) continue;
+      if (!(await this.records.write(this.name, change))) continue;
       this.terms = terms;
       // A run that ended just now may have cut the ticket back to the old terms.
       await this.extendTicket(time);
@@ -138,13 +141,13 @@ export class StoredReservation {
   async erase(): Promise<void> {
     const { ticket, owner } = this.terms;
     await Promise.all([
-      this.delete(recordName(this.id)),
-      this.delete(`ticket:${ticket}`),
-      owner && this.update(owner, (old) => (old?.id === this.id ? DELETED : undefined)),
+      this.delete(this.name),
+      this.delete(ticketName(ticket)),
+      owner && this.update(recordName(owner), (old) => (old?.id === this.id ? DELETED : undefined)),
     ]);
   }
 
-  private async delete(name: string): Promise<void> {
+  private async delete(name: RecordName): Promise<void> {
     const likely = { expected: this.version, version: this.records.newVersion(), ...DELETED };
     if (!(await this.records.write(name, likely))) await this.update(name, (old) => old && DELETED);
   }
@@ -152,11 +155,11 @@ export class StoredReservation {
   private async extendPointers(terms: Terms, keep: number): Promise<void> {
     const endsSooner = (old: Pointer | undefined): boolean => (old?.ends ?? 0) < terms.ends;
     await Promise.all([
-      this.update(`ticket:${terms.ticket}`, (old) =>
+      this.update(ticketName(terms.ticket), (old) =>
         endsSooner(old) ? this.ticketRecord(terms, keep) : undefined,
       ),
       terms.owner &&
-        this.update(terms.owner, (old) =>
+        this.update(recordName(terms.owner), (old) =>
           endsSooner(old) && (!old || old.id === this.id)
             ? this.ownerRecord(terms, keep)
             : undefined,
@@ -165,8 +168,7 @@ export class StoredReservation {
   }
 
   private ticketRecord({ label, note, ends }: Terms, keep: number): Content {
-    const record = storedName(recordName(this.id));
-    return { value: JSON.stringify({ label, note, record, ends }), keep };
+    return { value: JSON.stringify({ label, note, record: this.name, ends }), keep };
   }
 
   private ownerRecord({ ends }: Terms, keep: number): Content {
@@ -175,7 +177,7 @@ export class StoredReservation {
 
   /** Replaces a record with what `change` gives for it, unless that is `undefined`. */
   private async update(
-    name: string,
+    name: RecordName,
     change: (old: Pointer | undefined) => Content | undefined,
   ): Promise<void> {
     const { records } = this;
@@ -189,8 +191,12 @@ export class StoredReservation {
   }
 }
 
-function recordName(id: string): string {
-  return `reservation:${id}`;
+function termsName(id: string): RecordName {
+  return recordName(`reservation:${id}`);
+}
+
+function ticketName(ticketId: string): RecordName {
+  return recordName(`ticket:${ticketId}`);
 }
 
 function pointerIn(record: StoredRecord | undefined): Pointer | undefined {

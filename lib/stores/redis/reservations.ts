@@ -1,19 +1,30 @@
+import { systemClock } from '../../base/clock.js';
 import { LockStoreError } from '../../base/errors.js';
+import { RequestBatcher } from '../../base/request-batcher.js';
 import { now } from '../../base/time.js';
 import type { ReservationStatus, ReservationStore, Ticket } from '../../core/store/contract.js';
 import { describePause } from '../../core/store/pause.js';
-import { EXTEND, SHORTEN } from './lua/reservations.js';
+import { MOVE_ENDS } from './lua/reservations.js';
 import { decodeAnswer, decodeNumber, decodePause, type WireNumber } from './lua/wire.js';
 import type { Shards } from './shards/shards.js';
 
 export class RedisReservations implements ReservationStore {
-  constructor(private readonly shards: Shards) {}
+  /** For each shard. A request is its arguments to the script. */
+  private readonly batchers: RequestBatcher<string[], WireNumber[]>[];
+
+  constructor(private readonly shards: Shards) {
+    this.batchers = shards.all.map(
+      (shard) =>
+        new RequestBatcher(systemClock, {
+          send: (requests) => shard.run(MOVE_ENDS, requests.flat(), true),
+          concurrency: Infinity,
+        }),
+    );
+  }
 
   async extend({ key, id }: Ticket, duration: number): Promise<ReservationStatus> {
-    const args = [key, id, String(Math.ceil(duration))];
-    const shard = this.shards.of(key);
-    shard.epoch.usedAt = now();
-    const [answer, ...rest] = await shard.run<WireNumber[]>(EXTEND, args, true);
+    this.shards.of(key).epoch.usedAt = now();
+    const [answer, ...rest] = await this.ask(key, id, String(Math.ceil(duration)), '');
     const status = decodeAnswer(answer, 0);
     if (status.state === 'paused') throw new LockStoreError(describePause(decodePause(...rest)));
     if (status.state !== 'granted') return { state: status.state as 'revoked' | 'gone' };
@@ -21,7 +32,11 @@ export class RedisReservations implements ReservationStore {
   }
 
   async shorten({ key, id }: Ticket, from: number, to: number): Promise<boolean> {
-    const args = [key, id, String(from), String(to)];
-    return decodeNumber(await this.shards.of(key).run<WireNumber>(SHORTEN, args, true)) === 1;
+    const [answer] = await this.ask(key, id, String(from), String(to));
+    return decodeNumber(answer) === 1;
+  }
+
+  private ask(key: string, ...rest: string[]): Promise<WireNumber[]> {
+    return this.batchers[this.shards.indexOf(key)]!.ask([key, ...rest]);
   }
 }

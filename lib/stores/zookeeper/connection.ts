@@ -25,8 +25,6 @@ const LONGEST_SWEEP_INTERVAL = 10_000;
 
 /** One application's locks in ZooKeeper: one session, and more while that one is full. */
 export class ZooKeeperConnection implements StoreConnection {
-  /** Not left to the default: with the longest keys, more would pass a request's limit of 1 MiB. */
-  readonly batchSize = 128;
   readonly records: ZooKeeperRecords;
   readonly reservations: ReservationStore = {
     extend: (ticket, duration) => this.extend(ticket, duration),

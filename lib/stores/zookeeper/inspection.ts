@@ -1,3 +1,5 @@
+import { systemClock } from '../../base/clock.js';
+import { RequestBatcher } from '../../base/request-batcher.js';
 import { chunks } from '../../base/split-by-size.js';
 import type { KeyRecord, TicketRecord } from '../../core/store/contract.js';
 import { countGranted } from '../../core/store/grant-rule.js';
@@ -22,6 +24,12 @@ interface Found {
 
 /** Reads and revokes anyone's tickets. */
 export class Inspection {
+  private readonly inspections = new RequestBatcher(systemClock, {
+    send: async (keys: string[]) => this.read(await this.syncedLink(), keys),
+    concurrency: 4,
+    mergesKeys: true,
+  });
+
   constructor(
     private readonly ready: () => Promise<Link>,
     private readonly namespace: Namespace,
@@ -29,8 +37,7 @@ export class Inspection {
   ) {}
 
   async inspect(key: string): Promise<TicketRecord[]> {
-    const [queue] = await this.read(await this.syncedLink(), [key]);
-    return queue!.map(({ ticket }) => ticket);
+    return (await this.inspections.ask(key)).map(({ ticket }) => ticket);
   }
 
   async *list(prefix: string): AsyncIterable<KeyRecord[]> {

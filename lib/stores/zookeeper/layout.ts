@@ -3,7 +3,7 @@ import { unescape } from 'node:querystring';
 import { LockConfigError } from '../../base/errors.js';
 import type { Ticket } from '../../core/store/contract.js';
 
-/** With this, the longest keys of a full batch still fit in one request of 1 MiB. */
+/** Every path has it, and a request may have 1 MiB. */
 const MAX_CHROOT_BYTES = 255;
 /** What the server refuses in a path. */
 const BAD_PATH = /[\p{Cc}\ud800-\uf8ff\ufff0-\u{10ffff}]|\/\.{0,2}(?:\/|$)/u;

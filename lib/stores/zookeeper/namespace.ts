@@ -11,8 +11,8 @@ const READ_PERMISSION = 1;
 /** The namespace's node, and the store's own nodes in it, which are made when first needed. */
 export class Namespace {
   private timing: { link: Link; time: Promise<number> } | undefined;
-  /** The containers that are being made, by path. */
-  private readonly creations = new Map<string, Promise<void>>();
+  /** The containers that are being looked for or made, by path. */
+  private readonly creations = new Map<string, Promise<unknown>>();
 
   constructor(
     readonly layout: Layout,
@@ -61,18 +61,19 @@ export class Namespace {
   /** Makes the containers that these nodes need above them. An empty one may go at any time. */
   async makeParents(link: Link, paths: readonly string[]): Promise<void> {
     const parents = [...new Set(paths.flatMap((path) => this.ancestorsOf(path)))];
-    const stats = await link.statOfEach(parents);
+    const unchecked = parents.filter((path) => !this.creations.has(path));
+    const reading = link.statOfEach(unchecked);
     // The server takes them in the order sent, so each finds its own parent.
-    const creations = parents
-      .filter((_, index) => !stats[index])
-      .map((path) => {
-        const creation =
-          this.creations.get(path) ??
-          this.createContainer(link, path).finally(() => this.creations.delete(path));
-        this.creations.set(path, creation);
-        return creation;
-      });
-    await Promise.all(creations);
+    unchecked.forEach((path, index) => {
+      const creation = reading.then(
+        async (stats) => stats[index] ?? this.createContainer(link, path),
+      );
+      this.creations.set(
+        path,
+        creation.finally(() => this.creations.delete(path)),
+      );
+    });
+    await Promise.all(parents.map((path) => this.creations.get(path)!));
   }
 
   private async writeClock(link: Link): Promise<number> {

@@ -2,6 +2,9 @@ import type { Link } from './client/link.js';
 import { Code, type Operation, type OperationResult } from './client/protocol.js';
 import { Queue } from './queue.js';
 
+/** A request of 1 MiB costs the connection. This leaves room for the operations' data and headers. */
+const LONGEST_PATHS = 400_000;
+
 interface Step {
   readonly operations: readonly Operation[];
   readonly resolve: (outcome: OperationResult | Promise<OperationResult>) => void;
@@ -13,12 +16,16 @@ interface Step {
  */
 export class Pipeline {
   private steps: Step[] = [];
+  private pathsLength = 0;
   private readonly readings = new Map<string, Promise<Queue>>();
 
   constructor(readonly link: Link) {}
 
   /** For operations that will most likely succeed. */
   together(...operations: Operation[]): Promise<OperationResult> {
+    const length = operations.reduce((sum, { path }) => sum + path.length, 0);
+    if (this.pathsLength + length > LONGEST_PATHS) this.flush();
+    this.pathsLength += length;
     if (this.steps.length === 0) void Promise.resolve().then(() => this.flush());
     return new Promise((resolve) => this.steps.push({ operations, resolve }));
   }
@@ -47,6 +54,7 @@ export class Pipeline {
     const { steps } = this;
     if (steps.length === 0) return;
     this.steps = [];
+    this.pathsLength = 0;
     const sent = this.link.transact(steps.flatMap(({ operations }) => operations));
     sent.then(
       (outcome) => this.shareOut(steps, outcome),

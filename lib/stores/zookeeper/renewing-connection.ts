@@ -35,7 +35,6 @@ let nextHost = 0;
  * takes each session over. The instance takes it back by reconnecting, as after any broken link.
  */
 export class RenewingConnection {
-  readonly batchSize = 128;
   readonly reservations: Pick<ReservationStore, 'extend'> = {
     extend: async (ticket, duration) => {
       const [session] = await this.takeOver();

@@ -4,6 +4,7 @@ import type { ReservationStatus, Ticket, TicketStatus } from '../../core/store/c
 import type { Link } from './client/link.js';
 import { check, Code, create, isConflict, type Operation, remove } from './client/protocol.js';
 import type { Namespace } from './namespace.js';
+import { Pipeline } from './pipeline.js';
 import { Queue, removeIfEmpty } from './queue.js';
 import type { Tokens } from './tokens.js';
 
@@ -24,6 +25,8 @@ export interface Terms {
  * Every change deletes that child in its transaction, which makes it a compare-and-swap.
  */
 export class Reservations {
+  private pipeline: Pipeline | undefined;
+
   constructor(
     private readonly namespace: Namespace,
     private readonly tokens: Tokens,
@@ -34,12 +37,11 @@ export class Reservations {
     return this.change(link, path, async (terms, now): Promise<ReservationStatus | undefined> => {
       if (!terms) return this.convert(link, ticket, now, duration);
       if (terms.ends <= now) return (await this.end(link, path, terms)) && { state: 'gone' };
-      if ((await link.stat(path))?.version) return { state: 'revoked' };
       const ends = Math.max(terms.ends + 1, now + duration);
       const steps = [check(path, 0), ...this.moving(path, terms, ends)];
-      return (
-        (await this.commit(link, steps)) && { state: 'granted', token: terms.token, ends, now }
-      );
+      if (await this.commit(link, steps))
+        return { state: 'granted', token: terms.token, ends, now };
+      return (await link.stat(path))?.version ? { state: 'revoked' } : undefined;
     });
   }
 
@@ -150,7 +152,8 @@ export class Reservations {
   private async commit(link: Link, steps: Operation[]): Promise<true | undefined> {
     const last = steps.at(-1)!;
     if ('mode' in last) await this.namespace.makeParents(link, [last.path]);
-    const { code } = await link.transact(steps);
+    if (this.pipeline?.link !== link) this.pipeline = new Pipeline(link);
+    const { code } = await this.pipeline.together(...steps);
     return isConflict(code, steps[0]!.path) ? undefined : true;
   }
 }

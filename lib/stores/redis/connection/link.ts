@@ -36,9 +36,9 @@ export class Link {
   }
 
   /** Sends a command, without the copying and converting of arguments that the client would do. */
-  call(name: string, args: string[]): Promise<unknown> {
+  call(name: string, args: readonly string[]): Promise<unknown> {
     const command = new this.driver.Command(name, undefined, AS_TEXT);
-    command.args = args;
+    command.args = args as string[];
     return this.client.sendCommand(command) as Promise<unknown>;
   }
 

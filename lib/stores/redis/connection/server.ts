@@ -93,7 +93,7 @@ export class Server {
     return error;
   }
 
-  call(name: string, args: string[], sentBy?: Server): Promise<unknown> {
+  call(name: string, args: readonly string[], sentBy?: Server): Promise<unknown> {
     if (sentBy) this.link.client.asking().catch(() => {});
     return this.link.call(name, args);
   }

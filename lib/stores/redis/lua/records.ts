@@ -9,40 +9,44 @@ local now = time[1] * 1000 + math.floor(time[2] / 1000)
 `;
 
 /**
- * Takes the expected version, the new one, the value and the time to keep, for each key. Redis
- * expires the records, unless one more key follows: a sorted set in which to note their ends.
+ * Takes the expected version, the record without its end, and the time to keep, for each key. Redis
+ * expires the records, unless one more key follows: a sorted set in which to note their ends. Returns
+ * a 1 or a 0 for each.
  */
 export const WRITE_RECORDS = script(
   NOW,
   /* lua */ `
-local made, count = {}, #ARGV / 4
-local ends = KEYS[count + 1]
+local made, count = {}, #ARGV / 3
+local records, ends = redis.call('MGET', unpack(KEYS, 1, count)), KEYS[count + 1]
+-- Writing a number out is slow, and most changes of a batch have the same time to keep.
+local lastKeep, expires
 for index = 1, count do
-  local key = KEYS[index]
-  local expected, version, value, keep = unpack(ARGV, index * 4 - 3, index * 4)
-  local record = redis.call('MGET', key)[1]
-  local expires, found = string.match(record or '0  ', '^(%d+) ([^ ]*) ')
-  if tonumber(expires) <= now then found = '' end
-  local repeated = found == (keep == '0' and '' or version)
-  made[index] = (repeated or found == expected) and 1 or 0
+  local key, record, found = KEYS[index], records[index], ''
+  local expected, content, keep = ARGV[index * 3 - 2], ARGV[index * 3 - 1], ARGV[index * 3]
+  if record then
+    local foundEnd, version = string.match(record, '^(%d+) ([^ ]*) ')
+    if tonumber(foundEnd) > now then found = version end
+  end
+  made[index] = '1'
   if found == expected and keep == '0' then
     if ends then redis.call('ZREM', ends, key) end
     redis.call('DEL', key)
   elseif found == expected then
-    expires = string.format('%.0f', now + keep)
-    record = expires .. ' ' .. version .. ' ' .. value
+    if keep ~= lastKeep then lastKeep, expires = keep, string.format('%.0f', now + keep) end
     if ends then
       redis.call('ZADD', ends, expires, key)
-      redis.call('SET', key, record)
+      redis.call('SET', key, expires .. content)
     else
-      redis.call('SET', key, record, 'PX', keep)
+      redis.call('SET', key, expires .. content, 'PX', keep)
     end
-  elseif repeated and found ~= '' then
-    -- Replicas only confirm what was written on the connection that asks them.
+  elseif found ~= (keep == '0' and '' or string.match(content, '^ ([^ ]*)')) then
+    made[index] = '0'
+  elseif found ~= '' then
+    -- A repeat. Replicas only confirm what was written on the connection that asks them.
     redis.call('SET', key, record, 'KEEPTTL')
   end
 end
-return made
+return table.concat(made)
 `,
 );
 
