@@ -58,11 +58,13 @@ export class RequestBatcher<Request, Answer> {
     this.waiting.remove(batch);
     this.underWay++;
     try {
-      batch.resolve(await this.rules.send(batch.requests));
+      const answers = await this.rules.send(batch.requests);
+      batch.resolvers.forEach((resolve, place) => resolve(answers[place]!));
     } catch (error) {
+      const failure = Promise.reject(error);
       for (const failed of [batch, ...this.waiting.toArray()]) {
         this.waiting.remove(failed);
-        failed.reject(error);
+        for (const resolve of failed.resolvers) resolve(failure);
       }
     }
     this.underWay--;
@@ -75,17 +77,12 @@ class PendingBatch<Request, Answer> {
   next: this | undefined;
   readonly requests: Request[] = [];
   readonly answerByKey = new Map<unknown, Promise<Answer>>();
+  readonly resolvers: ((answer: Answer | Promise<never>) => void)[] = [];
   filled = 0;
-  resolve!: (answers: Answer[]) => void;
-  reject!: (error: unknown) => void;
-  private readonly answers = new Promise<Answer[]>((resolve, reject) => {
-    this.resolve = resolve;
-    this.reject = reject;
-  });
 
   add(request: Request, key: unknown, share: number): Promise<Answer> {
-    const place = this.requests.push(request) - 1;
-    const answer = this.answers.then((answers) => answers[place]!);
+    this.requests.push(request);
+    const answer = new Promise<Answer>((resolve) => this.resolvers.push(resolve));
     this.answerByKey.set(key, answer);
     this.filled += share;
     return answer;

@@ -55,14 +55,16 @@ export class Deadline {
     }
   }
 
-  /** Gives up on a request's answer at the deadline or on an abort. The request itself goes on. */
-  tryOnce<T>(answer: Promise<T>): Promise<T> {
-    return unlessAborted(this.patience.signal, this.inTime(answer));
+  /**
+   * Gives up on a request's answer at the deadline or on an abort. The request itself goes on. A call
+   * that has only just begun can give its `wait` as what is `left`, and so spare reading the clock.
+   */
+  tryOnce<T>(answer: Promise<T>, left = this.left): Promise<T> {
+    return unlessAborted(this.patience.signal, this.inTime(answer, left));
   }
 
   /** A call that asks once takes the answer whenever it comes. */
-  private inTime<T>(answer: Promise<T>): Promise<T> {
-    const { left } = this;
+  private inTime<T>(answer: Promise<T>, left: number): Promise<T> {
     if (this.patience.wait === 0 || left >= LONGEST_REQUEST) return answer;
     const settled = Promise.allSettled([answer]);
     return within(Math.max(left, FIRST_ANSWER), settled, this.locker.clock).then(

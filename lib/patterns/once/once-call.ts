@@ -90,9 +90,10 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
   }
 
   /** Copies the kept result, if there is one, while its record is still the last to be parsed. */
-  async readFirst(): Promise<{ copy: unknown } | undefined> {
+  async readFirst(timeLeft: number): Promise<{ copy: unknown } | undefined> {
     try {
-      this.first = this.seen = this.withOwnResult(await this.deadline.tryOnce(this.read()));
+      const record = await this.deadline.tryOnce(this.read(), timeLeft);
+      this.first = this.seen = this.withOwnResult(record);
     } catch {
       // The lock waits out an outage, or else gives the right error for it.
       this.first = 'unknown';
@@ -136,7 +137,7 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
       });
       if (lock) return await this.runUnder(Promise.resolve(lock));
     }
-    const kept = this.first === 'unread' && (await this.readFirst());
+    const kept = this.first === 'unread' && (await this.readFirst(deadline.left));
     if (kept) return kept.copy;
     const reading = { ...this.remaining(), limit: Infinity, release: 'background' } as const;
     const share = await locker.acquire(key, reading);

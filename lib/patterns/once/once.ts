@@ -83,8 +83,9 @@ export class Once implements OnceHost {
   }
 
   private async answer<T>(call: OnceCall): Promise<T> {
-    call.settings.signal?.throwIfAborted();
-    const kept = this.expectsNoResult(call) ? undefined : await call.readFirst();
+    const { signal, wait } = call.settings;
+    signal?.throwIfAborted();
+    const kept = this.expectsNoResult(call) ? undefined : await call.readFirst(wait);
     const result = kept ? kept.copy : await this.obtain(call);
     this.runsInARow = call.ranBody ? this.runsInARow + 1 : 0;
     return (call.revive && !call.givesOriginal ? call.revive(result) : result) as T;
