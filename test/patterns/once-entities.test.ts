@@ -1,4 +1,10 @@
-import { Collection, EntitySchema as MikroSchema, MikroORM } from '@mikro-orm/postgresql';
+import {
+  Collection,
+  EntitySchema as MikroSchema,
+  MikroORM,
+  type Ref,
+  ref,
+} from '@mikro-orm/postgresql';
 import { ClassSerializerInterceptor, Controller, Post, UseInterceptors } from '@nestjs/common';
 import { Exclude, Expose, Transform } from 'class-transformer';
 import { DataTypes, Model, Sequelize } from 'sequelize';
@@ -55,6 +61,13 @@ class Basket {
   total = 10;
   password = 'secret';
   lines = new Collection<Line>(this);
+  owner!: Ref<Owner>;
+}
+
+class Owner {
+  @Exclude() id!: number;
+  name = 'ada';
+  @Exclude() password = 'secret';
 }
 
 class Line {
@@ -74,7 +87,12 @@ async function withMikroOrm() {
         total: { type: 'integer' },
         password: { type: 'text', hidden: true },
         lines: { kind: '1:m', entity: () => Line, mappedBy: 'basket' },
+        owner: { kind: 'm:1', entity: () => Owner, ref: true },
       },
+    }),
+    new MikroSchema<Owner>({
+      class: Owner,
+      properties: { id, name: { type: 'text' }, password: { type: 'text' } },
     }),
     new MikroSchema<Line>({
       class: Line,
@@ -92,8 +110,9 @@ async function withMikroOrm() {
   return async () => {
     const basket = new Basket();
     basket.lines.add(new Line());
+    basket.owner = ref(new Owner());
     await orm.em.fork().persist(basket).flush();
-    return orm.em.fork().findOneOrFail(Basket, basket.id, { populate: ['lines'] });
+    return orm.em.fork().findOneOrFail(Basket, basket.id, { populate: ['lines', 'owner'] });
   };
 }
 
@@ -124,7 +143,7 @@ describe('a route that returns an entity answers a retry as it did the first req
       withTypeOrm,
       { placed: when, buyer: { name: 'ada', card: '42' }, title: 'For ada' },
     ],
-    ['MikroORM', withMikroOrm, { total: 10, lines: [{ item: 'tea' }] }],
+    ['MikroORM', withMikroOrm, { total: 10, lines: [{ item: 'tea' }], owner: { name: 'ada' } }],
     ['Sequelize', withSequelize, { rows: [{ total: '10.5' }] }],
   ])('on %s, with and without ClassSerializerInterceptor', async (_, open, answer) => {
     const save = vi.fn<() => Promise<unknown>>(await open());

@@ -64,6 +64,7 @@ class Transformer {
 
   /** Hides fields in what `toJSON` gave, where the entities below the top have lost their classes. */
   private hide(json: unknown, source: unknown): unknown {
+    if (isReference(source)) return this.hide(json, source.unwrap());
     if (!isObject(source)) return json;
     if (Array.isArray(json) && json.length > 0 && Symbol.iterator in source) {
       const items = Array.from(source as Iterable<unknown>);
@@ -119,6 +120,11 @@ class Transformer {
       return wasRead;
     }
   }
+}
+
+/** MikroORM's `Ref`, whose `toJSON` is that of the entity in it. */
+function isReference(value: unknown): value is { unwrap(): unknown } {
+  return isObject(value) && 'isInitialized' in value && 'unwrap' in value;
 }
 
 function isObject(value: unknown): value is object {
