@@ -42,7 +42,7 @@ export type LossReason =
 
 const LOSSES: Record<LossReason, string> = {
   expired: 'its lease ran out unrenewed, as the store was unreachable or this process stalled',
-  gone: 'the store no longer has its ticket',
+  gone: 'the store no longer has it',
   revoked: 'it was released by force',
   'max-hold': 'it was held for longer than "maxHold"',
   shutdown: 'the application shut down before the holder finished',

@@ -1,7 +1,8 @@
-import type { LockUse } from '../base/busy-error.js';
+import { LockBusyError, type LockUse } from '../base/busy-error.js';
+import type { Clock } from '../base/clock.js';
 import type { LockStoreError, LossReason } from '../base/errors.js';
-import { modeOf } from './store/grant-rule.js';
 import type { CallSettings } from './options.js';
+import { modeOf } from './store/grant-rule.js';
 
 /** What every event about one call has. */
 export interface LockCallEvent {
@@ -64,4 +65,26 @@ export interface EventSink {
 export function describeCall(keys: readonly string[], settings: CallSettings): LockCallEvent {
   const { label, semaphore, limit } = settings;
   return { keys, label, mode: semaphore ? 'semaphore' : modeOf(limit) };
+}
+
+/** Announces how a call's wait ends, and passes that outcome on. */
+export async function reportWait<Granted>(
+  taking: Promise<Granted>,
+  keys: readonly string[],
+  settings: CallSettings,
+  clock: Clock,
+  announce: (event: LockEvent) => void,
+): Promise<Granted> {
+  const start = clock.now();
+  const call = describeCall(keys, settings);
+  try {
+    const lock = await taking;
+    announce({ type: 'acquired', ...call, waitTime: clock.now() - start });
+    return lock;
+  } catch (error) {
+    if (!(error instanceof LockBusyError)) throw error;
+    const { holders, waiting } = error;
+    announce({ type: 'busy', ...call, waitTime: clock.now() - start, holders, waiting });
+    throw error;
+  }
 }

@@ -1,16 +1,15 @@
 import { type Clock, systemClock } from '../base/clock.js';
-import { LockBusyError, LockConfigError, LockStoreError } from '../base/errors.js';
+import { LockConfigError, LockStoreError } from '../base/errors.js';
 import { parseOptions } from '../base/parse-options.js';
 import { promised } from '../base/promises.js';
 import { messageOf } from '../base/text.js';
-import type { DelegatedCall } from './reentry/delegated-call.js';
 import { runUnder } from './acquire/hold.js';
 import { Lock, type LockHandle, scope } from './acquire/lock.js';
 import { Scheduler } from './acquire/scheduler.js';
 import { Diagnosis } from './diagnosis/diagnosis.js';
 import type { LockInfo } from './diagnosis/inspection.js';
 import { Environment } from './environment.js';
-import { describeCall, type EventSink } from './events.js';
+import { type EventSink, type LockEvent, reportWait } from './events.js';
 import { type LockKeys, parseKey, parseKeys } from './keys.js';
 import { ExternalLease, type ExternalTicket } from './lease/external-lease.js';
 import { StoreClient } from './lease/store-client.js';
@@ -22,6 +21,7 @@ import {
   settingsOf,
 } from './options.js';
 import { Records } from './records.js';
+import type { DelegatedCall } from './reentry/delegated-call.js';
 import { ReservationClient } from './reservation-client.js';
 import type { StallThread } from './stall/messages.js';
 import type { LockStore } from './store/contract.js';
@@ -213,7 +213,7 @@ export class Locker {
     const taking = new ExternalLease(key, this.client, external).grant.then(
       (grant) => new Lock([key], [grant], settings, this.environment, transaction),
     );
-    return this.reportWait(taking, settings, [key]);
+    return reportWait(taking, [key], settings, this.clock, this.announce);
   }
 
   async inspect(key: string): Promise<LockInfo> {
@@ -238,7 +238,7 @@ export class Locker {
 
   /** Gives the present waiters and holders `shutdownTimeout`. After it, calls only get free keys. */
   drain(): Promise<void> {
-    return this.scheduler.drain(this.shutdownTimeout);
+    return this.scheduler.shutdown.drain(this.shutdownTimeout);
   }
 
   /** Serves the waiters, lets the holders finish, and closes the connection. */
@@ -259,7 +259,10 @@ export class Locker {
         });
       }
       if (!this.environment.events.observed) return taking;
-      return UsedPromise.passOn(taking, this.reportWait(taking, settings, keys));
+      return UsedPromise.passOn(
+        taking,
+        reportWait(taking, keys, settings, this.clock, this.announce),
+      );
     });
   }
 
@@ -272,27 +275,9 @@ export class Locker {
     }
   }
 
-  /** Reports from the caller's own async context, so that a trace span finds its parent. */
-  private async reportWait(
-    taking: Promise<Lock>,
-    settings: CallSettings,
-    keys: string[],
-  ): Promise<Lock> {
-    const { clock, events } = this.environment;
-    const start = clock.now();
-    try {
-      const lock = await taking;
-      const call = { ...describeCall(lock.keys, settings), waitTime: clock.now() - start };
-      this.detached(() => events.next({ type: 'acquired', ...call }));
-      return lock;
-    } catch (error) {
-      if (!(error instanceof LockBusyError)) throw error;
-      const { holders, waiting } = error;
-      const call = { ...describeCall(keys, settings), waitTime: clock.now() - start };
-      this.detached(() => events.next({ type: 'busy', ...call, holders, waiting }));
-      throw error;
-    }
-  }
+  /** From the caller's own async context, so that a trace span finds its parent. */
+  private readonly announce = (event: LockEvent): void =>
+    this.detached(() => this.environment.events.next(event));
 
   private refuse(feature: string, part: string): never {
     throw new LockConfigError(

@@ -5,11 +5,11 @@ import type { ReservationStore, StoreConnection, Ticket, TicketRecord } from './
 /** Unlike tickets and records, these go to the store one by one. It may merge those of one moment. */
 const REQUESTS_AT_ONCE = 128;
 
-type Request = (connection: StoreConnection) => Promise<unknown>;
+type StoreRequest = (connection: StoreConnection) => Promise<unknown>;
 
 /** The store's reservations. A request that fails or takes too long rejects with `LockStoreError`. */
 export class ReservationClient implements ReservationStore {
-  private readonly requests: RequestBatcher<Request, unknown>;
+  private readonly requests: RequestBatcher<StoreRequest, unknown>;
 
   constructor(
     client: StoreClient,

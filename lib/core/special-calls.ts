@@ -1,6 +1,9 @@
 // All the ways in which a call can differ from one that a user's options describe. Code outside the
 // core sets those parts of `CallSettings` only through these.
+import type { Lock } from './acquire/lock.js';
+import type { Lease } from './lease/lease.js';
 import type { CallSettings, Represented } from './options.js';
+import type { Ticket } from './store/contract.js';
 
 /** For a lock whose ticket is to outlive it, and so must serve no other caller. */
 export function withOwnTicket(settings: CallSettings): CallSettings {
@@ -20,4 +23,25 @@ export function onBehalfOf(callers: Represented, settings: CallSettings): CallSe
 /** For a call that asks once more for an earlier one, and must not be let in later than that. */
 export function asLastTry(lastChance: number, settings: CallSettings): CallSettings {
   return { ...settings, wait: 0, lastChance };
+}
+
+/** The ticket of a lock that was taken `withOwnTicket`. */
+export function ticketOf(lock: Lock): Ticket {
+  const { id, key, limit } = leaseOf(lock);
+  return { id, key, limit };
+}
+
+/**
+ * Ends such a lock, and leaves its ticket in the store. It throws `LockLostError` if a removal of the
+ * ticket may be on its way there.
+ */
+export function handOver(lock: Lock): void {
+  const lease = leaseOf(lock);
+  if (lease.state === 'leaving' || lease.state === 'ended') lock.assertHeld();
+  lease.end();
+  void lock.end();
+}
+
+function leaseOf({ grants }: Lock): Lease {
+  return grants[0]!.lender as Lease;
 }

@@ -1,9 +1,12 @@
 import { inspect } from 'node:util';
+import { Logger } from '@nestjs/common';
 import { Observable, type Observer, Subject, Subscriber, type Subscription } from 'rxjs';
 import { LockLostError } from '../base/errors.js';
+import { LOG_CONTEXT } from '../base/lock-error.js';
 import { quote } from '../base/text.js';
 import type { EventSink, LockEvent } from '../core/events.js';
-import { logger } from './log.js';
+
+export const logger = new Logger(LOG_CONTEXT);
 
 const OUTAGE_ADVICE =
   "Check that it is running, and the URL's scheme, host and port. Retrying meanwhile.";

@@ -1,9 +1,9 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import { LockConfigError } from '../base/errors.js';
 import { quote } from '../base/text.js';
-import { showsAwaits } from '../core/reentry/await-chain.js';
 import { Locker } from '../core/locker.js';
 import type { CallSettings, LockerOptions } from '../core/options.js';
+import { showsAwaits } from '../core/reentry/await-chain.js';
 import type { LockStore } from '../core/store/contract.js';
 import { followAll, followLoaded } from '../core/transactions/follow.js';
 import type { TransactionHook } from '../core/transactions/open-transaction.js';

@@ -1,21 +1,21 @@
 import { Inject, Injectable } from '@nestjs/common';
 import type { Observable } from 'rxjs';
 import { LockBusyError, LockConfigError } from '../base/errors.js';
-import type { LockEvent } from '../core/events.js';
+import { parseOptions } from '../base/parse-options.js';
+import { promised } from '../base/promises.js';
 import type { LockHandle } from '../core/acquire/lock.js';
 import type { LockInfo } from '../core/diagnosis/inspection.js';
+import type { LockEvent } from '../core/events.js';
 import type { LockKeys } from '../core/keys.js';
-import type { Campaign } from '../patterns/leadership/election.js';
 import type { CallSettings, LockOptions } from '../core/options.js';
+import { borrowing } from '../core/reentry/streams.js';
+import { withoutBusyDetails } from '../core/special-calls.js';
 import { follow } from '../core/transactions/follow.js';
+import type { Campaign } from '../patterns/leadership/election.js';
 import { type OnceOptions, onceOptions } from '../patterns/once/once.js';
 import { forceRelease } from '../patterns/reservations/force-release.js';
 import type { Reservation } from '../patterns/reservations/reservation.js';
 import { type ReserveOptions, reserveOptions } from '../patterns/reservations/reservations.js';
-import { parseOptions } from '../base/parse-options.js';
-import { promised } from '../base/promises.js';
-import { borrowing } from '../core/reentry/streams.js';
-import { withoutBusyDetails } from '../core/special-calls.js';
 import { LockRuntime } from './lock-runtime.js';
 
 /** Takes, inspects and watches locks. Inject it anywhere. */

@@ -1,4 +1,7 @@
-export type Method = (this: unknown, ...args: unknown[]) => unknown;
+import { MetadataScanner } from '@nestjs/core';
+import type { Method } from '../core/transactions/wrap.js';
+
+export type { Method };
 
 /** The method that a decorator stands on. */
 export interface MethodSite {
@@ -9,6 +12,19 @@ export interface MethodSite {
   readonly name: string;
   /** `@Locked on Class.method`, to begin a message with. */
   readonly title: string;
+}
+
+/** A method of a controller or provider, which Nest may call for a request or a message. */
+export interface Handler {
+  readonly prototype: object;
+  readonly name: string;
+  readonly method: Method;
+}
+
+export function handlersOf(prototype: object): Handler[] {
+  return new MetadataScanner()
+    .getAllMethodNames(prototype)
+    .map((name) => ({ prototype, name, method: Reflect.get(prototype, name) as Method }));
 }
 
 /** Decorators that ran earlier left their metadata on the method. A lost guard would be silent. */

@@ -3,9 +3,9 @@ import * as v from 'valibot';
 import { LockConfigError } from '../base/errors.js';
 import { parseOptions } from '../base/parse-options.js';
 import { quote } from '../base/text.js';
-import type { TransactionHook } from '../core/transactions/open-transaction.js';
 import { lockerOptions, type LockerOptions } from '../core/options.js';
 import type { LockStore } from '../core/store/contract.js';
+import type { TransactionHook } from '../core/transactions/open-transaction.js';
 import { httpOptions, type HttpOptions } from './transports/http.js';
 
 /** The injection token of the module's options, for `overrideProvider` in end-to-end tests. */

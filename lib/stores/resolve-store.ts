@@ -1,7 +1,7 @@
 import { LockConfigError } from '../base/errors.js';
 import type { LockStore } from '../core/store/contract.js';
+import { refuseNodeRedis } from './driver.js';
 import { MemoryStore } from './memory/memory.store.js';
-import { refuseNodeRedis } from './node-redis.js';
 
 type StoreFactory = (url: string) => Promise<LockStore>;
 

@@ -2,8 +2,8 @@ import assert from 'node:assert/strict';
 import { once } from 'node:events';
 import { setImmediate as tick, setTimeout as sleep } from 'node:timers/promises';
 import { LockBusyError, LockLostError } from '../base/errors.js';
-import type { Locker } from '../core/locker.js';
 import { now } from '../base/time.js';
+import type { Locker } from '../core/locker.js';
 import { type ContractFixture, untilEmpty } from './contract-fixture.js';
 
 export type ContractCases = Record<string, (fixture: ContractFixture) => Promise<void>>;

@@ -1,5 +1,6 @@
 import { randomBytes } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { now } from '../base/time.js';
 import { Locker } from '../core/locker.js';
 import type {
   LockStore,
@@ -9,7 +10,6 @@ import type {
   TicketStatus,
 } from '../core/store/contract.js';
 import { newOwner, ticketId } from '../core/store/ticket-id.js';
-import { now } from '../base/time.js';
 
 /** A connection of its own, with no core above it. */
 export interface RawClient {

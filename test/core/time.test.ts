@@ -1,6 +1,6 @@
 import { getEventListeners } from 'node:events';
 import { expect, it, onTestFinished } from 'vitest';
-import { repeat } from '../../lib/base/periodic.js';
+import { Periodic } from '../../lib/base/periodic.js';
 import { within } from '../../lib/base/time.js';
 import { SimulatedClock } from '../simulation/clock.js';
 import { forever } from './fixture.js';
@@ -12,14 +12,29 @@ function setUp() {
 }
 
 it('repeats work through its failures, and leaves no timer once it is told to stop', async () => {
-  const { clock, closing } = setUp();
+  const { clock } = setUp();
   let runs = 0;
   const work = () => Promise.reject(new Error(`failure ${++runs}`));
-  const repeating = repeat(() => 100, work, closing.signal, clock);
+  const task = new Periodic({ pause: () => 100, work }, clock);
+  task.wake();
   await clock.sleep(350);
-  closing.abort();
-  await repeating;
+  await task.stop();
   expect([runs, clock.countTimers('all')]).toEqual([3, 0]);
+});
+
+it('rests when there is nothing to do, unless it was woken during that round', async () => {
+  const { clock } = setUp();
+  let runs = 0;
+  const work = () => clock.sleep(50).then(() => ++runs < 2);
+  const task = new Periodic({ pause: () => 100, work }, clock);
+  task.wake();
+  await clock.sleep(1000);
+  expect([runs, clock.countTimers('all')]).toEqual([2, 0]);
+  task.wake();
+  await clock.sleep(125);
+  task.wake();
+  await clock.sleep(1000);
+  expect(runs).toBe(4);
 });
 
 it('ends a deadline early with the reason of its signal, and leaves nothing behind', async () => {

@@ -4,7 +4,7 @@ import { Exclude, Expose, Transform } from 'class-transformer';
 import fc from 'fast-check';
 import { describe, expect, it, onTestFinished, vi } from 'vitest';
 import { LockConfigError } from '../../lib/base/errors.js';
-import { markTick } from '../../lib/patterns/cron/leader-tick.js';
+import { markTick } from '../../lib/nest/cron/leader-tick.js';
 import { errorOf, fleet, never } from './fixture.js';
 
 describe('a copy of a result', () => {

@@ -1,8 +1,8 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, it, vi } from 'vitest';
 import { LockConfigError, LockStoreError } from '../../lib/base/errors.js';
-import { markTick } from '../../lib/patterns/cron/leader-tick.js';
-import { runOncePerTick } from '../../lib/patterns/cron/once-per-tick.js';
+import { markTick } from '../../lib/nest/cron/leader-tick.js';
+import { runOncePerTick } from '../../lib/nest/cron/once-per-tick.js';
 import { Once } from '../../lib/patterns/once/once.js';
 import { errorOf, fleet, inTransaction, slowBody } from './fixture.js';
 

@@ -99,13 +99,13 @@ export const BUGS: Bug[] = [
   },
   {
     name: 'A cron body that throws runs on the next instance',
-    file: 'lib/patterns/cron/once-per-tick.ts',
+    file: 'lib/nest/cron/once-per-tick.ts',
     right: 'failure = { error };',
     wrong: 'throw error;',
   },
   {
     name: 'An instance that was cut off runs its old ticks',
-    file: 'lib/patterns/cron/once-per-tick.ts',
+    file: 'lib/nest/cron/once-per-tick.ts',
     right: 'let startBy = tick.next;',
     wrong: 'let startBy = Infinity;',
   },

@@ -3,7 +3,6 @@ import type { Timer } from '../../base/clock.js';
 import type { Environment } from '../environment.js';
 import type { Grant } from '../lease/grant.js';
 import { type CallSettings, FIRST_ANSWER, lastChanceOf } from '../options.js';
-import { NestedQueue } from '../reentry/nested-queue.js';
 import {
   Busy,
   type KeyRequest,
@@ -13,8 +12,9 @@ import {
   type WaitQueue,
 } from '../queue/wait-queue.js';
 import { InspectablePromise } from '../reentry/await-chain.js';
-import { Lock } from './lock.js';
+import { NestedQueue } from '../reentry/nested-queue.js';
 import type { Nesting } from '../reentry/nesting.js';
+import { Lock } from './lock.js';
 import { type SeveralKeysCall, SeveralKeys } from './several-keys.js';
 
 /** How long past its wait a call gives the store to say whether the key is busy. */

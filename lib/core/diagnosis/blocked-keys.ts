@@ -1,6 +1,6 @@
+import { Periodic } from '../../base/periodic.js';
 import type { Scheduler } from '../acquire/scheduler.js';
 import type { StoreClient } from '../lease/store-client.js';
-import { BackgroundTask } from './background-task.js';
 
 const KEYS_PER_ROUND = 64;
 const MOST_REFUSED = 4096;
@@ -9,7 +9,7 @@ const MOST_REFUSED = 4096;
 export class BlockedKeys {
   /** It may fail, as a key that stays blocked comes up again. */
   check: ((key: string) => Promise<void>) | undefined;
-  private readonly task: BackgroundTask;
+  private readonly task: Periodic;
   private readonly refusedKeys = new Set<string>();
   private offset = 0;
 
@@ -17,14 +17,12 @@ export class BlockedKeys {
     private readonly scheduler: Scheduler,
     store: StoreClient,
   ) {
-    this.task = new BackgroundTask(scheduler.environment, store.ttl / 2, () =>
-      Promise.resolve(this.run()),
-    );
+    this.task = new Periodic({ pause: () => store.ttl / 2, work: () => this.run() }, store.clock);
   }
 
   refused(key: string): void {
     if (this.refusedKeys.size < MOST_REFUSED) this.refusedKeys.add(key);
-    this.task.wake();
+    this.scheduler.environment.inBackground(() => this.task.wake());
   }
 
   wake(): void {

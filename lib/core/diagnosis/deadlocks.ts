@@ -1,12 +1,12 @@
 import { LockDeadlockError } from '../../base/errors.js';
+import { Periodic } from '../../base/periodic.js';
 import type { Call } from '../acquire/call.js';
 import type { Scheduler } from '../acquire/scheduler.js';
 import type { StoreClient } from '../lease/store-client.js';
 import type { Records } from '../records.js';
 import { ownerOf } from '../store/ticket-id.js';
-import { InstanceRecord, firstThatFit } from './instance-record.js';
 import type { Inspection } from './inspection.js';
-import { BackgroundTask } from './background-task.js';
+import { InstanceRecord, firstThatFit } from './instance-record.js';
 import { isNested, keyOf, type Wait, Waits } from './waits.js';
 
 const INTERVAL = 200;
@@ -39,7 +39,7 @@ interface Suspicion {
  */
 export class Deadlocks {
   private readonly record: InstanceRecord<Report>;
-  private readonly task: BackgroundTask;
+  private readonly task: Periodic;
   private readonly waits: Waits;
   private readonly suspicions = new Map<string, Suspicion>();
   private round = 0;
@@ -55,7 +55,7 @@ export class Deadlocks {
     records: Records | undefined,
   ) {
     this.record = new InstanceRecord('waits', store.owner, records, store.clock, 10 * INTERVAL);
-    this.task = new BackgroundTask(scheduler.environment, INTERVAL, () => this.run());
+    this.task = new Periodic({ pause: () => INTERVAL, work: () => this.run() }, store.clock);
     this.waits = new Waits(store.owner);
   }
 

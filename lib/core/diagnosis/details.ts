@@ -1,3 +1,4 @@
+import { Periodic } from '../../base/periodic.js';
 import { Lock } from '../acquire/lock.js';
 import type { Scheduler } from '../acquire/scheduler.js';
 import type { StoreClient } from '../lease/store-client.js';
@@ -5,7 +6,6 @@ import { isNote } from '../options.js';
 import type { KeyQueue } from '../queue/key-queue.js';
 import type { Records } from '../records.js';
 import { InstanceRecord, firstThatFit } from './instance-record.js';
-import { BackgroundTask } from './background-task.js';
 
 const INTERVAL = 500;
 const MOST_BYTES = 100_000;
@@ -30,7 +30,7 @@ export interface HolderDetails {
 /** Tells other instances who holds this one's keys. A key that is only used briefly costs nothing. */
 export class Details {
   private readonly record: InstanceRecord<KeyDetails[]>;
-  private readonly task: BackgroundTask;
+  private readonly task: Periodic;
   private known = new WeakSet<KeyQueue>();
   /** The wall clock's time at the monotonic clock's zero. */
   private origin = 0;
@@ -42,7 +42,7 @@ export class Details {
   ) {
     const keep = Math.max(4 * INTERVAL, 2 * store.ttl);
     this.record = new InstanceRecord('details', store.owner, records, store.clock, keep);
-    this.task = new BackgroundTask(scheduler.environment, INTERVAL, () => this.publish());
+    this.task = new Periodic({ pause: () => INTERVAL, work: () => this.publish() }, store.clock);
   }
 
   wake(): void {

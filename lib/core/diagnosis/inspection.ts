@@ -5,8 +5,8 @@ import type { Records } from '../records.js';
 import type { KeyRecord, TicketRecord } from '../store/contract.js';
 import { modeOf } from '../store/grant-rule.js';
 import { fencingToken, ownerOf, processOf } from '../store/ticket-id.js';
-import { readJson } from './instance-record.js';
 import type { Details, HolderDetails, KeyDetails } from './details.js';
+import { readJson } from './instance-record.js';
 
 /** Who holds a key and who waits for it. A process's callers share a ticket where they can. */
 export interface LockInfo {

@@ -1,8 +1,8 @@
 import type { Call } from '../acquire/call.js';
 import { Lock } from '../acquire/lock.js';
 import type { Grant } from '../lease/grant.js';
-import { NestedQueue } from '../reentry/nested-queue.js';
 import type { WaitQueue } from '../queue/wait-queue.js';
+import { NestedQueue } from '../reentry/nested-queue.js';
 
 /**
  * An exclusive lock that cannot be released until a call gets another. Each end is a **queue**: a

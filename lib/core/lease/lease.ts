@@ -241,7 +241,7 @@ export class Lease implements Ticket, HeldTicket, Sender, Lender {
     this.sent = this.state === 'leaving' ? 'remove' : this.state === 'new' ? 'queue' : 'renew';
     const ifFree = this.sent === 'queue' && this.queueings++ === 0 && this.owner.asksOnce;
     const token = this.state === 'granted' ? this.token : undefined;
-    return new Request(this.sent, this, ifFree, this.state === 'waiting', token);
+    return new LeaseRequest(this.sent, this, ifFree, this.state === 'waiting', token);
   }
 
   answered(status: TicketStatus, sentAt: number, time: number): void {
@@ -341,7 +341,7 @@ export class Lease implements Ticket, HeldTicket, Sender, Lender {
   }
 }
 
-class Request implements TicketRequest {
+class LeaseRequest implements TicketRequest {
   constructor(
     readonly action: TicketRequest['action'],
     readonly ticket: Ticket,

@@ -3,6 +3,7 @@
 // chains and `Promise.all` and its kin. It stops at a promise with two reactions, and at one that is
 // settled by hand, as in RxJS, p-limit or code compiled to `__awaiter`. So "seen" is proof that a
 // holder waits, and "not seen" proves nothing.
+import { callSites } from '../../base/call-sites.js';
 
 /** V8 would follow a cycle of awaits for ever. */
 const MOST_FRAMES = 1000;
@@ -60,7 +61,8 @@ export class InspectablePromise<T> {
 export function areAwaiting(frames: readonly (Frame | undefined)[]): boolean[] {
   if (frames.length === 0) return [];
   frames.forEach((frame, index) => frame && (frame[Symbol.toStringTag] = TAG + index));
-  const seen = new Set(asyncReceivers());
+  const awaiting = callSites(MOST_FRAMES).filter((site) => site.isAsync());
+  const seen = new Set(awaiting.map((site) => site.getTypeName()));
   // By its tag and not its place, as one frame may hold two locks.
   const found = frames.map((frame) => frame !== undefined && seen.has(frame[Symbol.toStringTag]));
   for (const frame of frames) if (frame) frame[Symbol.toStringTag] = '';
@@ -78,22 +80,4 @@ class Probe extends Frame {
 /** Whether this runtime shows who awaits whom at all. */
 export function showsAwaits(): Promise<boolean> {
   return new Probe().run();
-}
-
-function asyncReceivers(): (string | null)[] {
-  // oxlint-disable-next-line typescript/unbound-method
-  const { prepareStackTrace, stackTraceLimit } = Error;
-  try {
-    Error.stackTraceLimit = MOST_FRAMES;
-    Error.prepareStackTrace = (_, sites) =>
-      sites.filter((site) => site.isAsync()).map((site) => site.getTypeName());
-    const names: unknown = new Error().stack;
-    return Array.isArray(names) ? (names as (string | null)[]) : [];
-  } catch {
-    // `Error` is frozen, as under `--frozen-intrinsics`.
-    return [];
-  } finally {
-    Reflect.set(Error, 'prepareStackTrace', prepareStackTrace);
-    Reflect.set(Error, 'stackTraceLimit', stackTraceLimit);
-  }
 }

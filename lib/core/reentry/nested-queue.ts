@@ -4,8 +4,8 @@ import { LockLostError, type LossReason } from '../../base/errors.js';
 import { LockError } from '../../base/lock-error.js';
 import { quote } from '../../base/text.js';
 import { type Borrowers, Grant, type Lender, type Release } from '../lease/grant.js';
-import { modeOf } from '../store/grant-rule.js';
 import { Busy, type Waiter, WaitQueue } from '../queue/wait-queue.js';
+import { modeOf } from '../store/grant-rule.js';
 
 /**
  * Lends a held key to the calls nested in its holder. They need no ticket, but among themselves

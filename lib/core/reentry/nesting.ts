@@ -1,9 +1,9 @@
+import { Lock } from '../acquire/lock.js';
 import type { Environment } from '../environment.js';
 import type { Grant } from '../lease/grant.js';
 import type { CallSettings } from '../options.js';
-import { areAwaiting } from './await-chain.js';
-import { Lock } from '../acquire/lock.js';
 import type { KeptLocks } from '../transactions/kept-locks.js';
+import { areAwaiting } from './await-chain.js';
 
 /** What a call runs inside of: other locks, a transaction, or both. It says which can lend a key. */
 export class Nesting {

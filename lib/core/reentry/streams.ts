@@ -6,8 +6,8 @@ import type { CallSettings } from '../options.js';
 // through a `Subject`, does not, and so waits like any other caller.
 
 /** RxJS 7's subscriber. If the field ever goes, nested calls wait, which is the safe side. */
-interface Link {
-  readonly destination?: Link | null;
+interface ChainedSubscriber {
+  readonly destination?: ChainedSubscriber | null;
 }
 
 /** The lock of each stream, by the stream's subscriber. */
@@ -53,8 +53,8 @@ export function seekingLender<T>(
   });
 }
 
-function holderFedBy(subscriber: Link): object | undefined {
-  let link: Link | null | undefined = subscriber;
+function holderFedBy(subscriber: ChainedSubscriber): object | undefined {
+  let link: ChainedSubscriber | null | undefined = subscriber;
   while (link && !holders.has(link)) link = link.destination;
   return link ? holders.get(link) : undefined;
 }

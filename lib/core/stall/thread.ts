@@ -6,6 +6,7 @@ import {
   receiveMessageOnPort,
   Worker,
 } from 'node:worker_threads';
+import { callSites } from '../../base/call-sites.js';
 import { machineTime, systemClock } from '../../base/clock.js';
 import { messageOf } from '../../base/text.js';
 import type { StallReport, StallThread } from './messages.js';
@@ -47,6 +48,7 @@ export const systemThread: StallThread = (onDeath) => {
 function startWorker(): Worker {
   if (deaths >= MOST_DEATHS) throw new Error(`the thread has died ${deaths} times`);
   const file = ownFile();
+  if (!file) throw new Error('this runtime does not show which file the code is in');
   const script = file.replace(THIS_FILE, 'stall-thread$1');
   if (script === file || !existsSync(script)) {
     throw new Error('this package is bundled, so the thread has no file to start from');
@@ -71,16 +73,8 @@ function startWorker(): Worker {
 
 /** Both builds come from this source, so it can use neither `import.meta` nor `__filename`. */
 function ownFile(): string {
-  // oxlint-disable-next-line typescript/unbound-method -- It is only put back.
-  const { prepareStackTrace, stackTraceLimit } = Error;
-  try {
-    Error.stackTraceLimit = 1;
-    Error.prepareStackTrace = (_, [site]) => site?.getFileName() ?? '';
-    const name = String(new Error().stack);
-    return name.startsWith('file:') ? fileURLToPath(name) : name;
-  } finally {
-    Object.assign(Error, { prepareStackTrace, stackTraceLimit });
-  }
+  const name = callSites(2)[1]?.getFileName() ?? '';
+  return name.startsWith('file:') ? fileURLToPath(name) : name;
 }
 
 /** This package's own tests run its TypeScript sources, and a thread inherits no loader. */

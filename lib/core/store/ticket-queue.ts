@@ -1,5 +1,5 @@
-import { countGranted } from './grant-rule.js';
 import type { TicketRecord, TicketRequest, TicketStatus } from './contract.js';
+import { countGranted } from './grant-rule.js';
 
 /** A ticket with its lease. Times are milliseconds since 1970 on the store's clock. */
 export interface StoredTicket extends TicketRecord {

@@ -1,5 +1,5 @@
-import type { Grant } from '../lease/grant.js';
 import { type LockTransaction, Lock } from '../acquire/lock.js';
+import type { Grant } from '../lease/grant.js';
 import type { OpenTransaction } from './open-transaction.js';
 
 /** A call that is waiting, and may find that its transaction can now lend it a key. */

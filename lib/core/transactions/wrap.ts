@@ -1,4 +1,4 @@
-export type Method = (...args: unknown[]) => unknown;
+export type Method = (this: unknown, ...args: unknown[]) => unknown;
 
 /** Stands in for one call. `call` makes it, with the receiver that it had. */
 export type Around = (call: Method, args: unknown[], receiver: object) => unknown;

@@ -1,5 +1,5 @@
 import { LockConfigError } from '../../base/errors.js';
-import type { Tick } from '../../patterns/cron/tick.js';
+import type { Tick } from './tick.js';
 
 // The times come from the very job that `@nestjs/schedule` runs, so its syntax, time zone and any
 // change through `SchedulerRegistry` all hold. These are the parts of it that are used.
@@ -28,7 +28,7 @@ export interface CronJob {
   lastDate(): Date | null | undefined;
 }
 
-export interface Scheduler {
+export interface JobRegistry {
   /** Whether it should have a job for every `@Cron` method by now. */
   readonly started: boolean;
   cronJobs(): [name: string, job: CronJob][];
@@ -49,7 +49,7 @@ export class ScheduledJob {
     readonly name: string,
     private readonly title: string,
     private readonly options: CronOptions,
-    private readonly scheduler: Scheduler,
+    private readonly registry: JobRegistry,
   ) {}
 
   /** The run that the scheduler has just started, unless the call comes from elsewhere. */
@@ -73,13 +73,13 @@ export class ScheduledJob {
   }
 
   private cronJobs(): CronJob[] {
-    const { options, scheduler } = this;
-    const jobs = scheduler
+    const { options, registry } = this;
+    const jobs = registry
       .cronJobs()
       .filter(([name, job]) => (options.name ? name === options.name : follows(job, options)));
     // At shutdown the registry is emptied, perhaps before the last run has got this far.
     if (jobs.length > 0) this.found = jobs.map(([, job]) => job);
-    if (this.found.length > 0 || !scheduler.started) return this.found;
+    if (this.found.length > 0 || !registry.started) return this.found;
     throw jobNotFound(this.title);
   }
 }

@@ -1,16 +1,16 @@
 import * as v from 'valibot';
 import { LockConfigError } from '../../base/errors.js';
-import { runOncePerTick } from '../../patterns/cron/once-per-tick.js';
-import { jobKey } from '../../patterns/cron/tick.js';
 import { type ExclusiveOptions, exclusiveOptions } from '../../patterns/options.js';
-import type { MethodSite } from '../method.js';
-import type { MethodCall } from '../decorators/method-call.js';
-import { CronMethod, type CronNameOptions, cronNameOptions, cronOptionsOf } from './cron-method.js';
-import { jobOf } from './cron-scheduler.js';
 import { makeDecorator } from '../decorators/make-decorator.js';
+import type { MethodCall } from '../decorators/method-call.js';
 import { type BusyMode, type WaitingOptions, waitingOptions } from '../decorators/options.js';
 import { runOnce } from '../decorators/run-once.js';
 import { type AsyncMethodDecorator, wrapMethod } from '../decorators/wrap-method.js';
+import type { MethodSite } from '../method.js';
+import { CronMethod, type CronNameOptions, cronNameOptions, cronOptionsOf } from './cron-method.js';
+import { jobOf } from './cron-scheduler.js';
+import { runOncePerTick } from './once-per-tick.js';
+import { jobKey } from './tick.js';
 
 /** Options for `@Once` on a `@Cron` method. `wait` has no bound by default. */
 export interface CronOnceOptions<Mode extends BusyMode = BusyMode, Fallback = unknown>

@@ -2,11 +2,11 @@ import { Inject, Injectable, type OnApplicationBootstrap } from '@nestjs/common'
 import { DiscoveryService } from '@nestjs/core';
 import { LockConfigError } from '../../base/errors.js';
 import { quote } from '../../base/text.js';
-import { jobKey } from '../../patterns/cron/tick.js';
-import type { LockRuntime } from '../lock-runtime.js';
 import type { MethodCall } from '../decorators/method-call.js';
-import { type CronJob, jobNotFound, ScheduledJob, type Scheduler } from './cron-job.js';
+import type { LockRuntime } from '../lock-runtime.js';
+import { type CronJob, jobNotFound, ScheduledJob, type JobRegistry } from './cron-job.js';
 import { CronMethod, cronOptionsOf } from './cron-method.js';
+import { jobKey } from './tick.js';
 
 interface SchedulerRegistry {
   getCronJobs(): Map<string, CronJob>;
@@ -29,7 +29,7 @@ export function jobOf(
 
 /** The application's `@nestjs/schedule`, which is found among its providers and never imported. */
 @Injectable()
-export class CronScheduler implements Scheduler, OnApplicationBootstrap {
+export class CronScheduler implements JobRegistry, OnApplicationBootstrap {
   started = false;
   readonly jobs = new Map<string, ScheduledJob>();
   private registries: SchedulerRegistry[] = [];

@@ -1,5 +1,5 @@
-import type { MethodSite } from '../method.js';
 import type { LockRuntime } from '../lock-runtime.js';
+import type { MethodSite } from '../method.js';
 
 /** What start-up needs to know about one decorator on one method. */
 export interface Declaration {

@@ -2,6 +2,7 @@ import * as v from 'valibot';
 import { leaderKey } from '../../patterns/leadership/leadership.js';
 import { CronMethod, type CronNameOptions, cronNameOptions } from '../cron/cron-method.js';
 import { jobOf } from '../cron/cron-scheduler.js';
+import { markTick } from '../cron/leader-tick.js';
 import { makeDecorator } from './make-decorator.js';
 import { type DecoratorOptions, decoratorOptions, type OptionsSource } from './options.js';
 import { runHeld } from './run-held.js';
@@ -34,7 +35,11 @@ export function LeaderOnly(
       const cron = CronMethod.declare(site, options, `${name}:`);
       return async (call) => {
         const tick = jobOf(cron, call)?.firedTick();
-        const hold = await call.runtime.leadership.startJob(key, tick);
+        const { leadership, locker } = call.runtime;
+        const hold = await leadership.startJob(
+          key,
+          tick && ((term) => markTick(locker, term, tick)),
+        );
         return hold && runHeld(call, Promise.resolve(hold));
       };
     },

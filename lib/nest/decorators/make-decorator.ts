@@ -2,7 +2,6 @@ import type * as v from 'valibot';
 import { LockConfigError } from '../../base/errors.js';
 import { parseOptions } from '../../base/parse-options.js';
 import { messageOf } from '../../base/text.js';
-import { markFrames } from '../../core/reentry/mark-frames.js';
 import {
   type CallSettings,
   callOptions,
@@ -10,16 +9,17 @@ import {
   MAX_LABEL,
   settingsOf,
 } from '../../core/options.js';
-import { contextOfArguments } from '../../core/transactions/arguments.js';
-import { contexts } from '../../core/transactions/context.js';
-import type { Method, MethodSite } from '../method.js';
-import type { TemplateRules } from '../keys/key-template.js';
-import { atOnce, compileKeys, type KeySource, labelOf } from '../keys/method-keys.js';
+import { markFrames } from '../../core/reentry/mark-frames.js';
 import { borrowing } from '../../core/reentry/streams.js';
 import { withoutBusyDetails } from '../../core/special-calls.js';
+import { contextOfArguments } from '../../core/transactions/arguments.js';
+import { contexts } from '../../core/transactions/context.js';
+import type { TemplateRules } from '../keys/key-template.js';
+import { atOnce, compileKeys, type KeySource, labelOf } from '../keys/method-keys.js';
 import type { LockRuntime } from '../lock-runtime.js';
-import { MethodCall, type Decorated } from './method-call.js';
+import type { Method, MethodSite } from '../method.js';
 import { declare } from './declarations.js';
+import { MethodCall, type Decorated } from './method-call.js';
 import type { SharedOptions } from './options.js';
 import { type AsyncMethodDecorator, type StartCall, wrapMethod } from './wrap-method.js';
 

@@ -1,9 +1,9 @@
 import { LockBusyError } from '../../base/errors.js';
 import type { LockKeys } from '../../core/keys.js';
 import type { CallSettings } from '../../core/options.js';
-import type { Method, MethodSite } from '../method.js';
 import type { KeysOf } from '../keys/method-keys.js';
 import type { LockRuntime } from '../lock-runtime.js';
+import type { Method, MethodSite } from '../method.js';
 import { adviseRetry } from '../transports/http.js';
 import type { SharedOptions } from './options.js';
 import type { StartCall } from './wrap-method.js';

@@ -1,10 +1,10 @@
 import * as v from 'valibot';
 import { FEATURE } from '../../patterns/once/entry.js';
 import { type OnceOptions, onceOptions } from '../../patterns/once/once.js';
-import type { KeySource } from '../keys/method-keys.js';
-import type { MethodCall } from './method-call.js';
 import { type CronOnceOptions, onceForEachTick } from '../cron/cron-once.js';
+import type { KeySource } from '../keys/method-keys.js';
 import { makeDecorator } from './make-decorator.js';
+import type { MethodCall } from './method-call.js';
 import {
   type BusyMode,
   type BusyResult,

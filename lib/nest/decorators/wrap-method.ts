@@ -1,11 +1,11 @@
 import { types } from 'node:util';
 import { isObservable, type Observable } from 'rxjs';
 import { LockConfigError } from '../../base/errors.js';
-import { messageOf } from '../../base/text.js';
 import { promised } from '../../base/promises.js';
+import { messageOf } from '../../base/text.js';
 import { ApplicationLocks, findApplication, injectLocks, LOCKS } from '../applications.js';
-import { disguise, type Method, type MethodSite } from '../method.js';
 import type { LockRuntime } from '../lock-runtime.js';
+import { disguise, type Method, type MethodSite } from '../method.js';
 import { alsoStream, streamOf } from './streams.js';
 
 /**

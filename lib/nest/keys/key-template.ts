@@ -2,9 +2,9 @@ import { types } from 'node:util';
 import { LockConfigError, LockKeyError } from '../../base/errors.js';
 import { quote } from '../../base/text.js';
 import { type LockKeys, parseKeys } from '../../core/keys.js';
-import { logger } from '../log.js';
-import { COMPUTED, hasParameter, locateArgument, type Step } from './parameters.js';
+import { logger } from '../lock-events.js';
 import type { MethodSite } from '../method.js';
+import { COMPUTED, hasParameter, locateArgument, type Step } from './parameters.js';
 
 const PLACEHOLDER = /#<([^<>]*)>/;
 const PATH = /^args(?:\.[\p{ID_Continue}$-]+)+$/u;

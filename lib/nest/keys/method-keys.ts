@@ -1,8 +1,8 @@
 import { types } from 'node:util';
 import { LockConfigError } from '../../base/errors.js';
 import type { LockKeys } from '../../core/keys.js';
-import { compileTemplates, type TemplateRules } from './key-template.js';
 import type { MethodSite } from '../method.js';
+import { compileTemplates, type TemplateRules } from './key-template.js';
 
 /** A template such as `'stock:#<args.id>'`, several, or a function of the method's arguments. */
 export type KeySource<Args extends unknown[] = never[]> =

@@ -1,8 +1,7 @@
 import { types } from 'node:util';
 import { UseInterceptors } from '@nestjs/common';
-import { disguise, type Method } from '../method.js';
+import { disguise, type Handler, type Method } from '../method.js';
 import { throwFor } from './client-errors.js';
-import type { Handler } from './handlers.js';
 import { LockInterceptor } from './lock.interceptor.js';
 
 /** What `@MessagePattern`, `@EventPattern`, `@SubscribeMessage` and resolvers leave on a method. */

@@ -1,6 +1,6 @@
 import { RequestMethod } from '@nestjs/common';
 import { HTTP_CODE_METADATA, METHOD_METADATA } from '@nestjs/common/constants.js';
-import type { Handler } from './handlers.js';
+import type { Handler } from '../method.js';
 
 /** Where `@ApiResponse` keeps a route's responses. Writing there needs no import of the package. */
 const RESPONSES = 'swagger/apiResponse';

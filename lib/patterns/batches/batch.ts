@@ -1,10 +1,10 @@
 import { Chain } from '../../base/chain.js';
 import type { Clock } from '../../base/clock.js';
 import { LockDeadlockError, LockLostError } from '../../base/errors.js';
-import type { DelegatedCall } from '../../core/reentry/delegated-call.js';
 import { type Exits, type Hold, runUnder } from '../../core/acquire/hold.js';
 import type { Locker } from '../../core/locker.js';
 import { type CallSettings, lastChanceOf, type Represented } from '../../core/options.js';
+import type { DelegatedCall } from '../../core/reentry/delegated-call.js';
 import { asLastTry, onBehalfOf } from '../../core/special-calls.js';
 import { WaitingCaller, type Group } from '../caller.js';
 

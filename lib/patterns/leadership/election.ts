@@ -1,9 +1,9 @@
 import { LockBusyError, LockStoreError } from '../../base/errors.js';
+import { backoff, sleep } from '../../base/time.js';
 import type { LockHandle } from '../../core/acquire/lock.js';
-import { LeaderTerm } from './leader-term.js';
 import type { Locker } from '../../core/locker.js';
 import type { CallSettings } from '../../core/options.js';
-import { backoff, sleep } from '../../base/time.js';
+import { LeaderTerm } from './leader-term.js';
 
 /** A standing bid for leadership, from `LockService.lead`. */
 export interface Campaign {

@@ -1,7 +1,7 @@
 import { setMaxListeners } from 'node:events';
 import { LockLostError } from '../../base/errors.js';
-import type { LockHandle } from '../../core/acquire/lock.js';
 import type { Hold } from '../../core/acquire/hold.js';
+import type { LockHandle } from '../../core/acquire/lock.js';
 import type { Locker } from '../../core/locker.js';
 
 /** One period as leader. Its lock is kept until all work that was started in it has ended. */

@@ -1,12 +1,11 @@
-import { type Campaign, Election, type Report, type Work } from './election.js';
 import { LockConfigError, LockStoreError } from '../../base/errors.js';
+import { within } from '../../base/time.js';
+import type { Hold } from '../../core/acquire/hold.js';
 import type { LockHandle } from '../../core/acquire/lock.js';
 import { parseKey } from '../../core/keys.js';
-import type { Hold } from '../../core/acquire/hold.js';
 import type { Locker } from '../../core/locker.js';
-import { within } from '../../base/time.js';
-import { markTick } from '../cron/leader-tick.js';
-import type { Tick } from '../cron/tick.js';
+import { type Campaign, Election, type Report, type Work } from './election.js';
+import type { LeaderTerm } from './leader-term.js';
 
 /** A leadership is the exclusive lock on this key, apart from an ordinary lock of the same name. */
 export function leaderKey(name: string): string {
@@ -33,10 +32,13 @@ export class Leadership {
   }
 
   /**
-   * Lets a job start if this instance leads, or else can become the leader now and stay so. A
-   * scheduled run starts only if no earlier leader has started it.
+   * Lets a job start if this instance leads, or else can become the leader now and stay so.
+   * `mayStart` has the last word.
    */
-  async startJob(key: string, tick?: Tick): Promise<Hold | undefined> {
+  async startJob(
+    key: string,
+    mayStart?: (term: LeaderTerm) => Promise<boolean>,
+  ): Promise<Hold | undefined> {
     if (this.stopped) return undefined;
     const election = this.election(key);
     if (!election.term?.open) await election.bid();
@@ -45,7 +47,7 @@ export class Leadership {
     const hold = term.startWork();
     let ours = false;
     try {
-      ours = !tick || (await markTick(this.locker, term, tick));
+      ours = !mayStart || (await mayStart(term));
     } finally {
       if (!ours) await hold.end();
     }

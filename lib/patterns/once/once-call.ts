@@ -39,7 +39,7 @@ export interface RunOptions {
 }
 
 /** The record of a finished run, and the number of the newest call when the store was asked. */
-export interface Found {
+export interface FoundResult {
   readonly record: StoredRecord;
   readonly asOf: number;
 }
@@ -55,7 +55,7 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
   readonly revive: RunOptions['revive'];
   readonly method: object | undefined;
   readonly deadline: Deadline;
-  found: Found | undefined;
+  found: FoundResult | undefined;
   /** Whether it answers with what its own body returned, rather than with a copy. */
   givesOriginal = false;
   ranBody = false;
@@ -108,7 +108,7 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
   }
 
   /** A call must not get a result that was forgotten, or meant for others, before it began. */
-  mayShare({ record, asOf }: Found): boolean {
+  mayShare({ record, asOf }: FoundResult): boolean {
     const { first } = this;
     const { running, overlapOnly } = entryOf(record);
     if (running || this.number > asOf) return false;

@@ -4,10 +4,9 @@ import { LockBusyError, LockConfigError, LockLostError } from '../../base/errors
 import type { Duration } from '../../base/parse-options.js';
 import { quote } from '../../base/text.js';
 import type { Lock } from '../../core/acquire/lock.js';
-import { handOver, ticketOf } from '../../core/acquire/own-ticket.js';
 import type { Locker } from '../../core/locker.js';
 import { type CallSettings, FIRST_ANSWER, isNote, type LockOptions } from '../../core/options.js';
-import { withoutBusyDetails, withOwnTicket } from '../../core/special-calls.js';
+import { handOver, ticketOf, withoutBusyDetails, withOwnTicket } from '../../core/special-calls.js';
 import { exclusiveOptions } from '../options.js';
 import { Deadline, retry } from '../retry.js';
 import { removeAbandonedTicket, TIME_TO_WRITE_RECORDS } from './abandoned-tickets.js';

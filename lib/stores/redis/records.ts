@@ -1,7 +1,7 @@
 import { messageOf } from '../../base/text.js';
 import type { RecordChange, RecordStore, StoredRecord } from '../../core/store/records.js';
-import { type Route, slotOwnerOf } from './connection/server.js';
 import type { ServerPool } from './connection/server-pool.js';
+import { type Route, slotOwnerOf } from './connection/server.js';
 import { SWEEP_RECORDS, WRITE_RECORDS } from './lua/records.js';
 import { MOST_TRIES, type Shard } from './shards/shard.js';
 import type { Shards } from './shards/shards.js';

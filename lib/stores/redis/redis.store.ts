@@ -1,6 +1,6 @@
 import { LockConfigError } from '../../base/errors.js';
 import type { LockStore, StoreConnection, StoreContext } from '../../core/store/contract.js';
-import { refuseNodeRedis } from '../node-redis.js';
+import { refuseNodeRedis } from '../driver.js';
 import { connectRedis } from './connect.js';
 import type { RedisClient, RedisSafetyOptions } from './options.js';
 import { type RedisSettings, settingsFromClient, settingsFromUrl } from './settings.js';

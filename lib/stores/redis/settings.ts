@@ -1,6 +1,6 @@
 import type { RedisOptions } from 'ioredis';
 import { LockConfigError } from '../../base/errors.js';
-import { refuseNodeRedis } from '../node-redis.js';
+import { refuseNodeRedis } from '../driver.js';
 import { parseSafety, type Safety, SAFETY_OPTIONS } from '../shared-options.js';
 import { parseStoreUrl } from '../store-url.js';
 import type { Address } from './connection/address.js';

@@ -3,10 +3,10 @@ import { LockConfigError } from '../../base/errors.js';
 import type { LockStore, StoreConnection, StoreContext } from '../../core/store/contract.js';
 import { loadMysql2 } from '../driver.js';
 import type { SafetyOptions } from '../shared-options.js';
-import { loginOf, portablePool, SCHEMES } from './mysql/login.js';
 import { MySqlDialect } from './mysql/dialect.js';
+import { loginOf, portablePool, SCHEMES } from './mysql/login.js';
 import { MySqlStatements } from './mysql/statements.js';
-import { SqlConnection } from './sql-connection.js';
+import type { TypeOrmDataSource } from './settings/data-source.js';
 import {
   lockTimeoutFor,
   parseSqlOptions,
@@ -16,7 +16,7 @@ import {
   type SqlOptions,
   withCurrentCredentials,
 } from './settings/sql-options.js';
-import type { TypeOrmDataSource } from './settings/data-source.js';
+import { SqlConnection } from './sql-connection.js';
 
 /** Where a `MySqlStore` keeps its locks. Give one of `url`, `pool` and `dataSource`. */
 export interface MySqlStoreOptions extends SafetyOptions {

@@ -2,13 +2,13 @@ import type { ClientConfig } from 'pg';
 import type { LockStore, StoreConnection, StoreContext } from '../../core/store/contract.js';
 import { loadPg } from '../driver.js';
 import type { SafetyOptions } from '../shared-options.js';
-import type { Dialect } from './session/dialect.js';
 import { PostgresClient } from './postgres/client.js';
 import { listen } from './postgres/listener.js';
 import { loginOf, portablePool } from './postgres/login.js';
 import { cureFor, PostgresSession } from './postgres/session.js';
 import { PostgresStatements } from './postgres/statements.js';
-import { SqlConnection } from './sql-connection.js';
+import type { Dialect } from './session/dialect.js';
+import type { TypeOrmDataSource } from './settings/data-source.js';
 import {
   lockTimeoutFor,
   parseSqlOptions,
@@ -18,7 +18,7 @@ import {
   type SqlOptions,
   withCurrentCredentials,
 } from './settings/sql-options.js';
-import type { TypeOrmDataSource } from './settings/data-source.js';
+import { SqlConnection } from './sql-connection.js';
 
 /** Where a `PostgresStore` keeps its locks. Give one of `url`, `pool` and `dataSource`. */
 export interface PostgresStoreOptions extends SafetyOptions {

@@ -1,4 +1,4 @@
-import { repeat } from '../../base/periodic.js';
+import { Periodic } from '../../base/periodic.js';
 import { chunks } from '../../base/split-by-size.js';
 import type { Draft } from './queue/draft.js';
 import type { Queues } from './queue/queues.js';
@@ -32,7 +32,7 @@ export interface SweeperHost {
   idle(): boolean;
 }
 
-interface Found {
+interface ScannedRows {
   readonly rows: Row[];
   /** Where the next sweep starts, in hex. Empty for the beginning. */
   readonly next: string;
@@ -44,7 +44,11 @@ interface Found {
  */
 export class Sweeper {
   private readonly pause: number;
-  private readonly stopped = new AbortController();
+  private readonly task = new Periodic({
+    pause: () => (this.behind ? SHORT_PAUSE : this.pause) * (0.5 + Math.random()),
+    work: () => this.sweepUnlessIdle(),
+    keepsAlive: true,
+  });
   /** Whether the last sweep left more to delete. */
   private behind = false;
 
@@ -55,13 +59,11 @@ export class Sweeper {
     private readonly host: SweeperHost,
   ) {
     this.pause = upkeepInterval(ttl);
-    const pause = (): number => (this.behind ? SHORT_PAUSE : this.pause) * (0.5 + Math.random());
-    // This also keeps the process alive while no socket does, as in an outage.
-    void repeat(pause, () => this.sweepUnlessIdle(), this.stopped.signal);
+    this.task.wake();
   }
 
   stop(): void {
-    this.stopped.abort();
+    void this.task.stop();
   }
 
   private async sweepUnlessIdle(): Promise<void> {
@@ -110,7 +112,7 @@ async function scan(
   whole: Range,
   start: string,
   length?: number,
-): Promise<Found> {
+): Promise<ScannedRows> {
   const rest = { ...whole, from: start ? Buffer.from(start, 'hex') : whole.from };
   const end = await session.nameAt(rest, STRETCH);
   const before = end === undefined ? rest.before : bytesOf(end);

@@ -11,14 +11,13 @@ import type {
 } from '../../core/store/contract.js';
 import type { StoreDescription } from '../../core/store/stall.js';
 import { ownerOf } from '../../core/store/ticket-id.js';
-import { Inspection } from './inspection.js';
 import type { Link } from './client/link.js';
-import type { ConnectionOptions } from './options.js';
+import { ZooKeeperInspection } from './inspection.js';
 import { ZooKeeperRecords } from './records.js';
 import type { SessionsDescription } from './renewing-connection.js';
+import { type ConnectionOptions, SessionTickets } from './session-tickets.js';
 import { Sweeper } from './sweeper.js';
 import { TicketNode } from './ticket-node.js';
-import { SessionTickets } from './session-tickets.js';
 
 /** With a long `ttl`, an instance still sweeps about this often. */
 const LONGEST_SWEEP_INTERVAL = 10_000;
@@ -32,7 +31,7 @@ export class ZooKeeperConnection implements StoreConnection {
   };
 
   private readonly tokenMemory = { highest: 0 };
-  private readonly inspection: Inspection;
+  private readonly inspection: ZooKeeperInspection;
   private readonly sweeper: Sweeper;
   private readonly main: SessionTickets;
   private sessions: SessionTickets[];
@@ -50,10 +49,12 @@ export class ZooKeeperConnection implements StoreConnection {
     this.sessions = [this.main];
     const { tokens, reservations } = this.main;
     this.records = new ZooKeeperRecords(ready, namespace);
-    this.inspection = new Inspection(ready, namespace, tokens);
+    this.inspection = new ZooKeeperInspection(ready, namespace, tokens);
     const sessions = (): SessionTickets[] => this.sessions;
-    this.sweeper = new Sweeper({ ready, namespace, records: this.records, reservations, sessions });
-    void this.sweeper.run(Math.min(context.ttl, LONGEST_SWEEP_INTERVAL));
+    this.sweeper = new Sweeper(
+      { ready, namespace, records: this.records, reservations, sessions },
+      Math.min(context.ttl, LONGEST_SWEEP_INTERVAL),
+    );
   }
 
   get ttl(): number | undefined {

@@ -8,7 +8,7 @@ import { found, write } from './client/protocol.js';
 import { decodeKey } from './layout.js';
 import type { Namespace } from './namespace.js';
 import { Queue } from './queue.js';
-import { type Terms, termsOf } from './reservations.js';
+import { type ReservationNode, reservationIn } from './reservations.js';
 import type { Tokens } from './tokens.js';
 
 /** Small enough that renewals never wait long behind a page. */
@@ -17,13 +17,13 @@ const KEYS_PER_PAGE = 1000;
 const REVOKE_MESSAGE = '__REVOKE__';
 
 /** A ticket, and the path of its node. */
-interface Found {
+interface TicketAtPath {
   readonly path: string;
   readonly ticket: TicketRecord;
 }
 
 /** Reads and revokes anyone's tickets. */
-export class Inspection {
+export class ZooKeeperInspection {
   private readonly inspections = new RequestBatcher(systemClock, {
     send: async (keys: string[]) => this.read(await this.syncedLink(), keys),
     concurrency: 4,
@@ -75,7 +75,7 @@ export class Inspection {
   }
 
   /** The live tickets of each key, in two round trips, or three if there are reservations. */
-  private async read(link: Link, keys: readonly string[]): Promise<Found[][]> {
+  private async read(link: Link, keys: readonly string[]): Promise<TicketAtPath[][]> {
     const parents = keys.map((key) => this.namespace.layout.parentOf(key));
     const children = await link.childrenOfEach(parents);
     const queues = await Promise.all(
@@ -92,7 +92,7 @@ export class Inspection {
     const described = queues.map((queue) => {
       const live = queue.filter(({ path, reserved }) => !reserved || terms.has(path));
       const granted = countGranted(live);
-      return live.map(async ({ id, limit, path }, position): Promise<Found[]> => {
+      return live.map(async ({ id, limit, path }, position): Promise<TicketAtPath[]> => {
         const stat = stats.get(path);
         if (!stat) return [];
         const state = position >= granted ? 'waiting' : stat.version > 0 ? 'revoked' : 'granted';
@@ -107,12 +107,15 @@ export class Inspection {
   }
 
   /** By path, for those reservations that have not ended. */
-  private async liveTerms(link: Link, paths: readonly string[]): Promise<Map<string, Terms>> {
-    const live = new Map<string, Terms>();
+  private async liveTerms(
+    link: Link,
+    paths: readonly string[],
+  ): Promise<Map<string, ReservationNode>> {
+    const live = new Map<string, ReservationNode>();
     if (paths.length === 0) return live;
     const [now, lists] = await Promise.all([this.namespace.time(link), link.childrenOfEach(paths)]);
     for (const [index, path] of paths.entries()) {
-      const terms = termsOf(lists[index]!);
+      const terms = reservationIn(lists[index]!);
       if (terms && terms.ends > now) live.set(path, terms);
     }
     return live;

@@ -1,7 +1,7 @@
 import { countGranted } from '../../core/store/grant-rule.js';
-import { type Entry, parseName } from './layout.js';
 import type { Link } from './client/link.js';
 import { Code, remove } from './client/protocol.js';
+import { type Entry, parseName } from './layout.js';
 
 const LAST_SEQUENCE = 2 ** 31 - 1;
 

@@ -1,12 +1,12 @@
 import { posix } from 'node:path';
 import type { TicketRequest, TicketStatus } from '../../core/store/contract.js';
-import type { Pipeline } from './pipeline.js';
 import type { Link } from './client/link.js';
 import { check, Code, create, found, refusal, remove } from './client/protocol.js';
+import type { Pipeline } from './pipeline.js';
 import { Queue, removeIfEmpty } from './queue.js';
-import type { Reservations } from './reservations.js';
-import type { Tokens } from './tokens.js';
+import type { ZooKeeperReservations } from './reservations.js';
 import type { TicketNode } from './ticket-node.js';
+import type { Tokens } from './tokens.js';
 import type { Waiters } from './waiters.js';
 
 const CONTENDED_KEYS_KEPT = 1024;
@@ -22,7 +22,7 @@ export class Recipe {
   constructor(
     private readonly waiters: Waiters,
     private readonly tokens: Tokens,
-    private readonly reservations: Reservations,
+    private readonly reservations: ZooKeeperReservations,
     private readonly createRoot: () => Promise<void>,
   ) {}
 

@@ -15,7 +15,7 @@ import { check, Code, found, remove } from './client/protocol.js';
 import { Layout, parseName } from './layout.js';
 import { Namespace } from './namespace.js';
 import { Pipeline } from './pipeline.js';
-import { Reservations } from './reservations.js';
+import { ZooKeeperReservations } from './reservations.js';
 import { Tokens } from './tokens.js';
 
 /** An instance's sessions, and how to reach them. */
@@ -114,7 +114,7 @@ export class RenewingConnection {
 /** One of the instance's sessions, for as long as one link of the thread has it. */
 class TakenSession {
   readonly opened: Promise<void>;
-  readonly reservations: Reservations;
+  readonly reservations: ZooKeeperReservations;
   lease = Infinity;
   private readonly heartbeat: Heartbeat;
   private readonly tokens: Tokens;
@@ -128,7 +128,7 @@ class TakenSession {
   ) {
     this.heartbeat = new Heartbeat(link, namespace.layout.root);
     this.tokens = new Tokens(namespace, { highest: 0 });
-    this.reservations = new Reservations(namespace, this.tokens);
+    this.reservations = new ZooKeeperReservations(namespace, this.tokens);
     void link.ended.then(() => (this.ended = true));
     this.opened = this.open().catch((error: Error) => Promise.reject(link.destroy(error)));
   }

@@ -12,7 +12,7 @@ import type { Tokens } from './tokens.js';
 const MOST_TRIES = 100;
 
 /** What the name of a reservation's one child says. */
-export interface Terms {
+export interface ReservationNode {
   readonly ends: number;
   readonly token: number;
   /** When its ticket was made. */
@@ -24,7 +24,7 @@ export interface Terms {
  * a holder. Its end is the name of its child, since a forced release overwrites its data.
  * Every change deletes that child in its transaction, which makes it a compare-and-swap.
  */
-export class Reservations {
+export class ZooKeeperReservations {
   private pipeline: Pipeline | undefined;
 
   constructor(
@@ -61,7 +61,7 @@ export class Reservations {
       link.children(path),
     ]);
     if (code === Code.badVersion) return { state: 'revoked' };
-    const terms = termsOf(children);
+    const terms = reservationIn(children);
     return terms ? { state: 'granted', token: terms.token } : { state: 'gone' };
   }
 
@@ -88,11 +88,11 @@ export class Reservations {
   private async change<Result>(
     link: Link,
     path: string,
-    decide: (terms: Terms | undefined, now: number) => Promise<Result | undefined>,
+    decide: (terms: ReservationNode | undefined, now: number) => Promise<Result | undefined>,
   ): Promise<Result> {
     for (let tries = 0; tries < MOST_TRIES; tries++) {
       const [now, children] = await Promise.all([this.namespace.time(link), link.children(path)]);
-      const result = await decide(termsOf(children), now);
+      const result = await decide(reservationIn(children), now);
       if (result !== undefined) return result;
     }
     throw new Error(`ZooKeeper keeps refusing changes to the reservation ${quote(path)}`);
@@ -124,7 +124,7 @@ export class Reservations {
     return (await this.commit(link, steps)) && { state: 'granted', token, ends, now };
   }
 
-  private async end(link: Link, path: string, terms: Terms): Promise<true | undefined> {
+  private async end(link: Link, path: string, terms: ReservationNode): Promise<true | undefined> {
     const steps = [...this.nodesOf(path, terms), path].map((node) => remove(node));
     const made = await this.commit(link, steps);
     // Should this fail, the server removes the empty container by itself.
@@ -132,7 +132,7 @@ export class Reservations {
     return made;
   }
 
-  private moving(path: string, terms: Terms, ends: number): Operation[] {
+  private moving(path: string, terms: ReservationNode, ends: number): Operation[] {
     return [
       ...this.nodesOf(path, terms).map((node) => remove(node)),
       ...this.nodesOf(path, { ...terms, ends }).map(createPersistent),
@@ -140,7 +140,7 @@ export class Reservations {
   }
 
   /** Its child, and its entry in the expiry index. */
-  private nodesOf(path: string, { ends, token, since }: Terms): string[] {
+  private nodesOf(path: string, { ends, token, since }: ReservationNode): string[] {
     const entry = ['', ...path.split('/').slice(-2)].join('=');
     return [
       `${path}/${ends}_${token}_${since}`,
@@ -159,7 +159,7 @@ export class Reservations {
 }
 
 /** Reads the children of a reservation's node. */
-export function termsOf([name]: readonly string[]): Terms | undefined {
+export function reservationIn([name]: readonly string[]): ReservationNode | undefined {
   const [ends, token, since] = name?.split('_').map(Number) ?? [];
   return since === undefined ? undefined : { ends: ends!, token: token!, since };
 }

@@ -1,16 +1,21 @@
 import { posix } from 'node:path';
 import { singleFlight } from '../../base/promises.js';
 import type { StoreContext, TicketRequest, TicketStatus } from '../../core/store/contract.js';
-import { Pipeline } from './pipeline.js';
-import { parseName } from './layout.js';
 import type { Link } from './client/link.js';
-import type { ConnectionOptions } from './options.js';
+import { Session, type SessionObserver, type SessionOptions } from './client/session.js';
+import { parseName } from './layout.js';
+import type { Namespace } from './namespace.js';
+import { Pipeline } from './pipeline.js';
 import { Recipe } from './recipe.js';
-import { Session, type SessionObserver } from './client/session.js';
-import { Reservations } from './reservations.js';
+import { ZooKeeperReservations } from './reservations.js';
 import type { TicketNode } from './ticket-node.js';
 import { type TokenMemory, Tokens } from './tokens.js';
 import { Waiters } from './waiters.js';
+
+/** How to reach ZooKeeper, and where the locks are in it. */
+export interface ConnectionOptions extends SessionOptions {
+  readonly namespace: Namespace;
+}
 
 /**
  * The server ends a session with one record that lists the paths of its nodes. If that passes the
@@ -23,7 +28,7 @@ export class SessionTickets implements SessionObserver {
   readonly session: Session;
   readonly nodes = new Map<string, TicketNode>();
   readonly tokens: Tokens;
-  readonly reservations: Reservations;
+  readonly reservations: ZooKeeperReservations;
   private bytes = 0;
   private readonly waiters: Waiters;
   private readonly recipe: Recipe;
@@ -35,7 +40,7 @@ export class SessionTickets implements SessionObserver {
   ) {
     const { namespace } = options;
     this.tokens = new Tokens(namespace, memory);
-    this.reservations = new Reservations(namespace, this.tokens);
+    this.reservations = new ZooKeeperReservations(namespace, this.tokens);
     this.waiters = new Waiters((node) => context.notify(node.id, this.unlessPaused(node.status)));
     const prepare = singleFlight(async () => namespace.prepare(await this.session.ready()));
     this.recipe = new Recipe(this.waiters, this.tokens, this.reservations, prepare);

@@ -1,6 +1,6 @@
 import { randomInt } from 'node:crypto';
 import { systemClock } from '../../base/clock.js';
-import { repeat } from '../../base/periodic.js';
+import { Periodic } from '../../base/periodic.js';
 import { chunks } from '../../base/split-by-size.js';
 import { now, sleep } from '../../base/time.js';
 import type { Link } from './client/link.js';
@@ -9,7 +9,7 @@ import { HOUR, SECOND } from './layout.js';
 import type { Namespace } from './namespace.js';
 import { Pipeline } from './pipeline.js';
 import type { ZooKeeperRecords } from './records.js';
-import type { Reservations } from './reservations.js';
+import type { ZooKeeperReservations } from './reservations.js';
 import type { SessionTickets } from './session-tickets.js';
 
 const ENTRIES_PER_PAGE = 128;
@@ -18,7 +18,7 @@ export interface SweeperParts {
   readonly ready: () => Promise<Link>;
   readonly namespace: Namespace;
   readonly records: ZooKeeperRecords;
-  readonly reservations: Reservations;
+  readonly reservations: ZooKeeperReservations;
   readonly sessions: () => readonly SessionTickets[];
 }
 
@@ -29,18 +29,20 @@ export interface SweeperParts {
  * which shares the work among them.
  */
 export class Sweeper {
-  private readonly closing = new AbortController();
-
-  constructor(private readonly parts: SweeperParts) {}
+  private readonly task: Periodic;
 
   /** Sweeps about once an `interval`, until it is closed. */
-  run(interval: number): Promise<void> {
+  constructor(
+    private readonly parts: SweeperParts,
+    interval: number,
+  ) {
     const pause = (): number => interval * (0.5 + Math.random());
-    return repeat(pause, () => this.sweep(), this.closing.signal);
+    this.task = new Periodic({ pause, work: () => this.sweep(), keepsAlive: true });
+    this.task.wake();
   }
 
   close(): void {
-    this.closing.abort();
+    void this.task.stop();
   }
 
   private async sweep(): Promise<void> {
@@ -68,7 +70,7 @@ export class Sweeper {
       const startedAt = now();
       if (!(await this.sweepPage(link, page))) return;
       // Locks get at least half of the link's time.
-      await sleep(systemClock, now() - startedAt, this.closing.signal);
+      await sleep(systemClock, now() - startedAt, this.task.signal);
     }
     await link.transact([remove(directory)]);
   }

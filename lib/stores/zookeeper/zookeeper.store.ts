@@ -3,8 +3,8 @@ import { LockConfigError } from '../../base/errors.js';
 import { parseOptions } from '../../base/parse-options.js';
 import type { LockStore, StoreConnection, StoreContext } from '../../core/store/contract.js';
 import { parseStoreUrl, type StoreUrl } from '../store-url.js';
-import { ZooKeeperConnection } from './connection.js';
 import { loadZooKeeperDriver } from './client/driver.js';
+import { ZooKeeperConnection } from './connection.js';
 import { Layout, parseChroot } from './layout.js';
 import { Namespace } from './namespace.js';
 

@@ -1,14 +1,14 @@
 import { now } from '../../../base/time.js';
 import { type Pause, pauseFor } from '../../../core/store/pause.js';
-import { identityIn, type Route, type Server } from '../connection/server.js';
 import type { ServerPool } from '../connection/server-pool.js';
+import { identityIn, type Route, type Server } from '../connection/server.js';
 import { JOIN_EPOCH, READ_EPOCH } from '../lua/upkeep.js';
 import { decodeNumber, PAUSE_REASONS, type WireNumber } from '../lua/wire.js';
 
 type Reply = [runId: string, epoch: string, marker: string, ...numbers: WireNumber[]];
 
 /** A hash's state as an instance finds it. The epoch is empty if there is no hash. */
-interface Found {
+interface StoredState {
   readonly epoch: string;
   readonly marker: string;
   readonly time: number;
@@ -107,7 +107,7 @@ export class Epoch {
   }
 
   /** The server's signs may be younger than `found`, by up to `age`. */
-  private decide(found: Found, server: Server, failovers: number, age: number): Decision {
+  private decide(found: StoredState, server: Server, failovers: number, age: number): Decision {
     const { context, settings, topology } = this.pool;
     const signs = {
       ...server.signs,
@@ -150,7 +150,7 @@ export class Epoch {
     };
   }
 
-  private markerOf(found: Found, server: Server, failovers: number): string | undefined {
+  private markerOf(found: StoredState, server: Server, failovers: number): string | undefined {
     const another = `not ${server.id}`;
     // A replica that was promoted may have missed the hash altogether.
     if (found.epoch === '') return server.promoted ? another : undefined;

@@ -1,4 +1,4 @@
-import { repeat } from '../../../base/periodic.js';
+import { Periodic } from '../../../base/periodic.js';
 import { now } from '../../../base/time.js';
 import type { ServerPool } from '../connection/server-pool.js';
 import type { Subscriber } from '../connection/subscriber.js';
@@ -16,7 +16,11 @@ const IDLE_BEAT = 25_000;
 
 /** Finds dead links, lost data and moved addresses ahead of the calls, and clears what crashes left. */
 export class Heartbeat {
-  private readonly stopped = new AbortController();
+  private readonly task = new Periodic({
+    pause: () => this.interval,
+    work: () => this.beat(),
+    keepsAlive: true,
+  });
   private readonly interval: number;
   private readonly underWay = new Set<Shard>();
   private lastVisit = now();
@@ -29,16 +33,11 @@ export class Heartbeat {
     private readonly records: RedisRecords,
   ) {
     this.interval = beatOf(pool.context.ttl);
-    // This also keeps the process alive while no socket does, as in an outage.
-    void repeat(
-      () => this.interval,
-      () => this.beat(),
-      this.stopped.signal,
-    );
+    this.task.wake();
   }
 
   stop(): void {
-    this.stopped.abort();
+    void this.task.stop();
   }
 
   /** The core reports outages, so failures end here. */

@@ -1,8 +1,8 @@
 import { singleFlight } from '../../../base/promises.js';
 import { messageOf } from '../../../base/text.js';
 import { now } from '../../../base/time.js';
-import type { Route, Server } from '../connection/server.js';
 import type { ServerPool } from '../connection/server-pool.js';
+import type { Route, Server } from '../connection/server.js';
 import { Epoch } from '../failover/epoch.js';
 import { marginOf } from '../failover/timing.js';
 import type { Script } from '../lua/script.js';

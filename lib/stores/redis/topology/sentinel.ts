@@ -5,8 +5,8 @@ import { now, within } from '../../../base/time.js';
 import { type Address, nameOf } from '../connection/address.js';
 import { configFault } from '../connection/faults.js';
 import type { Link } from '../connection/link.js';
-import type { Route, Server } from '../connection/server.js';
 import type { ServerPool } from '../connection/server-pool.js';
+import type { Route, Server } from '../connection/server.js';
 import { marginOf } from '../failover/timing.js';
 import type { Topology } from './topology.js';
 

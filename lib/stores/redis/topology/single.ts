@@ -3,8 +3,8 @@ import { singleFlight } from '../../../base/promises.js';
 import { messageOf } from '../../../base/text.js';
 import { now } from '../../../base/time.js';
 import { type Address, nameOf } from '../connection/address.js';
-import { readInfo, type Server } from '../connection/server.js';
 import type { ServerPool } from '../connection/server-pool.js';
+import { readInfo, type Server } from '../connection/server.js';
 import { beatOf, checkLifetimeOf } from '../failover/timing.js';
 import type { Topology } from './topology.js';
 

@@ -1,4 +1,3 @@
-import type { Duplex } from 'node:stream';
 import type mysql from 'mysql2';
 import { LockConfigError } from '../../../base/errors.js';
 import { now } from '../../../base/time.js';
@@ -7,7 +6,7 @@ import type { Bind, Patch } from '../session/patch.js';
 import {
   absentRow,
   bytesOf,
-  type Change,
+  type RowChange,
   nameOf,
   type StatementResult,
   type Row,
@@ -20,6 +19,7 @@ import {
   Session,
   type TableFault,
 } from '../session/session.js';
+import { MySqlClient } from './client.js';
 import { CLOCK, hex, MySqlStatements, NOW, TIME } from './statements.js';
 
 export interface MySqlSettings {
@@ -43,14 +43,6 @@ type Setting = [name: string, value: string];
 type Switch = number | string;
 
 const LOST_RACE = ['ER_LOCK_DEADLOCK', 'ER_CHECKREAD'];
-/** A server may let no insert read its own table or have no room, and a proxy may lack support. */
-const NOT_PREPARED = [
-  'ER_UPDATE_TABLE_USED',
-  'ER_MAX_PREPARED_STMT_COUNT_REACHED',
-  'ER_UNSUPPORTED_PS',
-];
-/** The classes of SQL states for a broken connection and for a statement that was cut short. */
-const INTERRUPTED = /^(08|70)/;
 
 /** A login, database or right is wrong. */
 export function isRefusal({ code = '' }: DriverError): boolean {
@@ -59,13 +51,12 @@ export function isRefusal({ code = '' }: DriverError): boolean {
 
 /** One connection to MySQL or MariaDB. */
 export class MySqlSession extends Session {
-  private readonly connection: mysql.Connection & { stream: Duplex };
+  private readonly client: MySqlClient;
   private readonly sql: MySqlStatements;
   /** Whether the server has replicas of a kind that needs no binary log. */
   private clustered = false;
   /** The origin that it last saw, and so expects to see again. */
   private origin = '';
-  private readonly unprepared = new Set<string>();
 
   constructor(
     private readonly settings: MySqlSettings,
@@ -73,15 +64,7 @@ export class MySqlSession extends Session {
   ) {
     super(settings.statements.table, TIME);
     this.sql = settings.statements;
-    this.connection = settings.driver.createConnection({
-      ...settings.login(),
-      multipleStatements: true,
-      rowsAsArray: true,
-      flags: ['-LOCAL_FILES'],
-      connectTimeout: 0,
-      trace: false,
-    }) as mysql.Connection & { stream: Duplex };
-    this.connection.on('error', onEnd).on('end', onEnd);
+    this.client = new MySqlClient(settings.driver, settings.login(), onEnd);
   }
 
   async open(): Promise<void> {
@@ -90,32 +73,38 @@ export class MySqlSession extends Session {
   }
 
   async ping(): Promise<void> {
-    const [[[readOnly]]] = await this.run<[[[Switch]]]>(`SELECT @@read_only, ${this.sql.origin}`);
+    const [[[readOnly]]] = await this.client.run<[[[Switch]]]>(
+      `SELECT @@read_only, ${this.sql.origin}`,
+    );
     // An administrator's writes would succeed there, unseen by instances on the primary.
     if (isOn(readOnly)) throw new Error('the database is read-only, and locks need the primary');
   }
 
   async replicas(): Promise<ReplicaSigns> {
     type Results = [[[logs: Switch, Origin]], Setting[]];
-    const [[[logs, origin]], [connections]] = await this.run<Results>(...this.sql.replicas());
+    const [[[logs, origin]], [connections]] = await this.client.run<Results>(
+      ...this.sql.replicas(),
+    );
     const possible = this.clustered || (isOn(logs) && connections?.[1] !== '0');
     return { possible, origin: (this.origin = String(origin ?? '')) };
   }
 
   async signs(): Promise<ServerSigns> {
-    const tableWasUsed = (await this.ifOffered(this.sql.tableWasUsed())) === 1;
+    const tableWasUsed = (await this.client.ifOffered(this.sql.tableWasUsed())) === 1;
     type Results = [[[now: number, id: number]], Setting[], Setting[], Setting[]];
-    const [[[time, id]], ids, [galera], stops] = await this.run<Results>(...this.sql.signs());
+    const [[[time, id]], ids, [galera], stops] = await this.client.run<Results>(
+      ...this.sql.signs(),
+    );
     // The nodes of a Galera cluster commit together, so they count as one server.
     const identity = galera?.[1] || ids.map(([, value]) => value).join('/');
     return { identity, origin: String(id), promoted: stops.length > 0, tableWasUsed, now: time };
   }
 
   async flagTableAsUsed(): Promise<void> {
-    await this.ifOffered(this.sql.flagTableAsUsed());
+    await this.client.ifOffered(this.sql.flagTableAsUsed());
   }
 
-  async write(changes: readonly Change[]): Promise<StatementResult[]> {
+  async write(changes: readonly RowChange[]): Promise<StatementResult[]> {
     try {
       const sole = changes.length === 1 ? changes[0] : undefined;
       // A lone update would not show its row, which would cost another round trip.
@@ -129,7 +118,7 @@ export class MySqlSession extends Session {
   }
 
   /** In a transaction, so that nobody changes a row again before the look at it. */
-  async swap(changes: readonly Change[]): Promise<boolean[]> {
+  async swap(changes: readonly RowChange[]): Promise<boolean[]> {
     try {
       const outcome = changes.length === 1 && (await this.writeOne(changes[0]!));
       if (outcome) return [outcome.maybeSaved];
@@ -140,7 +129,7 @@ export class MySqlSession extends Session {
         ...(deletes ? [`${look} FOR UPDATE`] : []),
         ...this.statementsFor(changes),
       ];
-      const results = await this.run('START TRANSACTION', ...statements, look, 'COMMIT');
+      const results = await this.client.run('START TRANSACTION', ...statements, look, 'COMMIT');
       const before = index(deletes ? (results[1] as Columns[]) : []);
       const afterwards = index(results.at(-2) as Columns[]);
       return changes.map(({ name, expected, version, queue }) => {
@@ -150,7 +139,7 @@ export class MySqlSession extends Session {
       });
     } catch (error) {
       const outcomes = unsaved(error, changes, false);
-      await this.run('ROLLBACK');
+      await this.client.run('ROLLBACK');
       return outcomes.map(() => false);
     }
   }
@@ -158,7 +147,7 @@ export class MySqlSession extends Session {
   async patch(patches: readonly Patch[]): Promise<StatementResult[]> {
     try {
       type Results = [mysql.ResultSetHeader, Columns[]];
-      const [result, rows] = await this.run<Results>(
+      const [result, rows] = await this.client.run<Results>(
         this.sql.patch(patches),
         this.sql.find(patches),
       );
@@ -170,14 +159,12 @@ export class MySqlSession extends Session {
   }
 
   close(): void {
-    // The goodbye keeps the server from logging an aborted connection.
-    this.connection.end(() => {});
-    this.connection.stream.destroy();
+    this.client.close();
   }
 
   protected async probe(): Promise<void> {
     await this.ping();
-    await this.run(...this.sql.dryRun());
+    await this.client.run(...this.sql.dryRun());
   }
 
   protected find(names: readonly string[]): Promise<Row[]> {
@@ -185,14 +172,14 @@ export class MySqlSession extends Session {
   }
 
   protected async select(clauses: (bind: Bind) => string, length?: number): Promise<Row[]> {
-    const [rows] = await this.run<[Columns[]]>(this.sql.select(clauses(hex), length));
+    const [rows] = await this.client.run<[Columns[]]>(this.sql.select(clauses(hex), length));
     const found = rows.map(toRow);
     this.origin = found[0]?.origin ?? this.origin;
     return found;
   }
 
   protected execute(statement: string): Promise<unknown> {
-    return this.run(statement);
+    return this.client.run(statement);
   }
 
   protected faultOf(error: DriverError): TableFault {
@@ -205,7 +192,7 @@ export class MySqlSession extends Session {
   /** Overrides the server's defaults, and refuses a server on which a lock would not be safe. */
   private async configure(): Promise<void> {
     type Results = [unknown, unknown, [[number, number]], [Setting], Setting[]];
-    const [, , [[clockRuns, durable]], [[, uptime]], clusters] = await this.run<Results>(
+    const [, , [[clockRuns, durable]], [[, uptime]], clusters] = await this.client.run<Results>(
       // Stricter levels also lock the gaps between keys.
       'SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED',
       `SET SESSION autocommit = 1, time_zone = '+00:00', sql_mode = 'STRICT_ALL_TABLES',
@@ -226,16 +213,16 @@ export class MySqlSession extends Session {
   }
 
   /** Exact, and `undefined` if the server will not prepare the statement. */
-  private async writeOne(change: Change): Promise<StatementResult | undefined> {
+  private async writeOne(change: RowChange): Promise<StatementResult | undefined> {
     const { expected, version, lasts = 0 } = change;
     const [name, queue] = [bytesOf(change.name), Buffer.from(change.queue)];
     const { sql, origin } = this;
     const inserts = expected === 0;
     const result = await (queue.length === 0
-      ? this.runPrepared(sql.deleteOne, [name, expected])
+      ? this.client.runPrepared(sql.deleteOne, [name, expected])
       : inserts
-        ? this.runPrepared(sql.insertOne, [name, version, queue, name, lasts, origin])
-        : this.runPrepared(sql.updateOne, [version, queue, lasts, name, expected]));
+        ? this.client.runPrepared(sql.insertOne, [name, version, queue, name, lasts, origin])
+        : this.client.runPrepared(sql.updateOne, [version, queue, lasts, name, expected]));
     if (!result) return undefined;
     // An inserted row counts once, and twice more for its stamp.
     const maybeSaved = result.affectedRows === (inserts ? 3 : 1);
@@ -243,26 +230,12 @@ export class MySqlSession extends Session {
     return { maybeSaved, row: known ? rowAfter(change, result.insertId, origin) : undefined };
   }
 
-  private runPrepared(
-    statement: string,
-    values: (Buffer | string | number)[],
-  ): Promise<mysql.ResultSetHeader | undefined> {
-    return new Promise((resolve, reject) => {
-      if (this.unprepared.has(statement)) return resolve(undefined);
-      this.connection.execute<mysql.ResultSetHeader>(statement, values, (error, result) => {
-        if (error && !hasCode(error, ...NOT_PREPARED)) return reject(error);
-        if (error) this.unprepared.add(statement);
-        resolve(result);
-      });
-    });
-  }
-
   /** One round trip: a statement for each kind of change, and then a look at what they left. */
-  private async writeAll(changes: readonly Change[]): Promise<StatementResult[]> {
+  private async writeAll(changes: readonly RowChange[]): Promise<StatementResult[]> {
     const kept = changes.filter(({ queue }) => queue !== '');
     const deletes = changes.length - kept.length;
     const look = kept.length > 0 ? [this.sql.find(kept)] : [];
-    const results = await this.run(...this.statementsFor(changes), ...look);
+    const results = await this.client.run(...this.statementsFor(changes), ...look);
     const count = (): number => (results.shift() as mysql.ResultSetHeader).affectedRows;
     const deleted = deletes > 0 ? count() : 0;
     const updated = kept.some(({ expected }) => expected !== 0) ? count() : 0;
@@ -274,7 +247,7 @@ export class MySqlSession extends Session {
     });
   }
 
-  private statementsFor(changes: readonly Change[]): string[] {
+  private statementsFor(changes: readonly RowChange[]): string[] {
     const deletes = changes.filter(({ queue }) => queue === '');
     const updates = changes.filter(({ expected, queue }) => expected !== 0 && queue !== '');
     const inserts = changes.filter(({ expected }) => expected === 0);
@@ -283,27 +256,6 @@ export class MySqlSession extends Session {
       updates.length > 0 && this.sql.update(updates),
       inserts.length > 0 && this.sql.insert(inserts),
     ].filter((statement) => statement !== false);
-  }
-
-  /** A query's one value, unless the server refuses it. Clusters refuse named locks, each with its own code. */
-  private async ifOffered(query: string): Promise<unknown> {
-    try {
-      return (await this.run<[[[unknown]]]>(query))[0][0][0];
-    } catch (error) {
-      const { sqlState } = error as mysql.QueryError;
-      if (!sqlState || INTERRUPTED.test(sqlState)) throw error;
-      return undefined;
-    }
-  }
-
-  /** Sends the statements together, and resolves to a result for each. */
-  private run<Results extends unknown[]>(...statements: string[]): Promise<Results> {
-    return new Promise((resolve, reject) => {
-      this.connection.query(statements.join(';'), (error, result) => {
-        if (error) reject(error);
-        else resolve((statements.length > 1 ? result : [result]) as Results);
-      });
-    });
   }
 }
 

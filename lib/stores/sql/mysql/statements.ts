@@ -1,6 +1,6 @@
 // What the store says to MySQL and MariaDB.
 import { type Patch, patchSql, type StatementTime } from '../session/patch.js';
-import { bytesOf, type Change, MARKER } from '../session/rows.js';
+import { bytesOf, type RowChange, MARKER } from '../session/rows.js';
 import { among, numberOf } from '../session/session.js';
 
 /** When the statement began, and when this very expression is reached. */
@@ -77,7 +77,7 @@ export class MySqlStatements {
    * the row is already ours. Any earlier, and a whole grant and release could still come between,
    * with a later token. Other rows are left as they are: no committed row has a stamp of 0.
    */
-  insert(changes: readonly Change[]): string {
+  insert(changes: readonly RowChange[]): string {
     const rows = changes.map(({ name, version, queue, lasts = 0 }) => {
       const bytes = hex(bytesOf(name));
       return `(${bytes}, ${version}, 0, ${hex(queue)}), (${bytes}, 0, ${lasts}, '')`;
@@ -88,9 +88,9 @@ export class MySqlStatements {
 
   // No two rows have one version, so it also says which change is meant for a row. Without the
   // hint, a small table would be scanned, and the statement would wait for unrelated rows.
-  update(changes: readonly Change[]): string {
+  update(changes: readonly RowChange[]): string {
     const expected = changes.map((change) => change.expected).join();
-    const each = (value: (change: Change) => string | number): string =>
+    const each = (value: (change: RowChange) => string | number): string =>
       `CASE version ${changes.map((change) => `WHEN ${change.expected} THEN ${value(change)}`).join(' ')} END`;
     const lasts = changes.some((change) => change.lasts) ? each((change) => change.lasts ?? 0) : 0;
     return `UPDATE ${this.table} FORCE INDEX (PRIMARY) SET stamp = ${CLOCK} + ${lasts},
@@ -98,7 +98,7 @@ export class MySqlStatements {
       WHERE ${amongRows(changes)} AND version IN (${expected})`;
   }
 
-  delete(changes: readonly Change[]): string {
+  delete(changes: readonly RowChange[]): string {
     return `DELETE ${this.table} FROM ${this.table} FORCE INDEX (PRIMARY)
       WHERE ${amongRows(changes)} AND version IN (${changes.map(({ expected }) => expected).join()})`;
   }

@@ -3,7 +3,7 @@ import { CHECK_LOGIN, type DriverError, hasCode } from '../session/driver-error.
 import { type Bind, type Patch, patchSql } from '../session/patch.js';
 import {
   bytesOf,
-  type Change,
+  type RowChange,
   nameOf,
   type StatementResult,
   type Row,
@@ -88,7 +88,7 @@ export class PostgresSession extends Session {
     await this.execute(this.sql.flagTableAsUsed());
   }
 
-  async write(changes: readonly Change[]): Promise<StatementResult[]> {
+  async write(changes: readonly RowChange[]): Promise<StatementResult[]> {
     try {
       const sole = changes.length === 1 ? changes[0] : undefined;
       return sole && !sole.wake?.length
@@ -99,7 +99,7 @@ export class PostgresSession extends Session {
     }
   }
 
-  async swap(changes: readonly Change[]): Promise<boolean[]> {
+  async swap(changes: readonly RowChange[]): Promise<boolean[]> {
     return (await this.write(changes)).map(({ maybeSaved }) => maybeSaved);
   }
 
@@ -145,7 +145,7 @@ export class PostgresSession extends Session {
     return cureFor(error) ? 'no right' : undefined;
   }
 
-  private async writeOne(change: Change): Promise<StatementResult> {
+  private async writeOne(change: RowChange): Promise<StatementResult> {
     const { expected, version, queue, lasts = 0, mayBeLost = false } = change;
     const name = bytesOf(change.name);
     const run = (statement: string, ...values: unknown[]): Promise<[string, Origin][]> => {
@@ -159,7 +159,7 @@ export class PostgresSession extends Session {
     return outcomeOf(change, saved?.[0], saved?.[1]);
   }
 
-  private async writeAll(changes: readonly Change[]): Promise<StatementResult[]> {
+  private async writeAll(changes: readonly RowChange[]): Promise<StatementResult[]> {
     const deletes = changes.some(({ queue }) => queue === '');
     const values = [
       changes.map(({ name }) => bytesOf(name)),
@@ -232,7 +232,7 @@ function binder(values: unknown[]): Bind {
   };
 }
 
-function wakeValues(writes: readonly (Change | Patch)[]): unknown[] {
+function wakeValues(writes: readonly (RowChange | Patch)[]): unknown[] {
   const wakes = writes.flatMap(({ version, wake = [] }) => wake.map((id) => ({ version, id })));
   return [
     wakes.map(({ version }) => version),
@@ -242,7 +242,7 @@ function wakeValues(writes: readonly (Change | Patch)[]): unknown[] {
 }
 
 /** The statement returns a stamp for each change that it has made. */
-function outcomeOf(change: Change, stamp: string | undefined, origin?: Origin): StatementResult {
+function outcomeOf(change: RowChange, stamp: string | undefined, origin?: Origin): StatementResult {
   if (stamp === undefined) return { maybeSaved: false, row: undefined };
   return { maybeSaved: true, row: rowAfter(change, Number(stamp), origin ?? '') };
 }

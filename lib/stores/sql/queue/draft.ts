@@ -4,7 +4,7 @@ import { ownerOf } from '../../../core/store/ticket-id.js';
 import { statusOf, type StoredTicket, TicketQueue } from '../../../core/store/ticket-queue.js';
 import { MOST_PER_PATCH, type Patch, type Replacement } from '../session/patch.js';
 import { resolve, type SavedQueue, type SavedTicket } from '../session/queue-format.js';
-import { type Change, newVersion, type Row } from '../session/rows.js';
+import { type RowChange, newVersion, type Row } from '../session/rows.js';
 
 export interface SqlTicket extends StoredTicket {
   /** Which of its owner's batches last leased it. Negative for a reservation. */
@@ -143,7 +143,7 @@ export class Draft {
   }
 
   /** The compare-and-swap that saves it on behalf of `owner`. */
-  toChange(owner: string, lowestToken = 0): Change {
+  toChange(owner: string, lowestToken = 0): RowChange {
     const tickets = this.tickets.map(toSaved);
     const saved: SavedQueue = {
       floor: Math.max(this.floor, lowestToken),

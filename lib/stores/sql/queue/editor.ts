@@ -3,8 +3,8 @@ import type { StoreContext } from '../../../core/store/contract.js';
 import { ownerOf } from '../../../core/store/ticket-id.js';
 import { MOST_PER_PATCH } from '../session/patch.js';
 import { byName, type StatementResult, type Row } from '../session/rows.js';
-import type { Lane } from '../table/lane.js';
 import type { Session } from '../session/session.js';
+import type { Lane } from '../table/lane.js';
 import { StuckRows } from '../table/stuck-rows.js';
 import type { Table } from '../table/table.js';
 import { Draft, type SqlTicket } from './draft.js';
@@ -28,7 +28,7 @@ export interface Edit {
   fail(error: Error): void;
 }
 
-interface Attempt {
+interface EditState {
   readonly name: string;
   readonly edit: Edit;
   /** What to edit next or, while `stale`, what was edited last. */
@@ -65,7 +65,7 @@ export class Editor {
     const deadline = askedAt + this.context.timeout;
     for (let open = edits.map(begin).sort(byName); open.length > 0;) {
       if (open.some(({ stale }) => stale)) await this.refresh(open, lane);
-      let edited = open.filter((attempt) => !attempt.done && advance(attempt));
+      let edited = open.filter((state) => !state.done && advance(state));
       if (this.stuck.suspectsAny) edited = await this.withoutStuck(edited, lane);
       if (edited.length > 0) await this.save(edited, lane, deadline);
       open = open.filter(({ done }) => !done);
@@ -101,8 +101,8 @@ export class Editor {
     return result;
   }
 
-  private async refresh(open: readonly Attempt[], lane: Lane): Promise<void> {
-    const stale = open.filter((attempt) => attempt.stale);
+  private async refresh(open: readonly EditState[], lane: Lane): Promise<void> {
+    const stale = open.filter((state) => state.stale);
     const unseen = stale.filter(({ row }) => !row || !this.table.marker.knows(row));
     const names = unseen.map(({ name }) => name);
     for (const [at, row] of (await lane.read(names)).entries()) unseen[at]!.row = row;
@@ -114,27 +114,27 @@ export class Editor {
     }
   }
 
-  private async withoutStuck(edited: Attempt[], lane: Lane): Promise<Attempt[]> {
+  private async withoutStuck(edited: EditState[], lane: Lane): Promise<EditState[]> {
     const errors = await this.stuck.among(edited, lane);
-    for (const attempt of edited) {
-      const error = errors.get(attempt.name);
-      if (error) fail(attempt, error);
+    for (const state of edited) {
+      const error = errors.get(state.name);
+      if (error) fail(state, error);
     }
     return edited.filter(({ done }) => !done);
   }
 
-  private async save(edited: Attempt[], lane: Lane, deadline: number): Promise<void> {
+  private async save(edited: EditState[], lane: Lane, deadline: number): Promise<void> {
     const { owner, timeout } = this.context;
     const { marker } = this.table;
     const confirming = this.table.confirmExpiries(edited.map(({ draft }) => draft!));
     if (confirming) await confirming;
-    const patched = new Set(edited.filter((attempt) => this.needsPatch(attempt)));
-    const swapped = edited.filter((attempt) => !patched.has(attempt));
+    const patched = new Set(edited.filter((state) => this.needsPatch(state)));
+    const swapped = edited.filter((state) => !patched.has(state));
     const write = async (
-      attempts: readonly Attempt[],
+      states: readonly EditState[],
       statement: (session: Session, drafts: Draft[]) => Promise<StatementResult[]>,
     ): Promise<void> => {
-      const drafts = attempts.map(({ draft }) => draft!);
+      const drafts = states.map(({ draft }) => draft!);
       let startedAt = Infinity;
       const outcomes = await lane
         .use(async (session) => {
@@ -143,17 +143,17 @@ export class Editor {
         })
         .catch((error: unknown) => {
           // MySQL waits for a row in whole seconds, which a short timeout cuts off.
-          if (now() - startedAt >= timeout / 2) this.stuck.suspect(attempts);
+          if (now() - startedAt >= timeout / 2) this.stuck.suspect(states);
           throw error;
         });
       if (!outcomes) throw new Error(`no write got through within ${timeout} ms`);
-      if (outcomes[0]!.blocked) this.stuck.suspect(attempts);
-      for (const [at, attempt] of attempts.entries()) {
+      if (outcomes[0]!.blocked) this.stuck.suspect(states);
+      for (const [at, state] of states.entries()) {
         const { maybeSaved, row } = outcomes[at]!;
-        attempt.row = row;
-        attempt.contended = true;
-        attempt.dropped = maybeSaved && patched.has(attempt) ? drafts[at]!.dropped : undefined;
-        if (maybeSaved) attempt.edit.maybeSaved();
+        state.row = row;
+        state.contended = true;
+        state.dropped = maybeSaved && patched.has(state) ? drafts[at]!.dropped : undefined;
+        if (maybeSaved) state.edit.maybeSaved();
       }
     };
     if (patched.size > 0) {
@@ -168,7 +168,7 @@ export class Editor {
     }
   }
 
-  private needsPatch({ draft, contended, edit }: Attempt): boolean {
+  private needsPatch({ draft, contended, edit }: EditState): boolean {
     const { row, saved, tickets, dropped, changes } = draft!;
     if (row.version === 0 || (tickets.length === 0 && dropped.length === 0)) return false;
     const shared = new Set([...tickets, ...dropped].map(({ id }) => ownerOf(id))).size > 1;
@@ -184,7 +184,7 @@ export class Editor {
   }
 }
 
-function begin(edit: Edit): Attempt {
+function begin(edit: Edit): EditState {
   const { name, guess: draft } = edit;
   const guessed = draft !== undefined;
   return {
@@ -201,18 +201,18 @@ function begin(edit: Edit): Attempt {
 }
 
 /** Applies the edit, and says whether that left something to save. */
-function advance(attempt: Attempt): boolean {
-  const draft = attempt.draft!;
-  if (attempt.dropped?.length) draft.wakeBehind(attempt.dropped);
-  attempt.edit.apply(draft);
-  attempt.done = !draft.edited && !attempt.guessed;
-  attempt.guessed = false;
-  attempt.stale = true;
-  attempt.row = undefined;
+function advance(state: EditState): boolean {
+  const draft = state.draft!;
+  if (state.dropped?.length) draft.wakeBehind(state.dropped);
+  state.edit.apply(draft);
+  state.done = !draft.edited && !state.guessed;
+  state.guessed = false;
+  state.stale = true;
+  state.row = undefined;
   return draft.edited;
 }
 
-function fail(attempt: Attempt, error: Error): void {
-  attempt.done = true;
-  attempt.edit.fail(error);
+function fail(state: EditState, error: Error): void {
+  state.done = true;
+  state.edit.fail(error);
 }

@@ -3,9 +3,9 @@ import { quote } from '../../../base/text.js';
 import { countGranted } from '../../../core/store/grant-rule.js';
 import { closeHead, parseQueue } from '../session/queue-format.js';
 import { PAGE, pagesWith, type Range, type Row } from '../session/rows.js';
-import type { Lane } from '../table/lane.js';
 import type { WantedRow } from '../session/session.js';
 import { EXPIRING, overwrite } from '../table/expiring.js';
+import type { Lane } from '../table/lane.js';
 import type { Table } from '../table/table.js';
 import { Draft, isReserved, type Leases } from './draft.js';
 

@@ -2,14 +2,14 @@ import { systemClock } from '../../../base/clock.js';
 import { RequestBatcher } from '../../../base/request-batcher.js';
 import { now } from '../../../base/time.js';
 import type { StoreContext } from '../../../core/store/contract.js';
-import type { Change } from '../session/rows.js';
+import type { RowChange } from '../session/rows.js';
 import { swapAll } from '../table/expiring.js';
 import type { Table } from '../table/table.js';
 import { Draft } from './draft.js';
 import type { Editor } from './editor.js';
 import type { Queues } from './queues.js';
 
-interface Request {
+interface SharedEdit {
   readonly name: string;
   readonly deadline: number;
   change(draft: Draft): void;
@@ -24,7 +24,7 @@ type Answer = boolean | Error;
  */
 export class SharedEdits {
   private readonly batcher = new RequestBatcher(systemClock, {
-    send: (batch: Request[]) => this.save(batch),
+    send: (batch: SharedEdit[]) => this.save(batch),
     concurrency: 1,
   });
 
@@ -40,20 +40,20 @@ export class SharedEdits {
   async edit<T>(name: string, change: (draft: Draft) => T): Promise<T> {
     let result!: T;
     const deadline = now() + this.context.timeout;
-    const request: Request = { name, deadline, change: (draft) => (result = change(draft)) };
+    const request: SharedEdit = { name, deadline, change: (draft) => (result = change(draft)) };
     const answer = await this.batcher.ask(request, name);
     if (typeof answer !== 'boolean') throw answer;
     return answer ? result : this.editor.editOne(name, change, this.onSaved);
   }
 
-  private async save(batch: readonly Request[]): Promise<Answer[]> {
+  private async save(batch: readonly SharedEdit[]): Promise<Answer[]> {
     const { records: lane } = this.table;
     const startedAt = now();
     const loaded = await this.queues.read(
       batch.map(({ name }) => name),
       lane,
     );
-    const changes = new Map<Draft, Change>();
+    const changes = new Map<Draft, RowChange>();
     const drafts = batch.map((request, at) => {
       const draft =
         request.deadline < startedAt ? new Error('the database is too far behind') : loaded[at]!;

@@ -18,7 +18,7 @@ const PAUSE_PER_KEY = 0.1;
 const CROWD = 16;
 
 /** A ticket of this instance's that has not been told of a grant. */
-export interface Waiter {
+export interface WatchedTicket {
   readonly name: string;
   /** Whether it was waiting in a crowd when its queue was last seen. */
   inCrowd: boolean;
@@ -49,7 +49,7 @@ export class Watcher implements Hints {
   /** By the row's name. */
   private readonly watches = new Map<string, Watch>();
   /** By the ticket's id. */
-  private readonly waiters = new Map<string, Waiter>();
+  private readonly waiters = new Map<string, WatchedTicket>();
   private readonly hinted = new Set<string>();
   private hintsCome = false;
   private reading = false;
@@ -78,7 +78,7 @@ export class Watcher implements Hints {
     return this.waiters.size > 0;
   }
 
-  waiter(ticketId: string): Waiter | undefined {
+  waiter(ticketId: string): WatchedTicket | undefined {
     return this.waiters.get(ticketId);
   }
 

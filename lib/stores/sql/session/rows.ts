@@ -27,7 +27,7 @@ export interface Row {
 }
 
 /** A compare-and-swap of one row. */
-export interface Change {
+export interface RowChange {
   readonly name: string;
   /** The version to replace. 0 inserts the row, if there is none. */
   readonly expected: number;
@@ -73,12 +73,12 @@ export function absentRow(name: string): Row {
 }
 
 /** The change that gives a row another text, or deletes it. */
-export function changeOf({ name, version: expected }: Row, queue: string, lasts = 0): Change {
+export function changeOf({ name, version: expected }: Row, queue: string, lasts = 0): RowChange {
   return { name, expected, version: newVersion(), queue, lasts };
 }
 
 /** The row that a change has left, as its own statement saw it. */
-export function rowAfter({ name, version, queue }: Change, stamp: number, origin: string): Row {
+export function rowAfter({ name, version, queue }: RowChange, stamp: number, origin: string): Row {
   return queue === '' ? absentRow(name) : { name, version, stamp, queue, now: stamp, origin };
 }
 

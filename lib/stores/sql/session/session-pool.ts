@@ -29,7 +29,7 @@ export interface PoolSettings {
   prepare(session: Session, startedAt: number): Promise<void>;
 }
 
-interface Waiter {
+interface SessionRequest {
   resolve(session: Session): void;
   reject(error: unknown): void;
 }
@@ -44,7 +44,7 @@ export class SessionPool {
   private readonly busy = new Set<Session>();
   /** Those that may be used again. */
   private sound = new WeakSet<Session>();
-  private readonly waiting: Waiter[] = [];
+  private readonly waiting: SessionRequest[] = [];
   private opening = 0;
   private restUntil = 0;
 

@@ -7,7 +7,7 @@ import { startOfTicket } from './queue-format.js';
 import {
   absentRow,
   bytesOf,
-  type Change,
+  type RowChange,
   type StatementResult,
   type Range,
   type Row,
@@ -62,9 +62,9 @@ export abstract class Session {
   /** Makes `tableWasUsed` true for as long as this connection lasts, even if the table is dropped. */
   abstract flagTableAsUsed(): Promise<void>;
   /** Tries each change by itself, in order of name. Losing a race or a deadlock is no error. */
-  abstract write(changes: readonly Change[]): Promise<StatementResult[]>;
+  abstract write(changes: readonly RowChange[]): Promise<StatementResult[]>;
   /** Like `write`, but says for certain whether each change was made. */
-  abstract swap(changes: readonly Change[]): Promise<boolean[]>;
+  abstract swap(changes: readonly RowChange[]): Promise<boolean[]>;
   abstract patch(patches: readonly Patch[]): Promise<StatementResult[]>;
   /** Ends the connection without waiting for the server. */
   abstract close(): void;

@@ -1,4 +1,4 @@
-import { APART, byName, type Change, changeOf, type Row } from '../session/rows.js';
+import { APART, byName, type RowChange, changeOf, type Row } from '../session/rows.js';
 import type { SessionPool } from '../session/session-pool.js';
 
 type Connections = Pick<SessionPool, 'use'>;
@@ -13,8 +13,8 @@ export function isLive({ stamp, now }: Row): boolean {
 /** Makes the changes in the order that avoids deadlocks, and returns those that were made. */
 export async function swapAll(
   connections: Connections,
-  changes: readonly Change[],
-): Promise<Set<Change>> {
+  changes: readonly RowChange[],
+): Promise<Set<RowChange>> {
   if (changes.length === 0) return new Set();
   const sorted = changes.toSorted(byName);
   const made = await connections.use((session) => session.swap(sorted));

@@ -26,7 +26,7 @@ const markerText = v.pipe(
     replicated: v.optional(v.literal(true)),
   }),
 );
-type Content = v.InferOutput<typeof markerText>;
+type MarkerContent = v.InferOutput<typeof markerText>;
 
 /** For how many milliseconds an instance relies on where a new connection led. */
 export function addressTrustedFor(ttl: number): number {
@@ -43,7 +43,7 @@ export class Marker {
   /** Whether any instance has seen that the server may have a replica, or that it was one. */
   replicated = false;
   /** The marker as this instance last saw it. */
-  private seen: Content | undefined;
+  private seen: MarkerContent | undefined;
   private version = 0;
   /** Several servers can show one marker: a restarted one, or the nodes of a cluster. */
   private readonly checked = new Set<string>();
@@ -118,7 +118,11 @@ export class Marker {
   }
 
   /** What the marker ought to say. */
-  private async judge(session: Session, row: Row, found: Content | undefined): Promise<Content> {
+  private async judge(
+    session: Session,
+    row: Row,
+    found: MarkerContent | undefined,
+  ): Promise<MarkerContent> {
     const { checked, throwaway } = this.options;
     const server = await session.signs();
     const { identity, tableWasUsed } = server;
@@ -145,7 +149,7 @@ export class Marker {
   }
 
   /** Whoever wrote a new marker may not have known of this instance, or of an earlier table. */
-  private amend(found: Content): Content {
+  private amend(found: MarkerContent): MarkerContent {
     const replaced = this.seen !== undefined && this.seen.since !== found.since;
     const loss = found.loss ?? (replaced && !this.options.throwaway ? 'wipe' : undefined);
     if (!loss) return found;
@@ -156,7 +160,7 @@ export class Marker {
     };
   }
 
-  private covers({ leases }: Content): boolean {
+  private covers({ leases }: MarkerContent): boolean {
     const { namespace, ttl } = this.context;
     return leases.some(([name, longest]) => name === namespace && longest >= ttl);
   }
@@ -169,7 +173,7 @@ export class Marker {
   }
 
   /** The server on which a marker was written, by the name that this instance has for it. */
-  private serverIn(found: Content | undefined, server: ServerSigns): string | undefined {
+  private serverIn(found: MarkerContent | undefined, server: ServerSigns): string | undefined {
     const { checked, throwaway } = this.options;
     if (!checked) return found && server.identity;
     // A replica that was promoted may have missed the marker altogether.
@@ -181,7 +185,7 @@ export class Marker {
     return sameRun ? server.identity : found.server;
   }
 
-  private adopt(row: Row, content: Content): void {
+  private adopt(row: Row, content: MarkerContent): void {
     const { namespace, ttl } = this.context;
     if (content.loss) {
       const lease = new Map(content.leases).get(namespace) ?? ttl;
@@ -205,6 +209,6 @@ export class Marker {
 }
 
 /** When a marker's pause begins. Its writer may have stalled, and the table been wiped again. */
-function startOf({ stamp }: Row, { since }: Content): number {
+function startOf({ stamp }: Row, { since }: MarkerContent): number {
   return Math.max(since, stamp / 1000);
 }

@@ -7,7 +7,7 @@ import {
   type RecordStore,
   type StoredRecord,
 } from '../../../core/store/records.js';
-import { absentRow, type Change, changeOf, type Row } from '../session/rows.js';
+import { absentRow, type RowChange, changeOf, type Row } from '../session/rows.js';
 import { EXPIRING, isLive, swapAll } from './expiring.js';
 import type { Table } from './table.js';
 
@@ -50,7 +50,7 @@ export class SqlRecords implements RecordStore {
     rows: readonly Row[],
     made: Set<RecordChange>,
   ): Promise<RecordChange[]> {
-    const tried = new Map<Change, RecordChange>();
+    const tried = new Map<RowChange, RecordChange>();
     for (const [at, change] of changes.entries()) {
       const { version, value, keep } = change;
       const verdict = judgeChange(change, recordOf(rows[at]!)?.version);

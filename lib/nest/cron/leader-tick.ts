@@ -1,10 +1,9 @@
 import { LockBusyError, LockStoreError } from '../../base/errors.js';
 import type { LockHandle } from '../../core/acquire/lock.js';
-import { handOver } from '../../core/acquire/own-ticket.js';
 import type { Locker } from '../../core/locker.js';
-import { withOwnTicket } from '../../core/special-calls.js';
-import { entryName, finished } from '../once/entry.js';
-import { retry } from '../retry.js';
+import { handOver, withOwnTicket } from '../../core/special-calls.js';
+import { entryName, finished } from '../../patterns/once/entry.js';
+import { retry } from '../../patterns/retry.js';
 import { recordLife, type Tick, tickKey, tooLate } from './tick.js';
 
 /** A leadership, and when this instance got it, in milliseconds since 1970. */

@@ -4,7 +4,7 @@ import type { Lock, LockHandle } from '../../core/acquire/lock.js';
 import type { Locker } from '../../core/locker.js';
 import { type CallSettings, FIRST_ANSWER } from '../../core/options.js';
 import { withoutBusyDetails } from '../../core/special-calls.js';
-import type { Once } from '../once/once.js';
+import type { Once } from '../../patterns/once/once.js';
 import { recordLife, type Tick, tickKey, tooLate } from './tick.js';
 
 /** How much longer an instance may start a run, each time that it has seen another still at it. */

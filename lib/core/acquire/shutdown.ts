@@ -1,0 +1,116 @@
+import type { Chain } from '../../base/chain.js';
+import type { ChurnMap } from '../../base/churn-map.js';
+import { LockStoreError } from '../../base/errors.js';
+import { quote } from '../../base/text.js';
+import { sleep } from '../../base/time.js';
+import type { Environment } from '../environment.js';
+import type { Grant } from '../lease/grant.js';
+import type { Renewable, Renewer } from '../lease/renewer.js';
+import type { KeyQueue } from '../queue/key-queue.js';
+import type { Call } from './call.js';
+import { Lock } from './lock.js';
+
+/** A shutdown that takes this many milliseconds says what it waits for. */
+const SLOW_SHUTDOWN = 500;
+
+/** Winds down one locker's calls and locks. */
+export class Shutdown {
+  /** When the waits of calls end, other than of those that belong to a holder. */
+  waitsEnd = Infinity;
+  private stage: 'open' | 'closing' | 'closed' = 'open';
+  /** The leases that it has waited for in vain, and does not wait for again. */
+  private overdue: ReadonlySet<object> = new Set();
+
+  constructor(
+    private readonly calls: Chain<Call>,
+    private readonly queues: ChurnMap<string, KeyQueue>,
+    private readonly renewer: Renewer,
+    private readonly environment: Environment,
+  ) {}
+
+  /** A call that is inside a lock or a transaction belongs to a holder, which may finish its work. */
+  refuses(belongsToHolder: boolean): boolean {
+    return this.stage === 'closed' || (this.stage === 'closing' && !belongsToHolder);
+  }
+
+  /**
+   * Ends every wait within `timeout`, after which calls only get keys that are free. Resolves by
+   * then, or once those who are waiting or holding now have finished.
+   */
+  async drain(timeout: number): Promise<void> {
+    const calls = this.endWaits(timeout);
+    await this.waitWhile(() => calls.some(({ settled }) => !settled), this.waitsEnd);
+    const grants = this.heldGrants();
+    await this.waitWhile(() => grants.some(({ returned }) => !returned), this.waitsEnd);
+    // A body is sure to end, but a handle from `acquire` may be meant for the process's life.
+    const withBody = new Set(
+      this.heldGrants()
+        .filter(hasBody)
+        .map(({ lender }) => lender),
+    );
+    const handles = grants.filter(({ returned, lender }) => !returned && !withBody.has(lender));
+    this.overdue = new Set(handles.map(({ lender }) => lender));
+  }
+
+  /** Takes no new calls, serves the waiters, and gives the holders `timeout` to finish. */
+  async close(timeout: number): Promise<void> {
+    const { clock } = this.environment;
+    const { renewer } = this;
+    const calls = this.endWaits(timeout);
+    this.stage = 'closing';
+    await this.waitWhile(() => calls.some(({ settled }) => !settled), this.waitsEnd);
+    for (const call of calls) call.cancel(shuttingDown());
+    const isAwaited = (lease: Renewable): boolean =>
+      lease.state !== 'leaving' && !this.overdue.has(lease);
+    await this.waitWhile(
+      () => this.calls.size > 0 || renewer.all().some(isAwaited),
+      clock.now() + timeout,
+    );
+
+    this.stage = 'closed';
+    while (this.calls.last) this.calls.last.cancel(shuttingDown());
+    for (const lease of renewer.all()) {
+      lease.lose('shutdown');
+      lease.drop();
+    }
+  }
+
+  /** Returns the calls that this applies to. */
+  private endWaits(timeout: number): Call[] {
+    this.waitsEnd = Math.min(this.waitsEnd, this.environment.clock.now() + timeout);
+    const calls = this.calls.toArray().filter(({ nesting }) => !nesting);
+    for (const call of calls) call.endBy(this.waitsEnd);
+    return calls;
+  }
+
+  private async waitWhile(busy: () => boolean, deadline: number): Promise<void> {
+    const { clock } = this.environment;
+    const slowFrom = clock.now() + SLOW_SHUTDOWN;
+    while (clock.now() < Math.min(slowFrom, deadline) && busy()) await sleep(clock, 5);
+    if (clock.now() < deadline && busy()) this.explainShutdown(deadline - clock.now());
+    while (clock.now() < deadline && busy()) await sleep(clock, 5);
+  }
+
+  private explainShutdown(timeLeft: number): void {
+    const wanted = this.calls.toArray().flatMap(({ keys }) => keys);
+    const keys = [...new Set([...this.heldGrants().map(({ key }) => key), ...wanted])];
+    const named = keys.slice(0, 5).map(quote).join(', ') + (keys[5] ? ' and more' : '');
+    this.environment.warnOnce(
+      'shutdown',
+      `Shutdown waits for up to ${Math.ceil(timeLeft / 1000)} s for the locks on ${named}. If one is a handle from acquire(), release it in onModuleDestroy().`,
+    );
+  }
+
+  private heldGrants(): Grant[] {
+    const leases = this.queues.values().flatMap((queue) => queue.heldLeases());
+    return leases.flatMap((lease) => lease.grants.toArray());
+  }
+}
+
+export function shuttingDown(): LockStoreError {
+  return new LockStoreError('The application is shutting down, and takes no more locks.');
+}
+
+function hasBody(grant: Grant): boolean {
+  return Lock.holding(grant)?.frame !== undefined;
+}
