@@ -180,6 +180,18 @@ describe('a savepoint that rolls back', () => {
     expect([await b.resume(ids[0]), await b.resume(ids[1])]).toMatchObject([null, { key: 'k' }]);
   });
 
+  it('frees the key for a call that follows at once, and will not wait', async () => {
+    const { a } = await fleet();
+    await database.transaction(async (handle) => {
+      try {
+        await handle.transaction(() => a.reserve('k').then(() => Promise.reject('rollback')));
+      } catch {
+        expect(await a.reserve('k', { wait: 0 })).toMatchObject({ key: 'k' });
+      }
+    });
+    expect(await a.isFree('k')).toBe(false);
+  });
+
   it('undoes its release, and lets further runs enter', async () => {
     const { a, b } = await fleet();
     const reservation = await a.reserve('k');

@@ -28,12 +28,13 @@ export class Attempt implements OpenTransaction, CurrentTransaction {
   /** Made on demand, as most transactions take no lock. */
   get ended(): Promise<void> {
     if (this.ending) return this.ending;
-    const own = new Promise<void>((resolve, reject) => {
-      this.settle = (committed) => (committed ? resolve() : reject(ROLLED_BACK));
+    const outer = this.parent?.ended;
+    // With no promise in between, a rollback's listeners run before the code that awaits it goes on.
+    this.ending = new Promise<void>((resolve, reject) => {
+      this.settle = (committed) => (committed ? resolve(outer) : reject(ROLLED_BACK));
+      outer?.then(resolve, reject);
     });
     if (this.committed !== undefined) this.settle!(this.committed);
-    const outer = this.parent?.ended;
-    this.ending = outer ? Promise.race([own, outer]).then(() => outer) : own;
     this.ending.catch(() => {});
     return this.ending;
   }
