@@ -42,16 +42,20 @@ export class RequestBatcher<Request, Answer> {
     return batch.add(request, key, share);
   }
 
+  /** An idle store gets its batch at once, and works on that while the next one is gathered. */
   private schedule(): void {
     if (this.scheduled || this.waiting.size === 0) return;
     this.scheduled = true;
-    this.clock.setImmediate(() => {
-      this.scheduled = false;
-      while (this.waiting.first && this.underWay < this.rules.concurrency) {
-        void this.send(this.waiting.first);
-      }
-    });
+    if (this.underWay === 0) this.clock.nextTick(this.flush);
+    else this.clock.setImmediate(this.flush);
   }
+
+  private readonly flush = (): void => {
+    this.scheduled = false;
+    while (this.waiting.first && this.underWay < this.rules.concurrency) {
+      void this.send(this.waiting.first);
+    }
+  };
 
   /** A failure also fails those that wait, or an outage would take a deadline for each few of them. */
   private async send(batch: PendingBatch<Request, Answer>): Promise<void> {

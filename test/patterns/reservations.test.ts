@@ -70,9 +70,12 @@ describe('a reservation', () => {
   it('is made with many others at once, without flooding the store', async () => {
     const { a } = await fleet();
     let [open, most] = [0, 0];
+    const full = gate();
     a.link.intercept = async (kind, carryOut) => {
       if (kind !== 'extend') return carryOut();
       most = Math.max(most, ++open);
+      if (open === 128) full.open();
+      await full.opened;
       await sleep(1);
       return carryOut().finally(() => open--);
     };

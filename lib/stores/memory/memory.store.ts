@@ -26,8 +26,8 @@ export class MemoryStore implements LockStore {
       send: async (requests) =>
         this.answer(requests.map((request) => queues.apply(request, context.ttl))),
       records: {
-        read: async (names) => names.map((name) => records.read(name)),
-        write: async (changes) => changes.map((change) => records.write(change)),
+        read: async (names) => this.answer(names.map((name) => records.read(name))),
+        write: async (changes) => this.answer(changes.map((change) => records.write(change))),
       },
       reservations: {
         extend: async (ticket, duration) => queues.extend(ticket, duration),
@@ -55,7 +55,7 @@ export class MemoryStore implements LockStore {
     return namespace;
   }
 
-  /** Always answered at once, a loop of locked calls would never let a timer, socket or signal in. */
+  /** Always answered at once, a loop of calls would never let a timer, socket or signal in. */
   private answer<T>(answer: T): T | Promise<T> {
     if (this.answers === 0) this.clock.setImmediate(() => (this.answers = 0));
     if (++this.answers <= ANSWERS_PER_TICK) return answer;
