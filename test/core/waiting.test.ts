@@ -2,6 +2,7 @@ import { getEventListeners } from 'node:events';
 import fc from 'fast-check';
 import { describe, expect, it } from 'vitest';
 import { LockBusyError, LockStoreError } from '../../lib/base/errors.js';
+import { sleep } from '../../lib/base/time.js';
 import { forever, gate, simulatedInstances, until, untilEmpty, untilWaiting } from './fixture.js';
 
 describe('waiting', () => {
@@ -236,6 +237,19 @@ describe('shutdown', () => {
     await a.close();
     expect(signal.reason.reason).toBe('shutdown');
     expect(await b.list()).toEqual([]);
+  });
+
+  it('waits for a body whose lock is lost while it drains, as for any other', async () => {
+    const { a, b } = await simulatedInstances({ shutdownTimeout: 1000 });
+    const entered = gate();
+    let finished = false;
+    const body = () => (entered.open(), sleep(a.clock, 1500).then(() => (finished = true)));
+    const outcome = a.withLock('k', body).catch(String);
+    await entered.opened;
+    await Promise.all([a.drain(), sleep(a.clock, 100).then(() => b.forceRelease('k'))]);
+    await a.close();
+    expect(finished).toBe(true);
+    expect(await outcome).toMatch(/lost/);
   });
 
   it('ends when the store is silent', async () => {

@@ -19,7 +19,7 @@ export class Shutdown {
   waitsEnd = Infinity;
   private stage: 'open' | 'closing' | 'closed' = 'open';
   /** The leases that it has waited for in vain, and does not wait for again. */
-  private overdue: ReadonlySet<object> = new Set();
+  private overdue = new Set<object>();
 
   constructor(
     private readonly calls: Chain<Call>,
@@ -43,13 +43,11 @@ export class Shutdown {
     const grants = this.heldGrants();
     await this.waitWhile(() => grants.some(({ returned }) => !returned), this.waitsEnd);
     // A body is sure to end, but a handle from `acquire` may be meant for the process's life.
-    const withBody = new Set(
-      this.heldGrants()
-        .filter(hasBody)
-        .map(({ lender }) => lender),
-    );
-    const handles = grants.filter(({ returned, lender }) => !returned && !withBody.has(lender));
-    this.overdue = new Set(handles.map(({ lender }) => lender));
+    const unreturned = grants.filter(({ returned }) => !returned);
+    this.overdue = new Set(unreturned.map(({ lender }) => lender));
+    for (const grant of [...unreturned, ...this.heldGrants()]) {
+      if (Lock.holding(grant)?.frame) this.overdue.delete(grant.lender);
+    }
   }
 
   /** Takes no new calls, serves the waiters, and gives the holders `timeout` to finish. */
@@ -109,8 +107,4 @@ export class Shutdown {
 
 export function shuttingDown(): LockStoreError {
   return new LockStoreError('The application is shutting down, and takes no more locks.');
-}
-
-function hasBody(grant: Grant): boolean {
-  return Lock.holding(grant)?.frame !== undefined;
 }

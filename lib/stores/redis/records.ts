@@ -67,9 +67,8 @@ export class RedisRecords implements RecordStore {
   ): Promise<Answer[]> {
     let route: Route = { server: slotOwnerOf(await shard.reach()) };
     for (let tries = 1; ; tries++) {
-      shard.unanswered++;
       try {
-        return await ask(route, items);
+        return await route.server.link.inTime(ask(route, items));
       } catch (error) {
         if (items.length > 1 && messageOf(error).startsWith('TRYAGAIN')) {
           return (await Promise.all(items.map((item) => this.follow(shard, [item], ask)))).flat();
@@ -78,8 +77,6 @@ export class RedisRecords implements RecordStore {
         if (!next) throw route.server.failed(error);
         if (next.server !== route.server) shard.wake();
         route = next;
-      } finally {
-        shard.unanswered--;
       }
     }
   }

@@ -33,6 +33,17 @@ describe('one Redis', () => {
     expect(await a.withLock('k', () => 'again')).toBe('again');
   });
 
+  it("gives up a silent link at a record's own deadline, so that the next try gets through", async () => {
+    const { nodes } = await deploy(startRedis());
+    const proxy = await proxyTo(nodes[0]);
+    const { records } = (await open(urlOf(proxy))).redis;
+    const change = { name: 'r', expected: undefined, version: 'v', value: 'x', keep: 60_000 };
+    proxy.silence();
+    await expect(records.write([change])).rejects.toThrow(/no answer within/);
+    proxy.heal();
+    expect(await records.write([change])).toEqual([true]);
+  });
+
   it('keeps a lock, and wakes its waiter, after connections are cut and scripts flushed', async () => {
     const { nodes, a, b } = await deploy(startRedis(), 120_000);
     const lock = await a.acquire('k');
