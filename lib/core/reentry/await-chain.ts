@@ -3,6 +3,7 @@
 // chains and `Promise.all` and its kin. It stops at a promise with two reactions, and at one that is
 // settled by hand, as in RxJS, p-limit or code compiled to `__awaiter`. So "seen" is proof that a
 // holder waits, and "not seen" proves nothing.
+
 import { callSites } from '../../base/call-sites.js';
 
 /** V8 would follow a cycle of awaits for ever. */

@@ -46,12 +46,13 @@ export class Once implements OnceHost {
   readonly marks = new ChurnMap<string, RunMark>();
   calls = 0;
   /** By key, while a caller acts for it: those that wait behind it. */
-  private readonly waiting = new ChurnMap<string, Group<News, OnceCall> | 'nobody'>();
+  private readonly waiting = new ChurnMap<string, Group<News, OnceCall>>();
   /** How many of the latest calls found no result. */
   private runsInARow = 0;
 
   constructor(readonly locker: Locker) {}
 
+  /** The options stay out of the async part, so that V8 does not see their literal live long. */
   run<T>(key: string, body: Body<T>, settings: CallSettings, options: RunOptions): Promise<T> {
     return promised(() => this.answer(new OnceCall(this, key, body, settings, options)));
   }
@@ -83,12 +84,12 @@ export class Once implements OnceHost {
   }
 
   private async answer<T>(call: OnceCall): Promise<T> {
-    const { signal, wait } = call.settings;
-    signal?.throwIfAborted();
-    const kept = this.expectsNoResult(call) ? undefined : await call.readFirst(wait);
+    const { settings, revive } = call;
+    settings.signal?.throwIfAborted();
+    const kept = this.expectsNoResult(call) ? undefined : await call.readFirst(settings.wait);
     const result = kept ? kept.copy : await this.obtain(call);
     this.runsInARow = call.ranBody ? this.runsInARow + 1 : 0;
-    return (call.revive && !call.givesOriginal ? call.revive(result) : result) as T;
+    return (revive && !call.givesOriginal ? revive(result) : result) as T;
   }
 
   /**
@@ -125,13 +126,10 @@ export class Once implements OnceHost {
   private follow(call: OnceCall): Promise<News> | 'first' {
     const { key, deadline, settings } = call;
     settings.signal?.throwIfAborted();
-    let group = this.waiting.get(key);
+    const group = this.waiting.get(key);
     if (!group) {
-      this.waiting.set(key, 'nobody');
+      this.waiting.set(key, { clock: this.locker.clock, callers: new Chain() });
       return 'first';
-    }
-    if (group === 'nobody') {
-      this.waiting.set(key, (group = { clock: this.locker.clock, callers: new Chain() }));
     }
     const caller = new WaitingCaller(group, call, deadline.time, settings.signal);
     caller.expireWith(() => 'late');
@@ -140,9 +138,7 @@ export class Once implements OnceHost {
 
   /** Hands the result to those that may have it. The first of the rest acts next. */
   private passOn({ key, found }: OnceCall): void {
-    const group = this.waiting.get(key)!;
-    if (group === 'nobody') return this.waiting.delete(key);
-    const { callers } = group;
+    const { callers } = this.waiting.get(key)!;
     if (found) {
       for (const caller of callers.toArray()) {
         if (caller.detail.mayShare(found)) caller.leave().resolve(found.record);

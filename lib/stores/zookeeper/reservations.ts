@@ -39,8 +39,8 @@ export class ZooKeeperReservations {
       if (terms.ends <= now) return (await this.end(link, path, terms)) && { state: 'gone' };
       const ends = Math.max(terms.ends + 1, now + duration);
       const steps = [check(path, 0), ...this.moving(path, terms, ends)];
-      if (await this.commit(link, steps))
-        return { state: 'granted', token: terms.token, ends, now };
+      const made = await this.commit(link, steps);
+      if (made) return { state: 'granted', token: terms.token, ends, now };
       return (await link.stat(path))?.version ? { state: 'revoked' } : undefined;
     });
   }
