@@ -15,9 +15,13 @@ export function withoutBusyDetails(settings: CallSettings): CallSettings {
   return { ...settings, explainsBusy: false };
 }
 
-/** For one call that takes the keys for several callers. */
-export function onBehalfOf(callers: Represented, settings: CallSettings): CallSettings {
-  return { ...settings, onBehalfOf: callers };
+/** For one call that takes the keys for several callers, with a wait that covers them all. */
+export function onBehalfOf(
+  callers: Represented,
+  settings: CallSettings,
+  { wait, signal }: Pick<CallSettings, 'wait' | 'signal'>,
+): CallSettings {
+  return { ...settings, wait, signal, onBehalfOf: callers };
 }
 
 /** For a call that asks once more for an earlier one, and must not be let in later than that. */

@@ -6,7 +6,7 @@ import { LockStoreError } from '../base/errors.js';
 const MAX_WAITING = 100_000;
 
 /** How many wait in all groups together. A process has one clock, also in a simulation of several. */
-const waiting = new WeakMap<Clock, number>();
+const totals = new WeakMap<Clock, { waiting: number }>();
 
 /** A call that waits in this process while another call deals with the lock on its behalf. */
 export class WaitingCaller<Outcome, Detail> {
@@ -19,6 +19,7 @@ export class WaitingCaller<Outcome, Detail> {
     this.reject = reject;
   });
   private timer: Timer | undefined;
+  private readonly total: { waiting: number };
 
   constructor(
     private readonly group: Group<Outcome, Detail>,
@@ -27,11 +28,12 @@ export class WaitingCaller<Outcome, Detail> {
     readonly deadline: number,
     private readonly signal: AbortSignal | undefined,
   ) {
-    const count = waiting.get(group.clock) ?? 0;
-    if (count >= MAX_WAITING) {
+    const { clock } = group;
+    this.total = totals.get(clock) ?? totals.set(clock, { waiting: 0 }).get(clock)!;
+    if (this.total.waiting >= MAX_WAITING) {
       throw new LockStoreError(`This process is at its limit of ${MAX_WAITING} waiting callers.`);
     }
-    waiting.set(group.clock, count + 1);
+    this.total.waiting++;
     group.callers.push(this);
     if (signal) watch(signal, this);
   }
@@ -57,7 +59,7 @@ export class WaitingCaller<Outcome, Detail> {
     const { callers, clock } = this.group;
     const before = callers.size;
     callers.remove(this);
-    if (callers.size < before) waiting.set(clock, waiting.get(clock)! - 1);
+    this.total.waiting -= before - callers.size;
     if (this.timer) clock.clearTimeout(this.timer);
     if (this.signal) unwatch(this.signal, this);
     return this;

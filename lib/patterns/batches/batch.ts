@@ -100,7 +100,7 @@ export class Batch implements Group<unknown[], Part>, Represented {
     this.asksOnce = wait === 0;
     this.request = abortable ? new AbortController() : undefined;
     const signal = this.request?.signal;
-    const settings = onBehalfOf(this, { ...this.work.settings, wait, signal });
+    const settings = onBehalfOf(this, this.work.settings, { wait, signal });
     locker.inBackground(() => {
       runUnder(locker.enter(keys, settings), () => this.run(), this.work).then(
         () => this.answer(),

@@ -26,6 +26,8 @@ export interface OnceHost {
   readonly marks: MarkedCall['marks'];
   /** How many calls there have been. */
   calls: number;
+  /** How many of the latest calls found no result. */
+  runsInARow: number;
 }
 
 export interface RunOptions {
@@ -52,13 +54,11 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
   readonly name: RecordName;
   readonly keep: number;
   readonly fingerprint: string | undefined;
-  readonly revive: RunOptions['revive'];
   readonly method: object | undefined;
   readonly deadline: Deadline;
   found: FoundResult | undefined;
   /** Whether it answers with what its own body returned, rather than with a copy. */
   givesOriginal = false;
-  ranBody = false;
   private readonly keepsOnRollback: boolean;
   /** Its place among this process's calls. */
   private readonly number: number;
@@ -74,7 +74,7 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
     readonly key: string,
     private readonly body: Body,
     readonly settings: CallSettings,
-    { keep, fingerprint, revive, method, keepsOnRollback = false }: RunOptions,
+    { keep, fingerprint, method, keepsOnRollback = false }: RunOptions,
   ) {
     this.locker = host.locker;
     this.records = host.locker.records(FEATURE);
@@ -82,29 +82,27 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
     this.name = entryName(parseKey(key));
     this.keep = keep;
     this.fingerprint = fingerprint === undefined ? undefined : hashFingerprint(fingerprint);
-    this.revive = revive;
     this.method = method;
     this.keepsOnRollback = keepsOnRollback;
     this.number = ++host.calls;
     this.deadline = new Deadline(host.locker, settings);
   }
 
-  /** Copies the kept result, if there is one, while its record is still the last to be parsed. */
-  async readFirst(timeLeft: number): Promise<{ copy: unknown } | undefined> {
+  /** Resolves to a copy of the kept result or, if there is none, to what `otherwise` gives. */
+  async readFirst(timeLeft: number, otherwise: (call: this) => Promise<unknown>): Promise<unknown> {
     try {
       const record = await this.deadline.tryOnce(this.read(), timeLeft);
       this.first = this.seen = this.withOwnResult(record);
     } catch {
       // The lock waits out an outage, or else gives the right error for it.
       this.first = 'unknown';
-      return undefined;
     }
-    if (!this.seen) return undefined;
-    if (isKept(this.seen)) return { copy: this.copyFrom(this.seen) };
-    if (isRunning(this.seen) && this.differsFrom(this.seen)) {
-      if (await this.isOthersRun(this.seen)) throw new LockMismatchError(this.key);
+    const { seen } = this;
+    if (seen && isKept(seen)) return this.copyFrom(seen);
+    if (seen && isRunning(seen) && this.differsFrom(seen) && (await this.isOthersRun(seen))) {
+      throw new LockMismatchError(this.key);
     }
-    return undefined;
+    return await otherwise(this);
   }
 
   /** A call must not get a result that was forgotten, or meant for others, before it began. */
@@ -117,13 +115,11 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
 
   copyFrom(record: StoredRecord): unknown {
     if (this.differsFrom(record)) throw new LockMismatchError(this.key);
+    this.host.runsInARow = 0;
     return copyOf(entryOf(record), this.key);
   }
 
-  /**
-   * Behind another instance's run it waits for a shared lock, so that all instances wake together.
-   * Only if that run left no result do they queue one by one.
-   */
+  /** Asks once for the lock, unless a run is known to be under way. */
   async waitOrRun(lookFirst: boolean): Promise<unknown> {
     const { locker, key, settings, deadline } = this;
     if (lookFirst && (await this.lookOnce())) return this.copyFrom(this.found!.record);
@@ -137,8 +133,16 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
       });
       if (lock) return await this.runUnder(Promise.resolve(lock));
     }
-    const kept = this.first === 'unread' && (await this.readFirst(deadline.left));
-    if (kept) return kept.copy;
+    const wait = (): Promise<unknown> => this.waitForRun();
+    return await (this.first === 'unread' ? this.readFirst(deadline.left, wait) : wait());
+  }
+
+  /**
+   * Behind another instance's run it waits for a shared lock, so that all instances wake together.
+   * Only if that run left no result do they queue one by one.
+   */
+  private async waitForRun(): Promise<unknown> {
+    const { locker, key } = this;
     const reading = { ...this.remaining(), limit: Infinity, release: 'background' } as const;
     const share = await locker.acquire(key, reading);
     const ready = await this.lookOnce();
@@ -182,7 +186,7 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
     let result: unknown;
     try {
       lock.assertHeld();
-      this.ranBody = true;
+      this.host.runsInARow++;
       result = await body(lock);
     } catch (error) {
       await mark.withdraw();
@@ -275,7 +279,7 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
 
   /** A result that this process has yet to store stands in for its mark. */
   private withOwnResult(record: StoredRecord | undefined): StoredRecord | undefined {
-    const own = record && this.ownMark(record);
+    const own = isRunning(record) ? this.ownMark(record!) : undefined;
     return own?.showsResult && isKept(own.result!) ? own.result : record;
   }
 

@@ -45,16 +45,23 @@ type News = StoredRecord | 'next' | 'late';
 export class Once implements OnceHost {
   readonly marks = new ChurnMap<string, RunMark>();
   calls = 0;
+  runsInARow = 0;
   /** By key, while a caller acts for it: those that wait behind it. */
   private readonly waiting = new ChurnMap<string, Group<News, OnceCall>>();
-  /** How many of the latest calls found no result. */
-  private runsInARow = 0;
 
   constructor(readonly locker: Locker) {}
 
-  /** The options stay out of the async part, so that V8 does not see their literal live long. */
   run<T>(key: string, body: Body<T>, settings: CallSettings, options: RunOptions): Promise<T> {
-    return promised(() => this.answer(new OnceCall(this, key, body, settings, options)));
+    return promised(() => {
+      const { revive } = options;
+      const call = new OnceCall(this, key, body, settings, options);
+      settings.signal?.throwIfAborted();
+      const answer = this.expectsNoResult(call)
+        ? this.obtain(call)
+        : call.readFirst(settings.wait, this.obtain);
+      if (!revive) return answer;
+      return answer.then((result) => (call.givesOriginal ? result : revive(result)));
+    }) as Promise<T>;
   }
 
   /** Drops the key's result, also that of a run under way. Resolves to whether there was one. */
@@ -83,15 +90,6 @@ export class Once implements OnceHost {
     return record && isKept(record) ? { ...info, resultKept: true } : info;
   }
 
-  private async answer<T>(call: OnceCall): Promise<T> {
-    const { settings, revive } = call;
-    settings.signal?.throwIfAborted();
-    const kept = this.expectsNoResult(call) ? undefined : await call.readFirst(settings.wait);
-    const result = kept ? kept.copy : await this.obtain(call);
-    this.runsInARow = call.ranBody ? this.runsInARow + 1 : 0;
-    return (revive && !call.givesOriginal ? revive(result) : result) as T;
-  }
-
   /**
    * Where most keys are new, as with webhooks, a call saves its first read and asks for the lock at
    * once. If there is a result after all, the write of its mark fails and it reads then.
@@ -105,7 +103,7 @@ export class Once implements OnceHost {
     );
   }
 
-  private async obtain(call: OnceCall): Promise<unknown> {
+  private readonly obtain = async (call: OnceCall): Promise<unknown> => {
     const { locker } = this;
     // Those that it would wait for may be waiting for its own lock or transaction.
     if (locker.isInside([call.key])) return await call.queue();
@@ -120,7 +118,7 @@ export class Once implements OnceHost {
     } finally {
       this.passOn(call);
     }
-  }
+  };
 
   /** Waits behind the caller that acts for the key. If there is none, this one is it. */
   private follow(call: OnceCall): Promise<News> | 'first' {
