@@ -151,6 +151,8 @@ describe('a call for a key that its context holds', () => {
     for (const error of errors)
       expect([error.name, error.message]).toEqual(['LockBusyError', expect.stringMatching(cures)]);
     const warnings = a.warnings.filter((warning) => warning.includes('has waited a second'));
+    // Each call has a timer of its own, so either label may come first.
+    warnings.sort();
     expect(warnings).toEqual([expect.stringMatching(cures), expect.stringContaining('"y"')]);
   });
 
