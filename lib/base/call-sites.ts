@@ -2,10 +2,13 @@
 export function callSites(most: number): NodeJS.CallSite[] {
   // oxlint-disable-next-line typescript/unbound-method -- It is only put back.
   const { prepareStackTrace, stackTraceLimit } = Error;
-  Reflect.set(Error, 'stackTraceLimit', most);
-  Reflect.set(Error, 'prepareStackTrace', (_: Error, sites: NodeJS.CallSite[]) => sites);
-  const sites: unknown = new Error().stack;
-  Reflect.set(Error, 'prepareStackTrace', prepareStackTrace);
-  Reflect.set(Error, 'stackTraceLimit', stackTraceLimit);
-  return Array.isArray(sites) ? (sites as NodeJS.CallSite[]) : [];
+  try {
+    Reflect.set(Error, 'stackTraceLimit', most);
+    Reflect.set(Error, 'prepareStackTrace', (_: Error, sites: NodeJS.CallSite[]) => sites);
+    const sites: unknown = new Error().stack;
+    return Array.isArray(sites) ? (sites as NodeJS.CallSite[]) : [];
+  } finally {
+    Reflect.set(Error, 'prepareStackTrace', prepareStackTrace);
+    Reflect.set(Error, 'stackTraceLimit', stackTraceLimit);
+  }
 }

@@ -1,5 +1,6 @@
 import * as v from 'valibot';
 import { LockConfigError } from '../../base/errors.js';
+import { FEATURE } from '../../patterns/once/entry.js';
 import { type ExclusiveOptions, exclusiveOptions } from '../../patterns/options.js';
 import { makeDecorator } from '../decorators/make-decorator.js';
 import type { MethodCall } from '../decorators/method-call.js';
@@ -33,7 +34,7 @@ export function onceForEachTick(options: object | null): AsyncMethodDecorator {
     options,
     check: ({ locker }, site) => {
       assertScheduled(site);
-      locker.records('Running once');
+      locker.records(FEATURE);
     },
     prepare: (site) => {
       const cron = CronMethod.declare(site, options!);
