@@ -3,7 +3,7 @@ import { expect, it } from 'vitest';
 import { type ChaosOptions, runChaos } from './run.js';
 import { expectNoViolation, TIMEOUT } from './short-run.js';
 
-it.each(['ensemble', 'mariadb', 'postgres'] as const)(
+it.each(['ensemble', 'mariadb', 'postgres', 'postgres-replica'] as const)(
   'keeps every promise under faults on %s',
   expectNoViolation,
   TIMEOUT,
