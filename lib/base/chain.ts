@@ -1,7 +1,7 @@
 /** An item that carries its own place in a chain, and so can be in one chain only. */
 export interface Linked<Item> {
-  previous: Item | undefined;
-  next: Item | undefined;
+  previous?: Item | undefined;
+  next?: Item | undefined;
 }
 
 /** A list that any item can leave in constant time, and that allocates nothing as it grows. */
@@ -28,6 +28,12 @@ export class Chain<Item extends Linked<Item>> {
     else this.last = previous;
     item.previous = item.next = undefined;
     this.size--;
+  }
+
+  shift(): Item | undefined {
+    const { first } = this;
+    if (first) this.remove(first);
+    return first;
   }
 
   /** A copy, so items may leave while it is read. */

@@ -1,26 +1,24 @@
-import { RequestBatcher } from '../base/request-batcher.js';
+import { Chain, type Linked } from '../base/chain.js';
 import type { StoreClient } from './lease/store-client.js';
 import type { ReservationStore, StoreConnection, Ticket, TicketRecord } from './store/contract.js';
 
 /** Unlike tickets and records, these go to the store one by one. It may merge those of one moment. */
 const REQUESTS_AT_ONCE = 128;
 
-type StoreRequest = (connection: StoreConnection) => Promise<unknown>;
+interface Waiting extends Linked<Waiting> {
+  readonly start: () => void;
+  readonly fail: (error: unknown) => void;
+}
 
 /** The store's reservations. A request that fails or takes too long rejects with `LockStoreError`. */
 export class ReservationClient implements ReservationStore {
-  private readonly requests: RequestBatcher<StoreRequest, unknown>;
+  private readonly waiting = new Chain<Waiting>();
+  private underWay = 0;
 
   constructor(
-    client: StoreClient,
+    private readonly client: StoreClient,
     private readonly store: ReservationStore,
-  ) {
-    this.requests = new RequestBatcher(client.clock, {
-      size: 1,
-      concurrency: REQUESTS_AT_ONCE,
-      send: async ([request]) => [await client.ask(request!)],
-    });
-  }
+  ) {}
 
   extend(ticket: Ticket, duration: number): ReturnType<ReservationStore['extend']> {
     return this.ask(() => this.store.extend(ticket, duration));
@@ -41,7 +39,19 @@ export class ReservationClient implements ReservationStore {
     return tickets.find(({ reservedUntil }) => reservedUntil !== undefined);
   }
 
-  private ask<T>(request: (connection: StoreConnection) => Promise<T>): Promise<T> {
-    return this.requests.ask(request) as Promise<T>;
+  /** A failure also fails those that wait, or an outage would take a deadline for each few of them. */
+  private async ask<T>(request: (connection: StoreConnection) => Promise<T>): Promise<T> {
+    const { waiting } = this;
+    if (this.underWay < REQUESTS_AT_ONCE) this.underWay++;
+    else await new Promise<void>((start, fail) => waiting.push({ start, fail }));
+    try {
+      return await this.client.ask(request);
+    } catch (error) {
+      while (waiting.first) waiting.shift()!.fail(error);
+      throw error;
+    } finally {
+      if (waiting.first) waiting.shift()!.start();
+      else this.underWay--;
+    }
   }
 }

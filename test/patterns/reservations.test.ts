@@ -83,6 +83,18 @@ describe('a reservation', () => {
     expect(most).toBe(128);
   });
 
+  it('fails the requests that wait their turn along with one that the store fails', async () => {
+    const { a } = await fleet();
+    const tickets = a.locker.reservations('A test');
+    const extend = (index: number) => tickets.extend({ id: 'a_1', key: `k${index}`, limit: 1 }, 1);
+    let sent = 0;
+    a.link.intercept = () => Promise.reject(new Error(`refused ${++sent}`));
+    const errors = await Promise.all(Array.from({ length: 300 }, (_, at) => errorOf(extend(at))));
+    expect([sent, errors.every((error) => error instanceof LockStoreError)]).toEqual([128, true]);
+    a.link.intercept = (_, carryOut) => carryOut();
+    expect(await extend(0)).toEqual({ state: 'gone' });
+  });
+
   it('refuses a run or an extension once it has ended, and leaves the next one alone', async () => {
     const { a, b } = await fleet();
     const old = await a.reserve('k');
@@ -192,6 +204,14 @@ describe('a run', () => {
     });
     await fork;
     expect(steps).toEqual([reservation.fencingToken, 'nested', 'end', 'fork']);
+  });
+
+  it('lets a nested run enter through the locks and runs that lie between', async () => {
+    const { a } = await fleet();
+    const reservation = await a.reserve('k');
+    const innermost = () => reservation.run((lock) => lock.fencingToken, { wait: 0 });
+    const underLock = () => a.locker.withLock('k', () => reservation.run(innermost, { wait: 0 }));
+    expect(await reservation.run(underLock)).toBe(reservation.fencingToken);
   });
 
   it('makes a fork of a nested run wait like any other', async () => {

@@ -6,8 +6,7 @@ import type { LockHandle } from '../../core/acquire/lock.js';
 import { fencingToken } from '../../core/store/ticket-id.js';
 import { type ExclusiveOptions, exclusiveOptions, LONGEST_KEEP } from '../options.js';
 import { Deadline } from '../retry.js';
-import type { Releases } from './releases.js';
-import type { Runs } from './runs.js';
+import type { Lifecycle } from './lifecycle.js';
 import type { StoredReservation } from './stored-reservation.js';
 
 /** An exclusive lock that belongs to an id instead of a process. */
@@ -44,13 +43,11 @@ const extension = v.strictObject({ time: reservationTime });
 /** Users log it and return it from routes, so all that leads to the store is in private fields. */
 export class ReservationHandle implements Reservation {
   readonly #stored: StoredReservation;
-  readonly #runs: Runs;
-  readonly #releases: Releases;
+  readonly #lifecycle: Lifecycle;
 
-  constructor(stored: StoredReservation, runs: Runs, releases: Releases) {
+  constructor(stored: StoredReservation, lifecycle: Lifecycle) {
     this.#stored = stored;
-    this.#runs = runs;
-    this.#releases = releases;
+    this.#lifecycle = lifecycle;
   }
 
   get id(): string {
@@ -82,7 +79,7 @@ export class ReservationHandle implements Reservation {
     }
     const { locker, terms } = this.#stored;
     const settings = locker.settings({ label: terms.label, ...parseOptions(runOptions, options) });
-    return await this.#runs.run(this.#stored, fn, settings);
+    return await this.#lifecycle.run(this.#stored, fn, settings);
   }
 
   async extend(given: Duration): Promise<void> {
@@ -92,13 +89,13 @@ export class ReservationHandle implements Reservation {
       await new Deadline(stored.locker).retry(() => stored.extend(time));
     } catch (error) {
       // It may have ended halfway through, and the ticket must not outlast it.
-      if (error instanceof LockLostError) this.#releases.releaseInBackground(stored);
+      if (error instanceof LockLostError) this.#lifecycle.releaseInBackground(stored);
       throw error;
     }
   }
 
   release(): Promise<void> {
-    return this.#releases.release(this.#stored);
+    return this.#lifecycle.release(this.#stored);
   }
 
   toJSON(): object {

@@ -9,11 +9,10 @@ import { type CallSettings, FIRST_ANSWER, isNote, type LockOptions } from '../..
 import { handOver, ticketOf, withoutBusyDetails, withOwnTicket } from '../../core/special-calls.js';
 import { exclusiveOptions } from '../options.js';
 import { Deadline, retry } from '../retry.js';
-import { removeAbandonedTicket, TIME_TO_WRITE_RECORDS } from './abandoned-tickets.js';
-import { Releases } from './releases.js';
+import { Lifecycle } from './lifecycle.js';
+import { removeAbandonedTicket, TIME_TO_WRITE_RECORDS } from './removal.js';
 import { type Reservation, ReservationHandle, reservationTime } from './reservation.js';
 import { runLockKey } from './run-lock.js';
-import { Runs } from './runs.js';
 import { FEATURE, ownerName, StoredReservation } from './stored-reservation.js';
 
 /** Options for `LockService.reserve`. */
@@ -62,12 +61,10 @@ interface ReserveRequest {
 
 /** Makes reservations, and finds them again by their id or their owner. */
 export class Reservations {
-  private readonly runs: Runs;
-  private readonly releases: Releases;
+  private readonly lifecycle: Lifecycle;
 
   constructor(private readonly locker: Locker) {
-    this.runs = new Runs(locker);
-    this.releases = new Releases(locker, this.runs);
+    this.lifecycle = new Lifecycle(locker);
     if (locker.keepsReservations) {
       locker.checkBlockedKeys((key) => removeAbandonedTicket(locker, key));
     }
@@ -86,7 +83,7 @@ export class Reservations {
     const owner = ownerId === undefined ? undefined : ownerName(key, ownerId);
     const request = { key, time, settings, owner, deadline: new Deadline(locker, settings) };
     const ended = locker.transaction()?.ended;
-    const settling = this.releases.settling(key);
+    const settling = this.lifecycle.settling(key);
     if (settling) await settling;
 
     const ownerLock = owner === undefined ? undefined : await this.lockOwner(owner, request);
@@ -94,19 +91,19 @@ export class Reservations {
       const existing = ownerLock && (await this.extendOwn(request));
       const stored = existing ?? (await this.make(request));
       if (ended && !existing) this.releaseOnRollback(stored, ended, ownerLock);
-      return new ReservationHandle(stored, this.runs, this.releases);
+      return new ReservationHandle(stored, this.lifecycle);
     } finally {
       void ownerLock?.end();
     }
   }
 
   async resume(id: string): Promise<Reservation | null> {
-    const { locker, runs, releases } = this;
+    const { locker, lifecycle } = this;
     locker.reservations(FEATURE);
     if (!v.is(ID, id)) return null;
     const stored = await new Deadline(locker).retry(() => StoredReservation.find(locker, id));
-    if (!stored || releases.hasReleased(stored)) return null;
-    return new ReservationHandle(stored, runs, releases);
+    if (!stored || lifecycle.hasReleased(stored)) return null;
+    return new ReservationHandle(stored, lifecycle);
   }
 
   /**
@@ -135,16 +132,15 @@ export class Reservations {
   private extendOwn(request: ReserveRequest): Promise<StoredReservation | undefined> {
     return request.deadline.retry(async () => {
       const stored = await StoredReservation.findByOwner(this.locker, request.owner!);
-      if (!stored || this.releases.hasReleased(stored)) return undefined;
-      if (this.transactionHolds(request.key) && this.runs.activeRun(stored)?.releases.size) {
+      if (!stored || this.lifecycle.hasReleased(stored)) return undefined;
+      if (this.transactionHolds(request.key) && this.lifecycle.isReleasing(stored))
         return undefined;
-      }
       try {
         await stored.extend(request.time);
         return stored;
       } catch (error) {
         if (!(error instanceof LockLostError)) throw error;
-        this.releases.releaseInBackground(stored);
+        this.lifecycle.releaseInBackground(stored);
         return undefined;
       }
     });
@@ -215,7 +211,7 @@ export class Reservations {
       return stored;
     } catch (error) {
       // Not every store lets a ticket's owner remove it once it is reserved.
-      this.releases.releaseInBackground(stored, lock.release(), ownEnds);
+      this.lifecycle.releaseInBackground(stored, lock.release(), ownEnds);
       throw error;
     }
   }
@@ -227,7 +223,7 @@ export class Reservations {
   ): void {
     const { locker } = this;
     const undone = Promise.resolve(ended).catch(async () => {
-      this.releases.releaseInBackground(stored);
+      this.lifecycle.releaseInBackground(stored);
       // The release may have to wait for a run, and the owner's next call must not find it meanwhile.
       if (ownerLock) await retry(locker, ownerLock, () => stored.erase()).catch(() => {});
     });

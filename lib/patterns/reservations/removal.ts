@@ -1,0 +1,78 @@
+import { LockLostError } from '../../base/errors.js';
+import type { LockHandle } from '../../core/acquire/lock.js';
+import type { Locker } from '../../core/locker.js';
+import { withoutBusyDetails } from '../../core/special-calls.js';
+import type { Deadline } from '../retry.js';
+import { runLockKey, shortenTo } from './run-lock.js';
+import { FEATURE, hasRecords, type StoredReservation } from './stored-reservation.js';
+
+/** In `ttl`s: how long a ticket may be without records, as they are written just after it is reserved. */
+export const TIME_TO_WRITE_RECORDS = 0.25;
+
+/**
+ * Waits for any run, and takes the reservation out of the store. Given `onlyIfEnds`, it leaves one
+ * alone whose ticket's end is none of those.
+ */
+export async function removeReservation(
+  stored: StoredReservation,
+  deadline: Deadline,
+  onlyIfEnds?: readonly number[],
+): Promise<void> {
+  const { locker, ticket, tickets, terms } = stored;
+  let kept = false;
+  const target = (ends: number): number => {
+    kept = onlyIfEnds?.includes(ends) === false;
+    return kept ? Infinity : 0;
+  };
+  const tryToRemove = async (runLock: LockHandle): Promise<void> => {
+    try {
+      await deadline.retry(() => shortenTo(tickets, ticket, runLock, target, terms.ends), runLock);
+    } catch (error) {
+      runLock.assertHeld();
+      throw error;
+    }
+  };
+  const attempt = (): Promise<void> =>
+    locker.withLock(
+      runLockKey(ticket.key),
+      tryToRemove,
+      locker.settings({ label: terms.label, wait: deadline.lockWait }),
+    );
+  // The lock that has expired may be the caller's own, which another try must not enter again.
+  for (let trying = attempt(); ; trying = locker.detached(attempt)) {
+    try {
+      await trying;
+      break;
+    } catch (error) {
+      const outlasted = error instanceof LockLostError && error.reason === 'expired';
+      if (!outlasted || deadline.left === 0) throw error;
+    }
+  }
+  // Last, so that after a failure the reservation can still be resumed and released. Without the
+  // ticket the records mean nothing, and they expire.
+  if (!kept) await stored.erase().catch(() => {});
+}
+
+/**
+ * Frees a key from the ticket of a reservation that nobody can use any more, and that nobody else
+ * would remove: the store has evicted its record, or a process died between two steps.
+ */
+export async function removeAbandonedTicket(locker: Locker, key: string): Promise<void> {
+  const [tickets, records] = [locker.reservations(FEATURE), locker.records(FEATURE)];
+  const holder = await tickets.reservationOn(key);
+  if (!holder) return;
+  const inUse = async (): Promise<boolean> =>
+    holder.state === 'granted' && (await hasRecords(records, holder.id));
+  if (await inUse()) return;
+
+  const pause = Math.ceil(locker.ttl * TIME_TO_WRITE_RECORDS);
+  await new Promise<void>((resolve) => locker.clock.setTimeout(resolve, pause).unref());
+  const ticket = { id: holder.id, key, limit: 1 };
+  const target = async (): Promise<number> => ((await inUse()) ? Infinity : 0);
+  // A run that has the lock removes the ticket itself.
+  await locker.withLock(
+    runLockKey(key),
+    (runLock) => shortenTo(tickets, ticket, runLock, target),
+    withoutBusyDetails(locker.settings({ wait: 0, label: 'reservation' })),
+  );
+}
