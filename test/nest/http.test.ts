@@ -115,6 +115,8 @@ describe.each([
     ['/late', false, 499],
     ['/call/plain', false, 'ran'],
     ['/call/plain', true, 499],
+    ['/call/plain', 'true', 499],
+    ['/call/plain', 'false', 'ran'],
     ['/call/service', true, 499],
     ['/call/kept', true, 'ran'],
     ['/call/second', true, 'ran'],
@@ -124,7 +126,9 @@ describe.each([
   ])(
     "clients that leave %s, with the module's cancelOnDisconnect %s, give %s",
     async (path, cancelOnDisconnect, outcome) => {
-      const outcomes = await (await serve({ cancelOnDisconnect })).giveUp(path);
+      const outcomes = await (
+        await serve({ cancelOnDisconnect: cancelOnDisconnect as boolean })
+      ).giveUp(path);
       expect(outcomes).toEqual(new Set([outcome].flat()));
     },
   );

@@ -3,7 +3,7 @@ import type { ServerResponse } from 'node:http';
 import * as v from 'valibot';
 import type { LockBusyError } from '../../base/errors.js';
 import { LockError } from '../../base/lock-error.js';
-import { type Duration, duration } from '../../base/parse-options.js';
+import { type Duration, duration, oneOf } from '../../base/parse-options.js';
 
 /** Options that act on the HTTP request that a call is made for. */
 export interface HttpOptions {
@@ -14,7 +14,7 @@ export interface HttpOptions {
 }
 
 export const httpOptions = {
-  cancelOnDisconnect: v.optional(v.boolean('true or false')),
+  cancelOnDisconnect: v.optional(oneOf(true, false)),
   retryAfter: v.optional(duration(0, 86_400_000)),
 };
 
