@@ -28,10 +28,15 @@ export interface CronJob {
   lastDate(): Date | null | undefined;
 }
 
-export interface JobRegistry {
-  /** Whether it should have a job for every `@Cron` method by now. */
+export interface SchedulerRegistry {
+  getCronJobs(): Map<string, CronJob>;
+}
+
+/** The application's schedulers. Each import of `ScheduleModule.forRoot()` fires every job. */
+export interface Schedulers {
+  /** Whether they should have a job for every `@Cron` method by now. */
   readonly started: boolean;
-  cronJobs(): [name: string, job: CronJob][];
+  readonly registries: readonly SchedulerRegistry[];
 }
 
 const DAY = 86_400_000;
@@ -42,44 +47,49 @@ const EARLY = 100;
 
 /** One provider's `@Cron` method. It says which scheduled run a call is. */
 export class ScheduledJob {
-  private found: CronJob[] = [];
-  private lastTick: number | undefined;
+  /** By scheduler: the jobs that may be this one, and the time of its latest call. */
+  private found: CronJob[][] = [];
+  private readonly lastTicks: number[] = [];
 
   constructor(
     readonly name: string,
     private readonly title: string,
     private readonly options: CronOptions,
-    private readonly registry: JobRegistry,
+    private readonly schedulers: Schedulers,
   ) {}
 
-  /** The run that the scheduler has just started, unless the call comes from elsewhere. */
+  /** The run that a scheduler has just started, unless the call comes from elsewhere. */
   firedTick(): Tick | undefined {
-    const jobs = this.cronJobs();
-    const times = jobs.flatMap((job) => job.lastDate()?.getTime() ?? []);
-    if (times.length === 0) return undefined;
-    const tick = tickAt(jobs[0]!, Math.max(...times) + EARLY);
-    if (tick.time === this.lastTick) return undefined;
-    this.lastTick = tick.time;
-    return { job: this.name, ...tick };
+    for (const [scheduler, jobs] of this.cronJobs().entries()) {
+      const times = jobs.flatMap((job) => job.lastDate()?.getTime() ?? []);
+      if (times.length === 0) continue;
+      const tick = tickAt(jobs[0]!, Math.max(...times) + EARLY);
+      if (tick.time === this.lastTicks[scheduler]) continue;
+      this.lastTicks[scheduler] = tick.time;
+      return { job: this.name, ...tick };
+    }
+    return undefined;
   }
 
   /** The scheduled run that is nearest to `now`, if that is near. */
   tickNear(now: number): Tick | undefined {
-    const [job] = this.cronJobs();
+    const [job] = this.cronJobs().flat();
     if (!job) return undefined;
     const last = tickAt(job, now);
     const tick = last.next - now < now - last.time ? tickAt(job, last.next) : last;
     return Math.abs(tick.time - now) <= NEAR ? { job: this.name, ...tick } : undefined;
   }
 
-  private cronJobs(): CronJob[] {
-    const { options, registry } = this;
-    const jobs = registry
-      .cronJobs()
-      .filter(([name, job]) => (options.name ? name === options.name : follows(job, options)));
-    // At shutdown the registry is emptied, perhaps before the last run has got this far.
-    if (jobs.length > 0) this.found = jobs.map(([, job]) => job);
-    if (this.found.length > 0 || !registry.started) return this.found;
+  private cronJobs(): CronJob[][] {
+    const { options, schedulers } = this;
+    const jobs = schedulers.registries.map((registry) =>
+      [...registry.getCronJobs()]
+        .filter(([name, job]) => (options.name ? name === options.name : follows(job, options)))
+        .map(([, job]) => job),
+    );
+    // At shutdown a registry is emptied, perhaps before the last run has got this far.
+    this.found = jobs.map((own, scheduler) => (own[0] ? own : (this.found[scheduler] ?? [])));
+    if (this.found.flat().length > 0 || !schedulers.started) return this.found;
     throw jobNotFound(this.title);
   }
 }

@@ -1,15 +1,16 @@
-import { Inject, Injectable, type OnApplicationBootstrap } from '@nestjs/common';
+import { Inject, Injectable } from '@nestjs/common';
 import { DiscoveryService } from '@nestjs/core';
 import { LockConfigError } from '../../base/errors.js';
 import { quote } from '../../base/text.js';
 import type { MethodCall } from '../decorators/method-call.js';
 import type { LockRuntime } from '../lock-runtime.js';
-import { type CronJob, jobNotFound, ScheduledJob, type JobRegistry } from './cron-job.js';
+import { jobNotFound, ScheduledJob, type SchedulerRegistry, type Schedulers } from './cron-job.js';
 import { CronMethod, cronOptionsOf } from './cron-method.js';
 import { jobKey } from './tick.js';
 
-interface SchedulerRegistry {
-  getCronJobs(): Map<string, CronJob>;
+/** What puts the jobs of `@Cron` methods into a registry, in its `onApplicationBootstrap`. */
+interface Orchestrator {
+  mountCron(): unknown;
 }
 
 /** By the application that each belongs to. */
@@ -29,26 +30,19 @@ export function jobOf(
 
 /** The application's `@nestjs/schedule`, which is found among its providers and never imported. */
 @Injectable()
-export class CronScheduler implements JobRegistry, OnApplicationBootstrap {
+export class CronScheduler implements Schedulers {
   started = false;
+  registries: SchedulerRegistry[] = [];
   readonly jobs = new Map<string, ScheduledJob>();
-  private registries: SchedulerRegistry[] = [];
 
   constructor(@Inject(DiscoveryService) private readonly discovery: DiscoveryService) {}
-
-  onApplicationBootstrap(): void {
-    const turnedOff = this.discovery
-      .getProviders()
-      .filter(({ token }) => token === 'SCHEDULE_MODULE_OPTIONS')
-      .some(({ instance }) => (instance as { cronJobs?: boolean }).cronJobs === false);
-    this.started = this.registries.length > 0 && !turnedOff;
-  }
 
   /** It throws if two jobs would take each other's ticks. */
   findJobs({ application }: LockRuntime): void {
     schedulers.set(application, this);
     const providers = this.scheduledProviders();
-    this.registries = providers.filter(isRegistry);
+    this.registries = having<SchedulerRegistry>('getCronJobs', providers);
+    this.awaitStart(having<Orchestrator>('mountCron', providers));
     const named = new Map<string, { provider: object; method: CronMethod }>();
     for (const provider of providers) {
       for (const method of CronMethod.of(provider)) {
@@ -67,8 +61,21 @@ export class CronScheduler implements JobRegistry, OnApplicationBootstrap {
     }
   }
 
-  cronJobs(): [name: string, job: CronJob][] {
-    return this.registries.flatMap((registry) => [...registry.getCronJobs()]);
+  /** A hook of our own could come before theirs, and so could those of the application. */
+  private awaitStart(orchestrators: Orchestrator[]): void {
+    const turnedOff = this.discovery
+      .getProviders()
+      .filter(({ token }) => token === 'SCHEDULE_MODULE_OPTIONS')
+      .some(({ instance }) => (instance as { cronJobs?: boolean }).cronJobs === false);
+    const pending = new Set(turnedOff ? [] : orchestrators);
+    for (const orchestrator of pending) {
+      const mount = orchestrator.mountCron.bind(orchestrator);
+      orchestrator.mountCron = () => {
+        pending.delete(orchestrator);
+        this.started = pending.size === 0;
+        return mount();
+      };
+    }
   }
 
   /** The objects in which `@nestjs/schedule` looks for `@Cron` methods. */
@@ -82,9 +89,11 @@ export class CronScheduler implements JobRegistry, OnApplicationBootstrap {
 }
 
 /** By its class, so as not to wake a provider that is a proxy. */
-function isRegistry(provider: object): provider is SchedulerRegistry {
-  const prototype = Object.getPrototypeOf(provider) as Partial<SchedulerRegistry> | null;
-  return typeof prototype?.getCronJobs === 'function';
+function having<Part>(method: keyof Part, providers: object[]): Part[] {
+  return providers.filter((provider) => {
+    const prototype = Object.getPrototypeOf(provider) as Part | null;
+    return typeof prototype?.[method] === 'function';
+  }) as Part[];
 }
 
 function sameKey(name: string, first: CronMethod, second: CronMethod): LockConfigError {
