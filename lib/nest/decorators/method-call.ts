@@ -1,4 +1,5 @@
 import { LockBusyError } from '../../base/errors.js';
+import { scope } from '../../core/acquire/lock.js';
 import type { LockKeys } from '../../core/keys.js';
 import type { CallSettings } from '../../core/options.js';
 import type { KeysOf } from '../keys/method-keys.js';
@@ -6,6 +7,7 @@ import type { LockRuntime } from '../lock-runtime.js';
 import type { Method, MethodSite } from '../method.js';
 import { adviseRetry } from '../transports/http.js';
 import type { SharedOptions } from './options.js';
+import { joinSignals } from './stacked-locks.js';
 import type { StartCall } from './wrap-method.js';
 
 /** What a decorator worked out about a method when its class loaded. */
@@ -21,6 +23,9 @@ export interface Decorated {
 
 /** One call of a decorated method. */
 export class MethodCall<Options extends object = object> {
+  /** The lock that the call was made in, on any store. */
+  private readonly outer = scope.getStore();
+
   constructor(
     readonly decorated: Decorated,
     readonly instance: unknown,
@@ -44,7 +49,9 @@ export class MethodCall<Options extends object = object> {
 
   /** Runs the method's own body. */
   invoke(args = this.args): unknown {
-    return this.decorated.method.apply(this.instance, args);
+    const { site, method, wrapped } = this.decorated;
+    if (wrapped ?? this.outer) joinSignals(site, this.outer, wrapped !== undefined);
+    return method.apply(this.instance, args);
   }
 
   /** The outcome of a call whose own wait failed. An error from the body must not come here. */
