@@ -50,6 +50,10 @@ export class Records {
     private readonly clock: Clock,
   ) {}
 
+  get maxValueBytes(): number {
+    return this.store.connection.records!.maxValueBytes ?? 300_000;
+  }
+
   /** A version that no record has ever had. */
   newVersion(): string {
     return ticketId(this.store.owner, ++this.serial);

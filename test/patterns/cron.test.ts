@@ -1,8 +1,17 @@
-import { Injectable, Module } from '@nestjs/common';
+import { once as event } from 'node:events';
+import { Global, Injectable, Module } from '@nestjs/common';
 import { Cron, type CronOptions, ScheduleModule, SchedulerRegistry } from '@nestjs/schedule';
 import { CronTime } from 'cron';
 import { afterEach, beforeEach, describe, expect, it, vi } from 'vitest';
-import { LeaderOnly, LockConfigError, type LockStore, MemoryStore, Once } from '../../lib/index.js';
+import {
+  LeaderOnly,
+  LockConfigError,
+  Locked,
+  LockService,
+  type LockStore,
+  MemoryStore,
+  Once,
+} from '../../lib/index.js';
 import { FlakyStore, gate, startApp } from '../nest/app.js';
 
 // The scheduler runs on fake timers, and the locks on real ones. Instances that are started one
@@ -33,9 +42,10 @@ function job(decorator: MethodDecorator, expression: string | Date, options?: Cr
     }
   }
 
-  const start = async (time: number, store: LockStore = shared) => {
+  const start = async (time: number, store: LockStore = shared, schedulers = 1) => {
     vi.setSystemTime(time);
-    const metadata = { imports: [ScheduleModule.forRoot()], providers: [Jobs] };
+    const imports = Array.from({ length: schedulers }, () => ScheduleModule.forRoot());
+    const metadata = { imports, providers: [Jobs] };
     const started = await startApp(metadata, { store, ttl: 300 });
     return { ...started, jobs: started.app.get(Jobs) };
   };
@@ -79,6 +89,42 @@ describe.each([
       expect(state.runs).toBe(2);
     },
   );
+
+  it.each([0, 20_000])('runs once with two schedulers that fire %i ms late', async (late) => {
+    const { state, shared, start, settled } = job(decorator(), '0 * * * * *');
+    const { jobs } = await start(THREE - 300, shared, 2);
+    vi.setSystemTime(Date.now() + late);
+    vi.advanceTimersByTime(300);
+    expect([(await settled()).length, state.runs]).toEqual([2, 1]);
+    vi.advanceTimersByTime(60_000 - late);
+    expect([(await settled()).length, state.runs]).toEqual([2, 2]);
+    vi.advanceTimersByTime(30_000);
+    await jobs.run();
+    expect(state.runs).toBe(3);
+  });
+
+  it('runs a call that a global module makes in onApplicationBootstrap', async () => {
+    let runs = 0;
+    @Injectable()
+    class Jobs {
+      onApplicationBootstrap() {
+        return this.run();
+      }
+
+      @Cron('0 3 * * *')
+      @decorator()
+      async run() {
+        runs++;
+      }
+    }
+    @Global()
+    @Module({ providers: [Jobs] })
+    class Shared {}
+    @Module({ imports: [ScheduleModule.forRoot()] })
+    class Scheduling {}
+    await startApp({ imports: [Shared, Scheduling] });
+    expect(runs).toBe(1);
+  });
 
   it('runs a job for one date once', async () => {
     const { state, visit } = job(decorator(), new Date(THREE));
@@ -269,6 +315,62 @@ describe('@Once() on a @Cron method', () => {
     await Promise.all(['north', 'south'].map((region) => (jobs as any).run(region)));
     expect(state.runs).toBe(2);
   });
+});
+
+describe('maxHold above @Locked', () => {
+  it.each([
+    ['@Once()', Once({ maxHold: 50 })],
+    ['@Once with a key', Once('report', { keep: '1m', maxHold: 50 })],
+    ['another @Locked', Locked('report', { maxHold: 50 })],
+  ])("on %s aborts the job's signal, and the inner key stays held", async (_, outer) => {
+    vi.useRealTimers();
+    const [told, mayEnd] = [gate<unknown>(), gate()];
+    @Injectable()
+    class Jobs {
+      constructor(private readonly locks: LockService) {}
+
+      @Cron('0 3 * * *')
+      @(outer as MethodDecorator)
+      @Locked('reports', { wait: 0, ifBusy: 'skip' })
+      async run() {
+        const { signal } = this.locks.current()!;
+        await event(signal, 'abort', { signal: AbortSignal.timeout(5000) }).catch(() => {});
+        told.open(signal.reason);
+        await mayEnd.opened;
+      }
+    }
+    const { app, isHeld } = await startApp({ providers: [Jobs] });
+    const outcome = app
+      .get(Jobs)
+      .run()
+      .catch((error: unknown) => error);
+    expect(await told.opened).toMatchObject({ reason: 'max-hold' });
+    expect(await isHeld('reports')).toBe(true);
+    mayEnd.open();
+    expect(await outcome).toMatchObject({ reason: 'max-hold' });
+  });
+
+  it('keeps the result of a body that never took the signal', async () => {
+    vi.useRealTimers();
+    const body = vi.fn(() => new Promise((resolve) => setTimeout(resolve, 60, 'whole')));
+    @Injectable()
+    class Jobs {
+      @Once('report', { keep: '1m', maxHold: 50 })
+      @Locked('reports')
+      async run() {
+        return body();
+      }
+    }
+    const jobs = (await startApp({ providers: [Jobs] })).app.get(Jobs);
+    await expect(jobs.run()).rejects.toMatchObject({ reason: 'max-hold' });
+    expect([await jobs.run(), body.mock.calls.length]).toEqual(['whole', 1]);
+  });
+});
+
+it('runs a job whose name has a word that a key of once must not have', async () => {
+  const { state, visit } = job(Once({ name: 'purge-undefined' }) as MethodDecorator, '0 * * * * *');
+  await visit(THREE);
+  expect(state.runs).toBe(1);
 });
 
 it('fails start-up for @Once() with neither a key nor a @Cron', async () => {

@@ -7,6 +7,8 @@ import {
 } from '@mikro-orm/postgresql';
 import { ClassSerializerInterceptor, Controller, Post, UseInterceptors } from '@nestjs/common';
 import { Exclude, Expose, Transform } from 'class-transformer';
+import { drizzle } from 'drizzle-orm/node-postgres';
+import { integer, pgTable } from 'drizzle-orm/pg-core';
 import { DataTypes, Model, Sequelize } from 'sequelize';
 import { Column, DataSource, Entity, ManyToOne, PrimaryGeneratedColumn } from 'typeorm';
 import { afterAll, beforeAll, describe, expect, it, onTestFinished, vi } from 'vitest';
@@ -133,6 +135,32 @@ async function withSequelize() {
   return async () => new Page([await Invoice.create({ total: 10.5, password: 'secret' })]);
 }
 
+async function withRenamedRows() {
+  class Account extends Model {
+    @Exclude() declare password: string;
+  }
+  class Page {
+    constructor(readonly rows: Account[]) {}
+    toJSON() {
+      return { data: this.rows.map((row) => row.toJSON()) };
+    }
+  }
+  const sequelize = new Sequelize(url, { logging: false });
+  onTestFinished(() => sequelize.close());
+  const columns = { name: { type: DataTypes.TEXT, primaryKey: true }, password: DataTypes.TEXT };
+  await Account.init(columns, { sequelize, timestamps: false }).sync();
+  await Account.create({ name: 'ada', password: 'secret' });
+  return () =>
+    sequelize.transaction(async (transaction) => new Page(await Account.findAll({ transaction })));
+}
+
+async function withDrizzle() {
+  const db = drizzle(url);
+  onTestFinished(() => db.$client.end());
+  await db.execute('CREATE TABLE visits (id integer)');
+  return async () => await db.insert(pgTable('visits', { id: integer() })).values({ id: 1 });
+}
+
 const when = placed.toISOString();
 
 describe('a route that returns an entity answers a retry as it did the first request', () => {
@@ -145,6 +173,8 @@ describe('a route that returns an entity answers a retry as it did the first req
     ],
     ['MikroORM', withMikroOrm, { total: 10, lines: [{ item: 'tea' }], owner: { name: 'ada' } }],
     ['Sequelize', withSequelize, { rows: [{ total: '10.5' }] }],
+    ["Sequelize in a page's toJSON", withRenamedRows, { data: [{ name: 'ada' }] }],
+    ["Drizzle, with pg's result", withDrizzle, expect.objectContaining({ rowCount: 1, rows: [] })],
   ])('on %s, with and without ClassSerializerInterceptor', async (_, open, answer) => {
     const save = vi.fn<() => Promise<unknown>>(await open());
 

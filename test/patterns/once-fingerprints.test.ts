@@ -1,11 +1,14 @@
+import { hash } from 'node:crypto';
 import { Body, Controller, Post } from '@nestjs/common';
 import fc from 'fast-check';
 import { describe, expect, it } from 'vitest';
 import { LockConfigError, LockMismatchError, Once } from '../../lib/index.js';
 import { throwFor } from '../../lib/nest/transports/client-errors.js';
-import { hashFingerprint } from '../../lib/patterns/once/fingerprint.js';
+import { Fingerprint } from '../../lib/patterns/once/fingerprint.js';
 import { startApp } from '../nest/app.js';
 import { errorOf, fleet, inTransaction, never, slowBody } from './fixture.js';
+
+const hashFingerprint = (value: unknown) => new Fingerprint(value).stored.fingerprint;
 
 const mismatch = expect.any(LockMismatchError);
 
@@ -100,6 +103,83 @@ describe('a fingerprint', () => {
     const collections = [{}, [], new Set([1]), new Set([2]), new Map([[1, 2]]), { set: [1] }];
     const values = [...scalars, ...collections, Buffer.of(128), Buffer.of(129)];
     expect(new Set(values.map(hashFingerprint)).size).toBe(values.length);
+  });
+
+  const large = (last: number) => new Uint8Array(100_000).fill(last, -1);
+
+  it.each<[string, (amount: number) => unknown]>([
+    ['URLSearchParams', (amount) => new URLSearchParams({ amount: String(amount) })],
+    ['a DataView', (amount) => new DataView(Uint8Array.of(amount).buffer)],
+    ['a large Buffer', (amount) => ({ file: Buffer.from(large(amount)) })],
+    ['a large Uint8Array', large],
+    ['a large ArrayBuffer', (amount) => large(amount).buffer],
+  ])('tells requests apart by %s', async (_, request) => {
+    const { a, b } = await fleet();
+    await a.once('k', () => 'first', { fingerprint: request(10) });
+    expect(await errorOf(b.once('k', never, { fingerprint: request(99) }))).toEqual(mismatch);
+    expect(await b.once('k', never, { fingerprint: request(10) })).toBe('first');
+  });
+
+  it('tells an empty request from one that has URLSearchParams', async () => {
+    const { a } = await fleet();
+    await a.once('k', () => 1, { fingerprint: {} });
+    const fingerprint = new URLSearchParams('amount=999');
+    expect(await errorOf(a.once('k', never, { fingerprint }))).toEqual(mismatch);
+  });
+
+  it('with 25 MB of bytes takes about what SHA-256 takes', async () => {
+    const { a } = await fleet();
+    const file = Buffer.alloc(25_000_000, 200);
+    const processorTime = async (work: () => unknown) => {
+      const before = process.cpuUsage();
+      await work();
+      return process.cpuUsage(before).user;
+    };
+    const plain = await processorTime(() => hash('sha256', file));
+    const ours = await processorTime(() => a.once('k', () => 1, { fingerprint: { file } }));
+    expect(ours).toBeLessThan(plain * 3 + 100_000);
+  });
+
+  class Amount {
+    readonly #cents = 999;
+    currency = 'EUR';
+    format() {
+      return this.#cents;
+    }
+  }
+  class Price extends Amount {}
+  const cents = new WeakMap<object, number>();
+  class Elsewhere {
+    get cents() {
+      return cents.get(this);
+    }
+  }
+
+  it.each([
+    new Blob(['999']),
+    new FormData(),
+    new Headers({ amount: '999' }),
+    new Error('999'),
+    new WeakMap(),
+    Object(999),
+    new Amount(),
+    new Price(),
+    new Elsewhere(),
+  ])('is refused, with the cure, if it has data out of sight: %o', async (part) => {
+    const { a } = await fleet();
+    const error = await errorOf(a.once('k', never, { fingerprint: { part } }));
+    expect(error).toBeInstanceOf(LockConfigError);
+    expect(String(error)).toMatch(new RegExp(`instance of ${part.constructor.name}.*toJSON`));
+  });
+
+  it('may be an empty DTO, or have private fields and toJSON', () => {
+    class Patch {}
+    class Shown extends Amount {
+      toJSON() {
+        return this.format();
+      }
+    }
+    expect(hashFingerprint([new Patch(), new Shown()])).toBe(hashFingerprint([{}, 999]));
   });
 
   it('must be data', async () => {

@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it, vi } from 'vitest';
-import { LockBusyError, LockLostError, LockStoreError } from '../../lib/base/errors.js';
 import { followMethod } from '../../lib/core/transactions/follow.js';
+import { LockBusyError, LockKeyError, LockLostError, LockStoreError } from '../../lib/index.js';
 import { entryName } from '../../lib/patterns/once/entry.js';
 import { Once } from '../../lib/patterns/once/once.js';
 import { MemoryStore } from '../../lib/stores/memory/memory.store.js';
@@ -102,6 +102,30 @@ describe('a result', () => {
     await lock.release();
     expect(await late).toBe(3);
   });
+});
+
+describe('a key', () => {
+  it.each([
+    'order:undefined',
+    'undefined:7',
+    'order-undefined_7',
+    'order:[object Object]',
+    'order:[object Promise]:7',
+    'order:null',
+    'order:NaN:7',
+  ])('that shows a missing value is refused: %s', async (key) => {
+    const { a } = await fleet();
+    expect(await errorOf(a.once(key, never))).toBeInstanceOf(LockKeyError);
+    expect(a.link.requests).toEqual([]);
+  });
+
+  it.each(['order:undefinedness', 'user:ada.null@example.com', 'feed:', 'baNaNa'])(
+    'that only looks like one is taken: %s',
+    async (key) => {
+      const { a } = await fleet();
+      expect(await a.once(key, () => 1)).toBe(1);
+    },
+  );
 });
 
 describe('a call after many first runs', () => {

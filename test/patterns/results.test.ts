@@ -29,9 +29,9 @@ describe('a copy of a result', () => {
     await fc.assert(property, { seed: 20_270_104, numRuns: 200 });
   });
 
-  it('may be a cycle, or nearly 256 kB', async () => {
+  it('may be a cycle, or nearly 4 MB', async () => {
     const { a, b } = await fleet();
-    const value: Record<string, unknown> = { text: 'x'.repeat(262_000) };
+    const value: Record<string, unknown> = { text: 'x'.repeat(4_194_000) };
     value.self = value;
     await a.once('k', () => value);
     expect(await b.once('k', () => 'again')).toEqual(value);
@@ -108,6 +108,17 @@ describe('every caller', () => {
     expect([Object.keys(copy), copy.boss === copy]).toEqual([['name', 'boss'], true]);
   });
 
+  it('gets no functions, as in JSON, and none of them is called', async () => {
+    class Card {
+      @Transform(({ value }) => `**${value.slice(-2)}`) number = '4242';
+      charge = never;
+      parts = { end: never, parsers: [never, 1], byName: new Map([['a', { end: never }]]) };
+    }
+    expect(await copyOf({ card: new Card(), end: never })).toStrictEqual({
+      card: { number: '**42', parts: { parsers: [null, 1], byName: new Map([['a', {}]]) } },
+    });
+  });
+
   it('gets the fields of an instance that can be iterated', async () => {
     class List {
       items = [1];
@@ -124,20 +135,102 @@ describe('every caller', () => {
   });
 });
 
+describe('a hidden field stays hidden when toJSON gives', () => {
+  class Member {
+    @Exclude() password = 'secret';
+    @Exclude() keys = { since: new Date(0) };
+    constructor(readonly name = 'ada') {}
+  }
+  class Holder {
+    users = [new Member(), new Member('bob')];
+    constructor(private readonly shape: string) {}
+    toJSON() {
+      return SHAPES[this.shape][0](this.users);
+    }
+  }
+  class Card {}
+  class Wrapper {
+    constructor(readonly user: Member) {}
+    toJSON() {
+      return this.user;
+    }
+  }
+  const [ada, bob] = [{ name: 'ada' }, { name: 'bob' }];
+  const spread = (user: Member): object => Object.assign({}, user);
+  const SHAPES: Record<string, [(users: Member[]) => unknown, unknown]> = {
+    'an entity': [([user]) => user, ada],
+    'entities under another name': [(data) => ({ data }), { data: [ada, bob] }],
+    'another wrapper': [([user]) => new Wrapper(user), ada],
+    'a copy': [([user]) => spread(user), ada],
+    'a list of copies': [(users) => users.map(spread), [ada, bob]],
+    'copies under another name': [(users) => ({ data: users.map(spread) }), { data: [ada, bob] }],
+    'copies in a map': [([user]) => new Map([[1, spread(user)]]), new Map([[1, ada]])],
+    'deep copies': [(users) => structuredClone(users), [ada, bob]],
+    'copies through JSON': [(users) => JSON.parse(JSON.stringify(users)), [ada, bob]],
+    'a copy in another class': [([user]) => Object.assign(new Card(), user), ada],
+    'a copy with more fields': [([user]) => ({ page: 1, ...spread(user) }), { page: 1, ...ada }],
+  };
+
+  it.each(Object.keys(SHAPES))('%s', async (shape) => {
+    expect(await copyOf(new Holder(shape))).toEqual(SHAPES[shape][1]);
+  });
+
+  it('an entity from a private field, itself, or a clone of itself', async () => {
+    class Private {
+      readonly #user = new Member();
+      toJSON() {
+        return this.#user;
+      }
+    }
+    class Same extends Member {
+      toJSON() {
+        return this;
+      }
+    }
+    class Cloned extends Member {
+      toJSON() {
+        return new Cloned('bob');
+      }
+    }
+    expect(await copyOf([new Private(), new Same(), new Cloned()])).toEqual([ada, ada, bob]);
+  });
+
+  it('copies of several classes, of which one shows the same field', async () => {
+    class Seller {
+      @Exclude() id = 1;
+      name = 'ada';
+    }
+    class Item {
+      id = 1;
+      title = 'tea';
+    }
+    class Offer {
+      parts = [new Seller(), new Item()];
+      toJSON() {
+        return { id: 'o1', list: this.parts.map((part) => Object.assign({}, part)).reverse() };
+      }
+    }
+    expect(await copyOf(new Offer())).toEqual({ id: 'o1', list: [{ id: 1, title: 'tea' }, ada] });
+  });
+});
+
 class Page {
   constructor(readonly rows: unknown[]) {}
 }
 
-const TOO_LARGE = 'it takes more than the limit of 262144 bytes';
+const TOO_LARGE = 'it takes more than the limit of 4194304 bytes';
 
 it.each([
   ['result["rows"][1] is an instance of Error', new Page([1, new Error()])],
   ['result is an instance of Float32Array', new Float32Array(1)],
   ['result is an instance of URLSearchParams', new URLSearchParams('a=1')],
   ['result[0][1] is a function', new Map([[1, () => {}]])],
-  ['result["rows"][0]["end"] is a function', new Page([{ end: never }])],
-  [TOO_LARGE, '€'.repeat(90_000)],
-  [TOO_LARGE, new Page(Array(1_000_000).fill({ toJSON: never }))],
+  ['result is a function', never],
+  ['result["file"] is an instance of Blob', { file: new Blob(['a']) }],
+  ['result is an instance of Response', new Response('a')],
+  ['result is an instance of Headers', { toJSON: () => new Headers({ a: 'b' }) }],
+  [TOO_LARGE, '€'.repeat(1_400_000)],
+  [TOO_LARGE, new Page(Array(3_000_000).fill({ toJSON: never }))],
 ])('says that %s, but only to those who did not run the body', async (cause, value) => {
   const { a, b } = await fleet();
   const logged = vi.spyOn(Logger.prototype, 'error').mockImplementation(() => {});
@@ -162,7 +255,7 @@ describe('the stored format', () => {
     vi.spyOn(Logger.prototype, 'error').mockImplementationOnce(() => {});
     await a.once('i', () => Symbol());
     await a.once('h', () => [NaN, Buffer.of(255)], { fingerprint: 1 });
-    const fingerprint = `"fingerprint":"${hash('sha256', '1', 'base64url')}"`;
+    const fingerprint = `"fingerprint":"${hash('sha256', '1', 'base64url')}","hashing":2`;
     const result =
       '[[2,[[1,2],[3,4],[5,6]]],[0,"at"],[3,"1970-01-01T00:00:00.000Z"],[0,"sum"],[8,"1"],[0,"map"],[5,[[7,8]]],[0,"a"],[-1]]';
     expect(a.link.argsOf('write')).toEqual([

@@ -1,12 +1,13 @@
 import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { Logger } from '@nestjs/common';
 import { afterAll, beforeAll, describe, expect, it, vi } from 'vitest';
 import { LockBusyError } from '../../lib/base/errors.js';
 import { forceRelease } from '../../lib/patterns/reservations/force-release.js';
 import { resolveStore } from '../../lib/stores/resolve-store.js';
 import type { Deployment } from '../servers/server-process.js';
 import { PLAIN_STORES, TOPOLOGIES } from '../servers/topologies.js';
-import { errorOf, fleet } from './fixture.js';
+import { errorOf, fleet, never } from './fixture.js';
 
 describe.each(['memory', ...PLAIN_STORES])('on %s', (name) => {
   let servers: Deployment | undefined;
@@ -27,6 +28,38 @@ describe.each(['memory', ...PLAIN_STORES])('on %s', (name) => {
     expect(await c.once('k', body)).toEqual(results[0]);
     expect(body).toHaveBeenCalledOnce();
     expect([await b.forget('k'), await a.once('k', () => 'again')]).toEqual([true, 'again']);
+  });
+
+  it('20 callers share a list of 5,000 products', async () => {
+    const { a, b } = await open();
+    const products = Array.from({ length: 5000 }, (_, id) => ({
+      id,
+      name: `Product number ${id}`,
+      price: id + 0.99,
+      description: `A fine product, of which this is the description, with the number ${id}`,
+    }));
+    const body = vi.fn(() => products);
+    const lists = await Promise.all(
+      Array.from({ length: 20 }, (_, caller) => [a, b][caller % 2].once('k', body)),
+    );
+    expect(new Set(lists.map((list) => JSON.stringify(list)))).toEqual(
+      new Set([JSON.stringify(products)]),
+    );
+    expect(body).toHaveBeenCalledOnce();
+  });
+
+  it('keeps results up to its limit, and refuses a larger one without running it again', async () => {
+    const { a, b } = await open();
+    const limit = name === 'zookeeper' ? 1_000_000 : 4_194_304;
+    const text = 'x'.repeat(limit - 100);
+    const keys = ['k', 'j', 'i'];
+    await Promise.all(keys.map((key) => a.once(key, () => text)));
+    const copies = await Promise.all(keys.map((key) => b.once(key, never)));
+    expect(copies.map((copy) => copy === text)).toEqual([true, true, true]);
+
+    vi.spyOn(Logger.prototype, 'error').mockImplementationOnce(() => {});
+    await a.once('larger', () => 'x'.repeat(limit + 1));
+    expect(String(await errorOf(b.once('larger', never)))).toContain(`limit of ${limit} bytes`);
   });
 
   it('a reservation outlives its instance, and is used and ended on others', async () => {

@@ -7,6 +7,8 @@
  * least, and its names share a partition.
  */
 export interface RecordStore {
+  /** The most UTF-8 bytes in a value, if it takes more than the 300,000 that every store must. */
+  readonly maxValueBytes?: number;
   /** Answers each name in its place. It sees every write that was answered before it began. */
   read(names: readonly string[]): Promise<(StoredRecord | undefined)[]>;
   /**
@@ -15,6 +17,9 @@ export interface RecordStore {
    */
   write(changes: readonly RecordChange[]): Promise<boolean[]>;
 }
+
+/** A result of 4 MB, and the fields around it. */
+export const LARGE_VALUE_BYTES = 4 * 1024 * 1024 + 200;
 
 /** A record that has not expired. */
 export interface StoredRecord {
@@ -32,7 +37,7 @@ export interface RecordChange {
   readonly expected: string | undefined;
   /** The new version: unique, and made of at most 110 ASCII letters, digits and `_-.`. */
   readonly version: string;
-  /** A well-formed string without NUL, of up to 300,000 UTF-8 bytes. */
+  /** A well-formed string without NUL, of up to `maxValueBytes` UTF-8 bytes. */
   readonly value: string;
   /** Whole milliseconds until it expires, on the store's clock. 0 deletes the record, if any. */
   readonly keep: number;

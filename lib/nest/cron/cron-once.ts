@@ -62,7 +62,11 @@ function runJob(
   if (tick) return runOncePerTick(runtime, tick, body, settings, decorated.wrapped);
   const key = jobKey(cron.nameOf(instance as object));
   if (hasArguments) return runtime.locker.withLock(key, body, settings);
-  return runtime.once.run(key, body, settings, { keep: 0, method: decorated.wrapped });
+  return runtime.once.run(key, body, settings, {
+    keep: 0,
+    method: decorated.wrapped,
+    trustsKey: true,
+  });
 }
 
 function assertScheduled({ target, property }: MethodSite): void {

@@ -49,7 +49,7 @@ export async function runOncePerTick(
       wait: wait > LONGEST_TIMER ? Infinity : wait,
     };
     try {
-      const options = { keep: recordLife(tick), method, keepsOnRollback: true };
+      const options = { keep: recordLife(tick), method, keepsOnRollback: true, trustsKey: true };
       const result = await once.run(tickKey(tick), runInTime, attempt, options);
       if (!failure) return result;
     } catch (error) {

@@ -3,6 +3,7 @@ import { FEATURE } from '../../patterns/once/entry.js';
 import { type OnceOptions, onceOptions } from '../../patterns/once/once.js';
 import { type CronOnceOptions, onceForEachTick } from '../cron/cron-once.js';
 import type { KeySource } from '../keys/method-keys.js';
+import { OnceRoute } from '../transports/once-route.js';
 import { makeDecorator } from './make-decorator.js';
 import type { MethodCall } from './method-call.js';
 import {
@@ -64,24 +65,32 @@ export function Once(first: unknown = {}, options?: unknown): AsyncMethodDecorat
     key: first as KeySource,
     options: options ?? {},
     refuseEmptyValues: true,
-    check: ({ locker }) => void locker.records(FEATURE),
-    prepare: () => {
+    check: ({ locker }, site) => {
+      locker.records(FEATURE);
+      OnceRoute.assertReplayable(site);
+    },
+    prepare: (site) => {
       if (Array.isArray(first)) throw new Error('it takes one key, not a list.');
-      return runForKey;
+      const route = OnceRoute.declare(site);
+      return (call) => runForKey(call, route);
     },
   });
 }
 
-function runForKey(call: MethodCall<v.InferOutput<typeof keyedSchema>>): Promise<unknown> {
+function runForKey(
+  call: MethodCall<v.InferOutput<typeof keyedSchema>>,
+  { request }: OnceRoute,
+): Promise<unknown> {
   const { runtime, settings, options, decorated, instance, args } = call;
   const key = call.keys() as string;
   return runOnce(call, (body) =>
-    runtime.once.run(key, body, settings, {
+    runtime.once.run(key, request ? () => request.run(body) : body, settings, {
       keep: options.keep,
       // A function that finds nothing must not match every other call.
       fingerprint: options.fingerprint && (options.fingerprint.apply(instance, args) ?? null),
       revive: options.revive?.bind(instance),
       method: decorated.wrapped,
+      request,
     }),
   );
 }

@@ -3,8 +3,9 @@ import { LockConfigError } from '../../base/errors.js';
 import { messageOf, quote } from '../../base/text.js';
 import { type RecordName, recordName } from '../../core/records.js';
 import type { StoredRecord } from '../../core/store/records.js';
+import type { StoredFingerprint } from './fingerprint.js';
 import { withoutInstances } from './instances.js';
-import { MAX_RESULT_BYTES, tooLarge } from './plain-data.js';
+import { tooLarge } from './plain-data.js';
 
 export const FEATURE = 'Running once';
 
@@ -17,8 +18,11 @@ const AS_IT_IS = 0;
 /** The bytes that an entry may take beside its result. */
 const ROOM_FOR_FIELDS = 200;
 
+/** A route's headers, and its status as ":status". A header that was removed is `null`. */
+export type ResponseHead = Record<string, string | number | string[] | null>;
+
 /** The JSON in a key's record. docs/internals/records.md describes it. */
-export interface Entry {
+export interface Entry extends StoredFingerprint {
   /** A run has begun, and has yet to end or has crashed. */
   readonly running?: true;
   readonly result?: Parts;
@@ -26,8 +30,8 @@ export interface Entry {
   readonly extendedResult?: Parts;
   /** Why the run's result could not be stored. */
   readonly refused?: string;
-  /** The hash of the run's `fingerprint`. */
-  readonly fingerprint?: string | undefined;
+  /** What a route's method changed in its response. */
+  readonly response?: ResponseHead;
   /** The run had `keep: 0`, so its result is only for callers that came before it ended. */
   readonly overlapOnly?: true | undefined;
   /** For a scheduled run by a leader: the fencing token of its leadership. */
@@ -63,17 +67,21 @@ export interface Encoded {
 }
 
 /** The entry of a run that returned `value`, with `fields` added. It never rejects. */
-export async function encodeResult(value: unknown, fields: Entry): Promise<Encoded> {
-  const encode = (outcome: Entry): Encoded => {
-    const entry = Object.assign(outcome, fields);
-    return { entry, json: JSON.stringify(entry) };
-  };
+export async function encodeResult(
+  value: unknown,
+  fields: Entry,
+  maxValueBytes: number,
+): Promise<Encoded> {
+  const encode = (entry: Entry): Encoded => ({ entry, json: JSON.stringify(entry) });
+  if (fields.refused) return encode(fields);
+  const limit = maxValueBytes - ROOM_FOR_FIELDS;
   try {
-    const encoded = encode(finished(await withoutInstances(value)));
-    if (Buffer.byteLength(encoded.json) > MAX_RESULT_BYTES + ROOM_FOR_FIELDS) throw tooLarge();
+    const encoded = encode({ ...finished(await withoutInstances(value, limit)), ...fields });
+    if (Buffer.byteLength(encoded.json) > maxValueBytes) throw tooLarge(limit);
     return encoded;
   } catch (error) {
-    return encode({ refused: messageOf(error).slice(-500) });
+    const { response: _response, ...rest } = fields;
+    return encode({ refused: messageOf(error).slice(-500), ...rest });
   }
 }
 
@@ -89,7 +97,7 @@ export function finished(data: unknown): Entry {
 export function refusalOf(entry: Entry, key: string): LockConfigError | undefined {
   if (entry.result ?? entry.extendedResult) return undefined;
   return new LockConfigError(
-    `The body for ${quote(key)} has run, but its result cannot be stored: ${entry.refused}. Return data of up to 256 kB, such as an id or the fields that callers need. Later calls get this error until "keep" is over, or until locks.forget(${quote(key)}) lets the body run again.`,
+    `The body for ${quote(key)} has run, but its result cannot be stored: ${entry.refused}. Return plain data, such as an id or the fields that callers need. Later calls get this error until "keep" is over, or until locks.forget(${quote(key)}) lets the body run again.`,
   );
 }
 

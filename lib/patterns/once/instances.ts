@@ -1,5 +1,13 @@
-import { isDeepStrictEqual } from 'node:util';
-import { copyAsPlainData, hasToJson, isBuiltIn, isPlainObject } from './plain-data.js';
+import { isDeepStrictEqual, types } from 'node:util';
+import { Originals } from './originals.js';
+import {
+  copyAsPlainData,
+  hasToJson,
+  isBuiltIn,
+  isObject,
+  isPlainObject,
+  type StandIns,
+} from './plain-data.js';
 
 // A copy has no class, so `ClassSerializerInterceptor` can hide nothing in it. What class-transformer
 // would hide or mask is therefore taken out before a result is stored.
@@ -10,25 +18,15 @@ type Fields = Record<string, unknown>;
 let transformer: Promise<Transformer | undefined> | undefined;
 
 /** The result as every caller gets it: each instance in it gives way to its `toJSON` or its fields. */
-export async function withoutInstances(result: unknown): Promise<unknown> {
+export async function withoutInstances(result: unknown, limit: number): Promise<unknown> {
+  const copy = (standIns: StandIns): unknown => copyAsPlainData(result, limit, standIns);
   let hasInstances = false;
-  const plain = copyAsPlainData(result, () => void (hasInstances = true));
+  const note = (): void => void (hasInstances = true);
+  const plain = copy({ json: note, fields: note });
   if (!hasInstances) return plain;
 
   const loaded = await (transformer ??= loadTransformer());
-  if (!loaded) return copyAsPlainData(result, (one) => (hasToJson(one) ? one.toJSON() : one));
-  // This comes first, as class-transformer knows no limit of size and calls any function it finds.
-  const fields = copyAsPlainData(result, (instance) => loaded.shownFields(instance));
-  let failed = false;
-  const transformed = copyAsPlainData(result, (instance) => {
-    try {
-      return failed ? undefined : loaded.transformed(instance);
-    } catch {
-      // As on a cycle. The interceptor would fail too, so the application does not rely on it.
-      return void (failed = true);
-    }
-  });
-  return failed ? fields : transformed;
+  return loaded ? loaded.copy(copy) : copy({ json: (one) => one.toJSON(), fields: (one) => one });
 }
 
 async function loadTransformer(): Promise<Transformer | undefined> {
@@ -50,16 +48,59 @@ class Transformer {
 
   constructor(private readonly toPlain: ToPlain) {}
 
-  /** Its `toJSON` or its own fields, less the hidden ones. */
-  shownFields(instance: object): unknown {
-    if (hasToJson(instance)) return this.hide(instance.toJSON(), instance);
-    return Object.fromEntries(this.shownEntries(instance, instance));
+  /** Makes the result's copy through `copyWith`, in two passes. */
+  copy(copyWith: (standIns: StandIns) => unknown): unknown {
+    const originals = new Originals((object, name) => this.isShown(object, name));
+    let hasFunctions = false;
+    const shown: StandIns = {
+      json: (instance) => {
+        const json = instance.toJSON();
+        if (isObject(json)) originals.add(instance);
+        return this.hide(json, instance);
+      },
+      fields: (instance) => Object.fromEntries(this.shownEntries(instance, instance)),
+      hides: (object, name) => originals.hides(object, name),
+      skipsFunction: () => void (hasFunctions = true),
+    };
+    // This comes first, as class-transformer knows no limit of size and calls any function it finds.
+    const fields = copyWith(shown);
+
+    let failed = false;
+    const transform = (instance: object): unknown => {
+      if (hasToJson(instance)) return shown.fields(instance);
+      const source = hasFunctions ? this.withoutFunctions(instance, new Map()) : instance;
+      try {
+        return failed ? undefined : this.restore(this.toPlain(source), source);
+      } catch (error) {
+        // The clone may be at fault, and then the application does rely on its masks.
+        if (source !== instance) throw error;
+        // As on a cycle. The interceptor would fail too, so the application does not rely on it.
+        return void (failed = true);
+      }
+    };
+    const transformed = copyWith({ ...shown, fields: transform });
+    return failed ? fields : transformed;
   }
 
-  /** With `@Transform` and `@Expose` applied too. */
-  transformed(instance: object): unknown {
-    if (hasToJson(instance)) return this.shownFields(instance);
-    return this.restore(this.toPlain(instance), instance);
+  /** A clone, with the same classes, in which class-transformer finds nothing to call. */
+  private withoutFunctions(value: unknown, clones: Map<object, object>): unknown {
+    if (!isObject(value) || hasToJson(value)) return value;
+    if (clones.has(value)) return clones.get(value);
+    const clone = (part: unknown): unknown => this.withoutFunctions(part, clones);
+    if (Array.isArray(value)) return value.map(clone);
+    if (types.isSet(value)) return new Set(Array.from(value, clone));
+    if (types.isMap(value)) return new Map(Array.from(value, ([key, item]) => [key, clone(item)]));
+    if (isBuiltIn(value)) return value;
+
+    const fields = Object.create(Object.getPrototypeOf(value) as object | null) as object;
+    clones.set(value, fields);
+    for (const [name, field] of Object.entries(value)) {
+      if (typeof field === 'function') continue;
+      // Only getters and masks read a hidden field.
+      const content = this.isShown(value, name) ? clone(field) : field;
+      Object.defineProperty(fields, name, { value: content, enumerable: true, writable: true });
+    }
+    return fields;
   }
 
   /** Hides fields in what `toJSON` gave, where the entities below the top have lost their classes. */
@@ -92,12 +133,12 @@ class Transformer {
   }
 
   private shownEntries(fields: object, instance: object): [string, unknown][] {
-    const entries = Object.entries(fields);
-    if (isPlainObject(instance)) return entries;
-    return entries.filter(([name]) => this.isShown(instance.constructor, name));
+    return Object.entries(fields).filter(([name]) => this.isShown(instance, name));
   }
 
-  private isShown(type: object, name: string): boolean {
+  private isShown(object: object, name: string): boolean {
+    const type: unknown = object.constructor;
+    if (isPlainObject(object) || typeof type !== 'function') return true;
     const known = this.shownByClass.get(type) ?? new Map<string, boolean>();
     if (!known.has(name)) this.shownByClass.set(type, known.set(name, this.tryField(type, name)));
     return known.get(name)!;
@@ -125,8 +166,4 @@ class Transformer {
 /** MikroORM's `Ref`, whose `toJSON` is that of the entity in it. */
 function isReference(value: unknown): value is { unwrap(): unknown } {
   return isObject(value) && 'isInitialized' in value && 'unwrap' in value;
-}
-
-function isObject(value: unknown): value is object {
-  return typeof value === 'object' && value !== null;
 }

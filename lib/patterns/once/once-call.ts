@@ -11,8 +11,17 @@ import type { RecordName, Records } from '../../core/records.js';
 import { withoutBusyDetails } from '../../core/special-calls.js';
 import type { StoredRecord } from '../../core/store/records.js';
 import { Deadline, LONGEST_REQUEST } from '../retry.js';
-import { copyOf, entryName, entryOf, FEATURE, isKept, isRunning, refusalOf } from './entry.js';
-import { hashFingerprint } from './fingerprint.js';
+import {
+  copyOf,
+  type Entry,
+  entryName,
+  entryOf,
+  FEATURE,
+  isKept,
+  isRunning,
+  refusalOf,
+} from './entry.js';
+import { Fingerprint } from './fingerprint.js';
 import { type MarkedCall, RunMark } from './run-mark.js';
 
 export type Body<T = unknown> = (lock: LockHandle) => T | PromiseLike<T>;
@@ -30,6 +39,14 @@ export interface OnceHost {
   runsInARow: number;
 }
 
+/** An answer that has more to it than the result. */
+export interface Replayable {
+  /** What is stored beside the result of the call's own run. */
+  fieldsFor(result: unknown): Entry;
+  /** Gets that back, when the call is answered by another's run. */
+  replay(response: Entry['response']): void;
+}
+
 export interface RunOptions {
   readonly keep: number;
   readonly fingerprint?: unknown;
@@ -38,6 +55,10 @@ export interface RunOptions {
   readonly method?: object | undefined;
   /** Whether the run counts even if the caller's transaction rolls back. */
   readonly keepsOnRollback?: boolean;
+  /** Whether the key is the library's own, with no caller's value in it that could be missing. */
+  readonly trustsKey?: boolean;
+  /** The HTTP request that the call answers. */
+  readonly request?: Replayable | undefined;
 }
 
 /** The record of a finished run, and the number of the newest call when the store was asked. */
@@ -53,13 +74,14 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
   readonly marks: MarkedCall['marks'];
   readonly name: RecordName;
   readonly keep: number;
-  readonly fingerprint: string | undefined;
+  readonly fingerprint: Fingerprint | undefined;
   readonly method: object | undefined;
   readonly deadline: Deadline;
   found: FoundResult | undefined;
   /** Whether it answers with what its own body returned, rather than with a copy. */
   givesOriginal = false;
   private readonly keepsOnRollback: boolean;
+  private readonly request: Replayable | undefined;
   /** Its place among this process's calls. */
   private readonly number: number;
   /** The key's record when the call began. */
@@ -74,16 +96,17 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
     readonly key: string,
     private readonly body: Body,
     readonly settings: CallSettings,
-    { keep, fingerprint, method, keepsOnRollback = false }: RunOptions,
+    { keep, fingerprint, method, keepsOnRollback = false, request }: RunOptions,
   ) {
     this.locker = host.locker;
     this.records = host.locker.records(FEATURE);
     this.marks = host.marks;
     this.name = entryName(parseKey(key));
     this.keep = keep;
-    this.fingerprint = fingerprint === undefined ? undefined : hashFingerprint(fingerprint);
+    this.fingerprint = fingerprint === undefined ? undefined : new Fingerprint(fingerprint);
     this.method = method;
     this.keepsOnRollback = keepsOnRollback;
+    this.request = request;
     this.number = ++host.calls;
     this.deadline = new Deadline(host.locker, settings);
   }
@@ -116,7 +139,10 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
   copyFrom(record: StoredRecord): unknown {
     if (this.differsFrom(record)) throw new LockMismatchError(this.key);
     this.host.runsInARow = 0;
-    return copyOf(entryOf(record), this.key);
+    const entry = entryOf(record);
+    const copy = copyOf(entry, this.key);
+    this.request?.replay(entry.response);
+    return copy;
   }
 
   /** Asks once for the lock, unless a run is known to be under way. */
@@ -233,7 +259,7 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
   /** Stores the result, and resolves to what the caller gets. */
   private async record(mark: RunMark, result: unknown): Promise<unknown> {
     const { key, keepsOnRollback } = this;
-    const entry = await mark.finish(result);
+    const entry = await mark.finish(result, this.request?.fieldsFor(result));
     if (mark.transaction) {
       this.storing = mark.storeAfterCommit(keepsOnRollback);
     } else {
@@ -251,8 +277,7 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
   }
 
   private differsFrom(record: StoredRecord): boolean {
-    const [ours, theirs] = [this.fingerprint, entryOf(record).fingerprint];
-    return ours !== undefined && theirs !== undefined && ours !== theirs;
+    return this.fingerprint?.matches(entryOf(record)) === false;
   }
 
   /** Whether the mark is of a run that is still under way, and that this call is no part of. */

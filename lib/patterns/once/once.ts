@@ -1,8 +1,10 @@
 import * as v from 'valibot';
 import { Chain } from '../../base/chain.js';
 import { ChurnMap } from '../../base/churn-map.js';
+import { LockKeyError } from '../../base/errors.js';
 import { type Duration, duration } from '../../base/parse-options.js';
 import { promised } from '../../base/promises.js';
+import { quote } from '../../base/text.js';
 import type { LockInfo } from '../../core/diagnosis/inspection.js';
 import { parseKey } from '../../core/keys.js';
 import type { Locker } from '../../core/locker.js';
@@ -38,6 +40,13 @@ export const onceOptions = v.strictObject({
 /** A wrong guess costs three requests, and a right one saves one. */
 const RUNS_TO_EXPECT_MORE = 8;
 
+/**
+ * What a template literal makes of a value that is missing, or is no id. "null" can be a word of a
+ * name or an address, so it counts only between colons.
+ */
+const MISSING_VALUE =
+  /(?<![\p{L}\p{N}])undefined(?![\p{L}\p{N}])|\[object \w+\]|(?<![^:])(?:null|NaN)(?![^:])/u;
+
 /** What a caller that waits in this process is told: the result, to act next, or that time is up. */
 type News = StoredRecord | 'next' | 'late';
 
@@ -55,6 +64,7 @@ export class Once implements OnceHost {
     return promised(() => {
       const { revive } = options;
       const call = new OnceCall(this, key, body, settings, options);
+      if (!options.trustsKey) assertComplete(key);
       settings.signal?.throwIfAborted();
       const answer = this.expectsNoResult(call)
         ? this.obtain(call)
@@ -145,4 +155,12 @@ export class Once implements OnceHost {
     if (callers.first) callers.first.leave().resolve('next');
     else this.waiting.delete(key);
   }
+}
+
+function assertComplete(key: string): void {
+  const part = MISSING_VALUE.exec(key)?.[0];
+  if (!part) return;
+  throw new LockKeyError(
+    `The key ${quote(key)} has the part ${quote(part)}, so all callers that lack this value would share one result. Require the value, or write something else in its place.`,
+  );
 }

@@ -7,6 +7,7 @@ import type { StoredRecord } from '../../core/store/records.js';
 import type { CurrentTransaction } from '../../core/transactions/open-transaction.js';
 import { Deadline } from '../retry.js';
 import { encodeResult, type Entry } from './entry.js';
+import type { Fingerprint } from './fingerprint.js';
 
 /** Longer than any run. It only bounds what a crash leaves behind. */
 const MARK_LIFE = 7 * 86_400_000;
@@ -20,8 +21,7 @@ export interface MarkedCall {
   readonly key: string;
   readonly name: RecordName;
   readonly keep: number;
-  /** The hash of its `fingerprint`. */
-  readonly fingerprint: string | undefined;
+  readonly fingerprint: Fingerprint | undefined;
 }
 
 /** A write that is repeated in the background. Neither promise rejects. */
@@ -70,15 +70,15 @@ export class RunMark {
     const { lock, version } = this;
     // A version that was read after a loss may be the next holder's mark.
     lock.assertHeld();
-    const value = JSON.stringify({ running: true, fingerprint } satisfies Entry);
+    const value = JSON.stringify({ running: true, ...fingerprint?.stored } satisfies Entry);
     return records.write(name, { expected, version, value, keep: MARK_LIFE });
   }
 
   /** Notes the result, for `store` to write. */
-  async finish(result: unknown): Promise<Entry> {
+  async finish(result: unknown, more?: Entry): Promise<Entry> {
     const { records, keep, fingerprint } = this.call;
-    const fields = { fingerprint, overlapOnly: keep === 0 || undefined };
-    const { entry, json } = await encodeResult(result, fields);
+    const fields = { ...more, ...fingerprint?.stored, overlapOnly: keep === 0 || undefined };
+    const { entry, json } = await encodeResult(result, fields, records.maxValueBytes);
     this.result = { version: records.newVersion(), value: json };
     return entry;
   }

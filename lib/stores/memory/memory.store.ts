@@ -1,5 +1,6 @@
 import { type Clock, systemClock } from '../../base/clock.js';
 import type { LockStore, StoreConnection, StoreContext } from '../../core/store/contract.js';
+import { LARGE_VALUE_BYTES } from '../../core/store/records.js';
 import { MemoryQueues } from './memory-queues.js';
 import { MemoryRecords } from './memory-records.js';
 
@@ -26,6 +27,7 @@ export class MemoryStore implements LockStore {
       send: async (requests) =>
         this.answer(requests.map((request) => queues.apply(request, context.ttl))),
       records: {
+        maxValueBytes: LARGE_VALUE_BYTES,
         read: async (names) => this.answer(names.map((name) => records.read(name))),
         write: async (changes) => this.answer(changes.map((change) => records.write(change))),
       },

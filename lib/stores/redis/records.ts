@@ -1,5 +1,10 @@
 import { messageOf } from '../../base/text.js';
-import type { RecordChange, RecordStore, StoredRecord } from '../../core/store/records.js';
+import {
+  LARGE_VALUE_BYTES,
+  type RecordChange,
+  type RecordStore,
+  type StoredRecord,
+} from '../../core/store/records.js';
 import type { ServerPool } from './connection/server-pool.js';
 import { type Route, slotOwnerOf } from './connection/server.js';
 import { SWEEP_RECORDS, WRITE_RECORDS } from './lua/records.js';
@@ -14,6 +19,8 @@ type Ask<Item, Answer> = (route: Route, items: readonly Item[]) => Promise<Answe
  * There a sorted set lists their ends, and the instances sweep them.
  */
 export class RedisRecords implements RecordStore {
+  readonly maxValueBytes = LARGE_VALUE_BYTES;
+
   constructor(
     private readonly shards: Shards,
     private readonly pool: ServerPool,

@@ -33,6 +33,9 @@ interface RecordNode extends StoredRecord {
  * in its transaction. That is the compare-and-swap: a node's own version restarts when it is made anew.
  */
 export class ZooKeeperRecords implements RecordStore {
+  /** By default a server takes requests of 1,048,575 bytes, and the paths need some of those. */
+  readonly maxValueBytes = 1_000_200;
+
   constructor(
     private readonly ready: () => Promise<Link>,
     private readonly namespace: Namespace,

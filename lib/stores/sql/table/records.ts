@@ -3,6 +3,7 @@ import { now } from '../../../base/time.js';
 import type { StoreContext } from '../../../core/store/contract.js';
 import {
   judgeChange,
+  LARGE_VALUE_BYTES,
   type RecordChange,
   type RecordStore,
   type StoredRecord,
@@ -16,6 +17,8 @@ const CHARACTERS_PER_STATEMENT = 1_000_000;
 
 /** A record is an expiring row whose text is its version, a space and its value. */
 export class SqlRecords implements RecordStore {
+  readonly maxValueBytes = LARGE_VALUE_BYTES;
+
   constructor(
     private readonly table: Table,
     private readonly context: StoreContext,
