@@ -34,7 +34,11 @@ export function disguise(method: Method, wrapper: Method): Method {
   }
   // MikroORM's decorators refuse a method that does not look `async`.
   Object.setPrototypeOf(wrapper, Object.getPrototypeOf(method) as object);
-  return Object.defineProperties(Object.assign(wrapper, method), {
+  // Defined and not assigned: a property may be a getter, or read-only like the `name` from Sentry.
+  const own = Object.getOwnPropertyDescriptors(method) as PropertyDescriptorMap;
+  for (const key of Reflect.ownKeys(own)) if (!own[key]!.enumerable) delete own[key];
+  return Object.defineProperties(wrapper, {
+    ...own,
     name: { value: method.name },
     length: { value: method.length },
   });
