@@ -1,9 +1,9 @@
-import { isObservable, type Observable } from 'rxjs';
+import type { Observable } from 'rxjs';
 import { promised } from '../../base/promises.js';
 import { type Exits, type Hold, runUnder } from '../../core/acquire/hold.js';
 import { seekingLender } from '../../core/reentry/streams.js';
 import type { MethodCall } from './method-call.js';
-import { Relay } from './streams.js';
+import { isStream, Relay } from './streams.js';
 
 /** Runs the method once it has its hold. Like `withLock`, except that an Observable keeps the hold. */
 export function runHeld(call: MethodCall, taking: Promise<Hold>): Promise<unknown> {
@@ -22,7 +22,7 @@ class CallExits implements Exits<Hold> {
   }
 
   takeOver(result: unknown, hold: Hold): Observable<unknown> | undefined {
-    if (!isObservable(result)) return undefined;
+    if (!isStream(result)) return undefined;
     const { decorated, runtime, instance, args, settings } = this.call;
     const relay = new Relay((signal) =>
       promised(() => decorated.start(runtime, instance, args, signal)),

@@ -1,6 +1,6 @@
-import { isObservable } from 'rxjs';
 import { LockConfigError } from '../../base/errors.js';
 import type { MethodCall } from './method-call.js';
+import { isStream } from './streams.js';
 
 /** Gives the method's body to `start`, which runs it or finds an earlier result. */
 export function runOnce(
@@ -11,7 +11,7 @@ export function runOnce(
   const outcome = start(async () => {
     began = true;
     const result = await call.invoke();
-    if (!isObservable(result)) return result;
+    if (!isStream(result)) return result;
     // Its work has not started, so this must not count as a run.
     throw new LockConfigError(
       `${call.decorated.site.title}: a stream cannot be kept. Return lastValueFrom(stream) instead.`,

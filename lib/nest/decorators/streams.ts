@@ -12,7 +12,6 @@ import {
   observable,
   Observable,
   type ObservableNotification,
-  of,
   type Subscription,
   takeUntil,
   takeWhile,
@@ -23,6 +22,14 @@ import { lending } from '../../core/reentry/streams.js';
 
 /** Makes a call. The signal ends its wait for the lock. */
 type Start = (signal?: AbortSignal) => Promise<unknown>;
+
+/**
+ * Whether a method's result is an Observable, of any copy of RxJS. Its class is asked, as a mock or a
+ * remote object answers to `subscribe` like to any other name.
+ */
+export function isStream(result: unknown): result is Observable<unknown> {
+  return typeof result === 'object' && !!result && isObservable(Object.getPrototypeOf(result));
+}
 
 /** A stream that makes the call for each subscriber. Unsubscribing ends the wait for the lock. */
 export function streamOf(start: Start): Observable<unknown> {
@@ -67,7 +74,8 @@ const STREAM_METHODS = {
 };
 
 function flatten(call: Promise<unknown> | Observable<unknown>): Observable<unknown> {
-  return from(call).pipe(mergeMap((result) => (isObservable(result) ? result : of(result))));
+  // Not `of`, which takes any value that has a `schedule` method for a scheduler.
+  return from(call).pipe(mergeMap((result) => (isStream(result) ? result : [result])));
 }
 
 /**
