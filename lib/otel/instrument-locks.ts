@@ -1,5 +1,7 @@
 import {
   type Attributes,
+  context,
+  createContextKey,
   type MeterProvider,
   metrics,
   type Span,
@@ -8,6 +10,7 @@ import {
   type TracerProvider,
 } from '@opentelemetry/api';
 import type { Subscription } from 'rxjs';
+import { suppressTracingWith } from '../base/untraced.js';
 import type { LockCallEvent } from '../core/events.js';
 import type { LockService } from '../nest/lock.service.js';
 
@@ -21,6 +24,9 @@ export interface LockTelemetryOptions {
 
 const SCOPE = 'nestjs-distributed-lock';
 
+/** Keys with one name are equal, so this is the SDK's own, and needs no dependency on the SDK. */
+const SUPPRESS_TRACING = createContextKey('OpenTelemetry SDK Context Key SUPPRESS_TRACING');
+
 const SECONDS = {
   unit: 's',
   // The default buckets are meant for milliseconds.
@@ -33,7 +39,8 @@ const SECONDS = {
 
 /**
  * Reports an application's locks as OpenTelemetry spans and metrics, until it shuts down or the
- * subscription is ended. They carry the key template or `label`, and never a key.
+ * subscription is ended. They carry the key template or `label`, and never a key. From then
+ * on, a SQL store's own queries start no traces.
  *
  * @example
  * instrumentLocks(app.get(LockService));
@@ -42,6 +49,9 @@ export function instrumentLocks(
   locks: Pick<LockService, 'events$'>,
   options: LockTelemetryOptions = {},
 ): Subscription {
+  suppressTracingWith((work) =>
+    context.with(context.active().setValue(SUPPRESS_TRACING, true), work),
+  );
   const tracer = (options.tracerProvider ?? trace).getTracer(SCOPE);
   const meter = (options.meterProvider ?? metrics).getMeter(SCOPE);
   const waits = meter.createHistogram('lock.wait.duration', {

@@ -1,5 +1,6 @@
 import type { Duplex } from 'node:stream';
 import type mysql from 'mysql2';
+import { untraced } from '../../../base/untraced.js';
 import { hasCode } from '../session/driver-error.js';
 
 /** A server may let no insert read its own table or have no room, and a proxy may lack support. */
@@ -17,14 +18,16 @@ export class MySqlClient {
   private readonly unprepared = new Set<string>();
 
   constructor(driver: typeof mysql, login: mysql.ConnectionOptions, onEnd: () => void) {
-    this.connection = driver.createConnection({
-      ...login,
-      multipleStatements: true,
-      rowsAsArray: true,
-      flags: ['-LOCAL_FILES'],
-      connectTimeout: 0,
-      trace: false,
-    }) as mysql.Connection & { stream: Duplex };
+    this.connection = untraced(() =>
+      driver.createConnection({
+        ...login,
+        multipleStatements: true,
+        rowsAsArray: true,
+        flags: ['-LOCAL_FILES'],
+        connectTimeout: 0,
+        trace: false,
+      }),
+    ) as mysql.Connection & { stream: Duplex };
     this.connection.on('error', onEnd).on('end', onEnd);
   }
 
@@ -33,7 +36,7 @@ export class MySqlClient {
     statement: string,
     values: (Buffer | string | number)[],
   ): Promise<mysql.ResultSetHeader | undefined> {
-    return new Promise((resolve, reject) => {
+    return request((resolve, reject) => {
       if (this.unprepared.has(statement)) return resolve(undefined);
       this.connection.execute<mysql.ResultSetHeader>(statement, values, (error, result) => {
         if (error && !hasCode(error, ...NOT_PREPARED)) return reject(error);
@@ -56,7 +59,7 @@ export class MySqlClient {
 
   /** Sends the statements together, and resolves to a result for each. */
   run<Results extends unknown[]>(...statements: string[]): Promise<Results> {
-    return new Promise((resolve, reject) => {
+    return request((resolve, reject) => {
       this.connection.query(statements.join(';'), (error, result) => {
         if (error) reject(error);
         else resolve((statements.length > 1 ? result : [result]) as Results);
@@ -69,4 +72,8 @@ export class MySqlClient {
     this.connection.end(() => {});
     this.connection.stream.destroy();
   }
+}
+
+function request<T>(send: ConstructorParameters<typeof Promise<T>>[0]): Promise<T> {
+  return untraced(() => new Promise(send));
 }

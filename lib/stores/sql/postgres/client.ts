@@ -1,4 +1,5 @@
 import type { Client, CustomTypesConfig } from 'pg';
+import { untraced } from '../../../base/untraced.js';
 
 /** Whatever parsers the application has installed, the store reads the server's own text. */
 const AS_TEXT = { getTypeParser: () => String } as CustomTypesConfig;
@@ -22,7 +23,7 @@ export class PostgresClient {
 
   /** Resolves to the value of `question`, a condition in SQL that shares the first round trip. */
   async connect(question = 'FALSE'): Promise<boolean> {
-    await this.client.connect();
+    await untraced(() => this.client.connect());
     // A pooler gives its clients process ids that it makes up.
     const [row] = await this.query<[string, string]>(`SELECT pg_backend_pid(), ${question}`);
     this.direct = Number(row?.[0]) === (this.client as { processID?: number }).processID;
@@ -35,13 +36,10 @@ export class PostgresClient {
     values: unknown[] = [],
     common = false,
   ): Promise<Columns[]> {
-    const { rows } = await this.client.query<Columns>({
-      text,
-      values,
-      name: common && this.direct ? this.nameFor(text) : undefined,
-      rowMode: 'array',
-      types: AS_TEXT,
-    });
+    const name = common && this.direct ? this.nameFor(text) : undefined;
+    const { rows } = await untraced(() =>
+      this.client.query<Columns>({ text, values, name, rowMode: 'array', types: AS_TEXT }),
+    );
     return rows;
   }
 
