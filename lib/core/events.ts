@@ -40,6 +40,8 @@ export type LockEvent =
       readonly type: 'lost';
       /** The time since the grant. */
       readonly holdTime: number;
+      /** The one of `keys` that was lost. */
+      readonly key: string;
       /** Why it was lost. */
       readonly reason: LossReason;
     })

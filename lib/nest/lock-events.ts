@@ -33,7 +33,7 @@ export class LockEvents implements EventSink {
     if (event.type === 'store-down')
       logger.error(`${this.prefix}${event.error.message}\n${OUTAGE_ADVICE}`);
     if (event.type === 'store-up') logger.log(`${this.prefix}The lock store is available again.`);
-    if (event.type === 'lost') this.warn(new LockLostError(event.keys[0]!, event.reason).message);
+    if (event.type === 'lost') this.warn(new LockLostError(event.key, event.reason).message);
     guard(() => this.subject.next(event));
   }
 

@@ -1,7 +1,7 @@
 import type { FactoryProvider, ModuleMetadata, Type } from '@nestjs/common';
 import * as v from 'valibot';
 import { LockConfigError } from '../base/errors.js';
-import { parseOptions } from '../base/parse-options.js';
+import { oneOf, parseOptions } from '../base/parse-options.js';
 import { quote } from '../base/text.js';
 import { lockerOptions, type LockerOptions } from '../core/options.js';
 import type { LockStore } from '../core/store/contract.js';
@@ -28,7 +28,7 @@ export interface DistributedLockOptions extends StoreOptions, HttpOptions {
    * A lock is kept until the caller's database transaction ends. `false` turns that off. A function
    * finds transactions besides those of the known libraries and of `locks.follow`.
    */
-  transactions?: TransactionHook | false | undefined;
+  transactions?: TransactionHook | boolean | undefined;
 }
 
 /** A provider that makes the options, for `useClass` and `useExisting`. */
@@ -60,9 +60,15 @@ const moduleOptions = v.strictObject({
   ...httpOptions,
   stores: v.optional(v.custom<Record<string, StoreOptions>>(() => true)),
   transactions: v.optional(
-    v.custom<TransactionHook | false>(
-      (hook) => hook === false || typeof hook === 'function',
-      'a function that finds the open transaction, or false',
+    v.union(
+      [
+        v.custom<TransactionHook>((hook) => typeof hook === 'function'),
+        v.pipe(
+          oneOf(true, false),
+          v.transform((on) => (on ? undefined : false)),
+        ),
+      ],
+      'a function that finds the open transaction, true or false',
     ),
   ),
 });

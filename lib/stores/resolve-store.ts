@@ -27,6 +27,8 @@ const STORES: [schemes: RegExp, create: StoreFactory][] = [
   ],
 ];
 
+const NOT_A_STORE = 'The lock option "store" must be a URL string or a store object.';
+
 const CHOICES =
   'redis://, rediss://, redis+sentinel://, redis+cluster://, redis+quorum://, zookeeper://, mysql://, postgres://, or memory:// for a single process';
 
@@ -34,6 +36,7 @@ const CHOICES =
 export async function resolveStore(store: string | LockStore | undefined): Promise<LockStore> {
   const choice = store ?? process.env.DISTRIBUTED_LOCK_URL ?? '';
   if (typeof choice !== 'string') {
+    if (Object(choice) !== choice) throw new LockConfigError(NOT_A_STORE);
     // It has a `connect` too, in TypeORM 0.3.
     if ('createQueryRunner' in choice) {
       throw new LockConfigError(
@@ -43,7 +46,7 @@ export async function resolveStore(store: string | LockStore | undefined): Promi
     if (typeof choice.connect === 'function' && !('on' in choice)) return choice;
     refuseNodeRedis(choice);
     throw new LockConfigError(
-      'The lock option "store" must be a URL string or a store object. Wrap a client or pool, as in new RedisStore({ client }).',
+      `${NOT_A_STORE} Wrap a client or pool, as in new RedisStore({ client }).`,
     );
   }
   const url = choice.trim();

@@ -14,7 +14,17 @@ import {
   InMemorySpanExporter,
   SimpleSpanProcessor,
 } from '@opentelemetry/sdk-trace-base';
-import { filter, finalize, lastValueFrom, map, share, take, tap, toArray } from 'rxjs';
+import {
+  filter,
+  finalize,
+  firstValueFrom,
+  lastValueFrom,
+  map,
+  share,
+  take,
+  tap,
+  toArray,
+} from 'rxjs';
 import { describe, expect, it, onTestFinished } from 'vitest';
 import {
   Locked,
@@ -59,10 +69,19 @@ describe('events$', () => {
         waiting: 0,
         holders: [expect.objectContaining({ label: call.label, local: true })],
       },
-      { type: 'lost', ...call, reason: 'revoked', holdTime: time },
+      { type: 'lost', ...call, key: 'stock:1', reason: 'revoked', holdTime: time },
       { type: 'released', ...call, holdTime: time },
     ]);
     expect(log.join('\n')).toContain('"stock:1" was lost: it was released by force');
+  });
+
+  it('names the key that was lost, of a lock on several', async () => {
+    const { locks, log } = await startApp();
+    const lost = firstValueFrom(locks.events$.pipe(filter(({ type }) => type === 'lost')));
+    await locks.acquire(['a', 'b']);
+    await locks.forceRelease('b');
+    expect(await lost).toMatchObject({ keys: ['a', 'b'], key: 'b' });
+    expect(log.join('\n')).toContain('"b" was lost');
   });
 
   it('is unobserved whenever it has no listener', async () => {

@@ -1,6 +1,7 @@
 import { describe, expect, it, onTestFinished } from 'vitest';
 import type { LockerOptions } from '../../lib/core/options.js';
 import type { LockStore, StoreContext } from '../../lib/core/store/contract.js';
+import { Batcher } from '../../lib/patterns/batches/batcher.js';
 import { MemoryStore } from '../../lib/stores/memory/memory.store.js';
 import { SimulatedClock } from '../simulation/clock.js';
 import { openInstance } from '../support/instance.js';
@@ -102,6 +103,16 @@ describe('the thread', () => {
     expect(lock.signal.reason.message).toMatch(/blocked for 9.0 s.* only for "maxStall"/);
     expect(await rival).toBeGreaterThan(3 * TTL);
     expect(await rival).toBeLessThan(4.2 * TTL);
+  });
+
+  it('is named in the error of each caller of a batch', async () => {
+    const { a, block } = await withThread({ maxStall: TTL });
+    const method = (items: unknown) => block(9 * TTL).then(() => items);
+    const batcher = new Batcher(a, { name: 'Stock.take', method });
+    await expect(batcher.call('k', a.settings({}), undefined, [[1]])).rejects.toMatchObject({
+      result: [1],
+      detail: expect.stringContaining('blocked for 9.0 s'),
+    });
   });
 
   it('does nothing with maxStall 0', async () => {

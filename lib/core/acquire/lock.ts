@@ -246,7 +246,7 @@ export class Lock implements LockHandle, Hold, Holder {
     const loss = (this.#loss = new LockLostError(key, reason, undefined, detail));
     for (const grant of this.#grants) grant.lose(reason);
     this.#environment.inBackground(() => this.#controller?.abort(loss));
-    this.#environment.announce({ type: 'lost', reason, ...this.#describe() });
+    this.#environment.announce({ type: 'lost', key, reason, ...this.#describe() });
   }
 
   get #over(): boolean {

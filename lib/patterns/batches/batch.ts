@@ -134,7 +134,9 @@ export class Batch implements Group<unknown[], Part>, Represented {
   private fail(error: unknown): void {
     this.share((member, results) => {
       const lost = error instanceof LockLostError;
-      member.reject(lost ? new LockLostError(error.key, error.reason, results) : error);
+      member.reject(
+        lost ? new LockLostError(error.key, error.reason, results, error.detail) : error,
+      );
     });
   }
 
