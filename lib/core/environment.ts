@@ -6,8 +6,6 @@ const MOST_TOPICS = 1000;
 
 /** What all parts of one locker share: the clock, the listener, and an async context of its own. */
 export class Environment {
-  /** What to add to the error of a lock that has just expired, if a stall may be to blame. */
-  explainExpiry = (): string | undefined => undefined;
   private readonly startUp = new AsyncResource('DistributedLock');
   private readonly warned = new Set<string>();
 

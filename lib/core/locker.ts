@@ -5,7 +5,7 @@ import { promised } from '../base/promises.js';
 import { messageOf } from '../base/text.js';
 import { runUnder } from './acquire/hold.js';
 import { Lock, type LockHandle, scope } from './acquire/lock.js';
-import { Scheduler } from './acquire/scheduler.js';
+import { Activity, Scheduler } from './acquire/scheduler.js';
 import { Diagnosis } from './diagnosis/diagnosis.js';
 import type { LockInfo } from './diagnosis/inspection.js';
 import { Environment } from './environment.js';
@@ -40,6 +40,8 @@ export interface Surroundings {
   readonly owner?: string | undefined;
   /** Renews while the event loop is blocked. Default: a worker thread, on the system's clock. */
   readonly stallThread?: StallThread | undefined;
+  /** Now and then, it gets the keys that this process's callers wait for or were refused. */
+  readonly checkBlockedKey?: ((locker: Locker, key: string) => Promise<void>) | undefined;
 }
 
 const UNOBSERVED: EventSink = { observed: false, next() {}, warn() {} };
@@ -61,14 +63,16 @@ export class Locker {
     private readonly note: (() => unknown) | undefined,
     readonly shutdownTimeout: number,
     private readonly transactions: TransactionHook | false | undefined,
+    checkBlockedKey: Surroundings['checkBlockedKey'],
   ) {
     this.clock = environment.clock;
     const { records, reservations } = client.connection;
     this.recordClient = records && new Records(client, this.clock);
     this.reservationClient = reservations && new ReservationClient(client, reservations);
-    this.scheduler = new Scheduler(client, environment, () => this.transaction());
-    this.diagnosis = new Diagnosis(this.scheduler, client, this.recordClient);
-    this.scheduler.observer = this.diagnosis;
+    const activity = new Activity(environment);
+    const check = (key: string): Promise<void> | undefined => checkBlockedKey?.(this, key);
+    this.diagnosis = new Diagnosis(activity, client, this.recordClient, check);
+    this.scheduler = new Scheduler(client, activity, this.diagnosis, () => this.transaction());
   }
 
   /** Rejects on bad configuration. An unreachable store gives a `store-down` event instead. */
@@ -81,6 +85,7 @@ export class Locker {
       transactions,
       owner = newOwner(),
       stallThread,
+      checkBlockedKey,
     }: Surroundings = {},
   ): Promise<Locker> {
     const {
@@ -95,7 +100,16 @@ export class Locker {
     const settings = { namespace, ttl, owner, maxStall, stallThread };
     const client = await StoreClient.open(store, settings, environment);
     const defaults = settingsOf(rest);
-    return new Locker(store, client, environment, defaults, note, shutdownTimeout, transactions);
+    return new Locker(
+      store,
+      client,
+      environment,
+      defaults,
+      note,
+      shutdownTimeout,
+      transactions,
+      checkBlockedKey,
+    );
   }
 
   /** The lease that the store really gives. */
@@ -181,11 +195,6 @@ export class Locker {
   /** What keeps the locks of that transaction. It is the same object in all of its savepoints. */
   outermostTransaction(): { grantOf(key: string): unknown } | undefined {
     return this.scheduler.currentTransaction();
-  }
-
-  /** Now and then, `check` gets the keys that this process's callers wait for or were refused. */
-  checkBlockedKeys(check: (key: string) => Promise<void>): void {
-    this.diagnosis.blockedKeys.check = check;
   }
 
   /** Keeps a lock that was taken in a transaction past the end of that, until `work` has settled. */

@@ -9,6 +9,7 @@ import { followAll, followLoaded } from '../core/transactions/follow.js';
 import type { TransactionHook } from '../core/transactions/open-transaction.js';
 import { Leadership } from '../patterns/leadership/leadership.js';
 import { Once } from '../patterns/once/once.js';
+import { removeAbandonedTicket } from '../patterns/reservations/removal.js';
 import { Reservations } from '../patterns/reservations/reservations.js';
 import { resolveStore } from '../stores/resolve-store.js';
 import { LockEvents } from './lock-events.js';
@@ -114,7 +115,11 @@ export class LockRuntime {
   ): Promise<LockRuntime> {
     const events = new LockEvents(name);
     const { transactions } = application;
-    const locker = await Locker.open(store, options, { events, transactions });
+    const locker = await Locker.open(store, options, {
+      events,
+      transactions,
+      checkBlockedKey: removeAbandonedTicket,
+    });
     const runtime = new LockRuntime(locker, events, application);
     application.stores.set(name, runtime);
     return runtime;

@@ -3,6 +3,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { Locker } from '../../lib/core/locker.js';
 import type { LockStore } from '../../lib/core/store/contract.js';
 import { RedisStore } from '../../lib/stores/redis/index.js';
+import { removeAbandonedTicket } from '../../lib/patterns/reservations/removal.js';
 import { resolveStore } from '../../lib/stores/resolve-store.js';
 import { parseStoreUrl } from '../../lib/stores/store-url.js';
 import { type Breakage, type Defect, DEFECTS } from './defects.js';
@@ -57,7 +58,11 @@ const methods = {
     locker = await Locker.open(
       broken.store?.(store) ?? store,
       { ttl: TTL, wait: 3 * TTL, ...broken.options },
-      { transactions: () => transactions.getStore(), ...broken.surroundings },
+      {
+        checkBlockedKey: removeAbandonedTicket,
+        transactions: () => transactions.getStore(),
+        ...broken.surroundings,
+      },
     );
     const record = recorder(directory, name);
     workload = new Workload({

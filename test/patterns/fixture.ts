@@ -6,6 +6,7 @@ import type { OpenTransaction } from '../../lib/core/transactions/open-transacti
 import type { LockerOptions } from '../../lib/core/options.js';
 import type { LockStore, StoreConnection, StoreContext } from '../../lib/core/store/contract.js';
 import { Once, type OnceOptions, onceOptions } from '../../lib/patterns/once/once.js';
+import { removeAbandonedTicket } from '../../lib/patterns/reservations/removal.js';
 import {
   Reservations,
   type ReserveOptions,
@@ -87,6 +88,7 @@ export async function inTransaction<T>(work: () => Promise<T>): Promise<T> {
 export async function openPatterns(store: LockStore, options: LockerOptions = {}) {
   const link = new Link(store);
   const locker = await openInstance(link, options, {
+    checkBlockedKey: removeAbandonedTicket,
     transactions: () => {
       const open = openTransaction.getStore();
       return open && !endedTransactions.has(open) ? open : undefined;

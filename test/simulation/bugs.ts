@@ -117,9 +117,9 @@ export const BUGS: Bug[] = [
   },
   {
     name: 'A reservation whose record was evicted keeps its key',
-    file: 'lib/patterns/reservations/reservations.ts',
-    right: 'removeAbandonedTicket(locker, key)',
-    wrong: 'Promise.resolve()',
+    file: 'lib/patterns/reservations/removal.ts',
+    right: 'if (!locker.keepsReservations) return;',
+    wrong: 'return;',
   },
   {
     name: "The thread's renewal counts for two leases",

@@ -6,6 +6,7 @@ import { runOncePerTick } from '../../lib/nest/cron/once-per-tick.js';
 import type { Tick } from '../../lib/nest/cron/tick.js';
 import { Once } from '../../lib/patterns/once/once.js';
 import { forceRelease } from '../../lib/patterns/reservations/force-release.js';
+import { removeAbandonedTicket } from '../../lib/patterns/reservations/removal.js';
 import { Reservations } from '../../lib/patterns/reservations/reservations.js';
 import { type Database, outsideTransactions } from './database.js';
 
@@ -19,8 +20,15 @@ export class Library {
     this.reservations = new Reservations(locker);
   }
 
-  static async open(...args: Parameters<typeof Locker.open>): Promise<Library> {
-    return new Library(await Locker.open(...args));
+  static async open(
+    ...[store, options, surroundings]: Parameters<typeof Locker.open>
+  ): Promise<Library> {
+    return new Library(
+      await Locker.open(store, options, {
+        ...surroundings,
+        checkBlockedKey: removeAbandonedTicket,
+      }),
+    );
   }
 
   follow(database: Database): void {

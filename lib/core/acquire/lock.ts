@@ -242,8 +242,7 @@ export class Lock implements LockHandle, Hold, Holder {
 
   lose(key: string, reason: LossReason): void {
     if (this.#loss) return;
-    const detail = reason === 'expired' ? this.#environment.explainExpiry() : undefined;
-    const loss = (this.#loss = new LockLostError(key, reason, undefined, detail));
+    const loss = (this.#loss = this.grantOf(key)!.lossError(reason));
     for (const grant of this.#grants) grant.lose(reason);
     this.#environment.inBackground(() => this.#controller?.abort(loss));
     this.#environment.announce({ type: 'lost', key, reason, ...this.#describe() });

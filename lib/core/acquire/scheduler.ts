@@ -28,22 +28,34 @@ export interface Observer extends Pick<CallHost, 'explainBusy' | 'warnOfDoubt'> 
 }
 
 /** All of one locker's waiting calls, and its queue for each key that is held or wanted. */
-export class Scheduler implements CallHost {
+export class Activity {
   readonly calls = new Chain<Call>();
   readonly queues = new ChurnMap<string, KeyQueue>();
+
+  constructor(readonly environment: Environment) {}
+}
+
+/** Starts each call, and finds its queues. */
+export class Scheduler implements CallHost {
+  readonly environment: Environment;
+  private readonly calls: Activity['calls'];
+  private readonly queues: Activity['queues'];
   readonly timeout: number;
   readonly shutdown: Shutdown;
-  observer!: Observer;
   private readonly transactions = new WeakMap<object, KeptLocks>();
   private sweeper: Timer | undefined;
 
   constructor(
     private readonly store: StoreClient,
-    readonly environment: Environment,
+    { calls, queues, environment }: Activity,
+    private readonly observer: Observer,
     private readonly findTransaction: () => CurrentTransaction | undefined,
   ) {
+    this.environment = environment;
+    this.calls = calls;
+    this.queues = queues;
     this.timeout = store.timeout;
-    this.shutdown = new Shutdown(this.calls, this.queues, store.renewer, environment);
+    this.shutdown = new Shutdown(calls, queues, store.renewer, environment);
   }
 
   /** The innermost running lock that the calling code is inside of. */

@@ -1,7 +1,7 @@
 import { LockDeadlockError } from '../../base/errors.js';
 import { Periodic } from '../../base/periodic.js';
 import type { Call } from '../acquire/call.js';
-import type { Scheduler } from '../acquire/scheduler.js';
+import type { Activity } from '../acquire/scheduler.js';
 import type { StoreClient } from '../lease/store-client.js';
 import type { Records } from '../records.js';
 import { ownerOf } from '../store/ticket-id.js';
@@ -49,7 +49,7 @@ export class Deadlocks {
   private readonly reports = new Map<string, Promise<Report | undefined>>();
 
   constructor(
-    private readonly scheduler: Scheduler,
+    private readonly activity: Activity,
     private readonly store: StoreClient,
     private readonly inspection: Inspection,
     records: Records | undefined,
@@ -71,7 +71,7 @@ export class Deadlocks {
   /** The waiting calls that may hold something up. */
   private candidates(): Call[] {
     const calls: Call[] = [];
-    let call = this.scheduler.calls.first;
+    let call = this.activity.calls.first;
     for (; call?.swept && calls.length < MOST_CALLS; call = call.next) {
       if (call.nesting || call.keys.length > 1 || call.settings.onBehalfOf?.nested[0])
         calls.push(call);
@@ -167,7 +167,7 @@ export class Deadlocks {
   }
 
   private async holderOf(key: string): Promise<string | undefined> {
-    if (this.scheduler.queues.get(key)?.heldLeases().length) return this.store.owner;
+    if (this.activity.queues.get(key)?.heldLeases().length) return this.store.owner;
     if (!this.store.connection.records) return undefined;
     return remember(this.holders, key, async () => {
       const [first] = await this.inspection.tickets(key).catch(() => []);
@@ -196,7 +196,7 @@ export class Deadlocks {
         waiter,
       })),
     );
-    this.scheduler.environment.events.warn(error.message);
+    this.activity.environment.events.warn(error.message);
     call.cancel(error);
   }
 }

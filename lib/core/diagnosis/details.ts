@@ -1,6 +1,6 @@
 import { Periodic } from '../../base/periodic.js';
 import { Lock } from '../acquire/lock.js';
-import type { Scheduler } from '../acquire/scheduler.js';
+import type { Activity } from '../acquire/scheduler.js';
 import type { StoreClient } from '../lease/store-client.js';
 import { isNote } from '../options.js';
 import type { KeyQueue } from '../queue/key-queue.js';
@@ -36,7 +36,7 @@ export class Details {
   private origin = 0;
 
   constructor(
-    private readonly scheduler: Scheduler,
+    private readonly activity: Activity,
     private readonly store: StoreClient,
     records: Records | undefined,
   ) {
@@ -51,7 +51,7 @@ export class Details {
 
   /** This instance's own, as they are now. */
   local(key: string): KeyDetails | undefined {
-    const queue = this.scheduler.queues.get(key);
+    const queue = this.activity.queues.get(key);
     return queue && this.describe(queue);
   }
 
@@ -66,7 +66,7 @@ export class Details {
   }
 
   private async publish(): Promise<boolean> {
-    const queues = this.scheduler.queues.values();
+    const queues = this.activity.queues.values();
     const lasting = queues.filter((queue) => this.known.has(queue));
     this.known = new WeakSet(queues);
     const details = firstThatFit(this.describeEach(lasting), MOST_BYTES);

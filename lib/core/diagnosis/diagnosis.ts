@@ -2,7 +2,7 @@ import { labelled, LockBusyError, type LockHolder, type LockUse } from '../../ba
 import { within } from '../../base/time.js';
 import type { Call } from '../acquire/call.js';
 import { Lock } from '../acquire/lock.js';
-import type { Observer, Scheduler } from '../acquire/scheduler.js';
+import type { Activity, Observer } from '../acquire/scheduler.js';
 import type { StoreClient } from '../lease/store-client.js';
 import type { Records } from '../records.js';
 import { BlockedKeys } from './blocked-keys.js';
@@ -18,20 +18,21 @@ const CURES = `If the holder does wait for this call, through something that hid
 /** Explains slow and refused calls, and breaks deadlocks. */
 export class Diagnosis implements Observer {
   readonly inspection: Inspection;
-  readonly blockedKeys: BlockedKeys;
+  private readonly blockedKeys: BlockedKeys;
   private readonly details: Details;
   private readonly deadlocks: Deadlocks;
   private readonly lookups = new Map<string, Promise<LockUse | undefined>>();
 
   constructor(
-    private readonly scheduler: Scheduler,
+    private readonly activity: Activity,
     private readonly store: StoreClient,
     records: Records | undefined,
+    checkBlockedKey: (key: string) => Promise<void> | undefined,
   ) {
-    this.details = new Details(scheduler, store, records);
+    this.details = new Details(activity, store, records);
     this.inspection = new Inspection(store, this.details, records);
-    this.blockedKeys = new BlockedKeys(scheduler, store);
-    this.deadlocks = new Deadlocks(scheduler, store, this.inspection, records);
+    this.blockedKeys = new BlockedKeys(activity, store, checkBlockedKey);
+    this.deadlocks = new Deadlocks(activity, store, this.inspection, records);
   }
 
   wake(): void {
@@ -42,7 +43,7 @@ export class Diagnosis implements Observer {
 
   async explainBusy(call: Call, key: string): Promise<never> {
     this.blockedKeys.refused(key);
-    const { events } = this.scheduler.environment;
+    const { events } = this.activity.environment;
     const { nesting, settings } = call;
     const doubted = nesting?.inDoubt([key]);
     const kept = Lock.holding(nesting?.transaction?.grants()[0]);
@@ -64,7 +65,7 @@ export class Diagnosis implements Observer {
   }
 
   warnOfDoubt(call: Call, holder: Lock): void {
-    this.scheduler.environment.warnOnce(
+    this.activity.environment.warnOnce(
       `doubt:${call.settings.label}`,
       `A call for ${nameOf(call)} has waited a second for the lock that it was made in, on ${nameOf(holder)}. That holder is not seen to await the call, so the call waits until the holder ends. ${CURES}`,
     );

@@ -1,4 +1,4 @@
-import type { LossReason } from '../../base/errors.js';
+import { LockLostError, type LossReason } from '../../base/errors.js';
 import { fencingToken } from '../store/ticket-id.js';
 
 /** Resolves once the store has heard of a release or has failed to. Absent if there is no need to wait. */
@@ -13,6 +13,8 @@ export interface Lender {
   takeBack(grant: Grant, inBackground: boolean): Release;
   /** Tells a lease that a grant's `heldUntil` has changed. */
   limitChanged?(grant: Grant): void;
+  /** What to add to the error of a lease that has just expired, if a stall may be to blame. */
+  explainExpiry?(): string | undefined;
 }
 
 /** The lock that a grant is part of. */
@@ -85,6 +87,11 @@ export class Grant {
     this.loss ??= reason;
     this.borrowers?.lose(reason);
     this.holder?.lose(this.key, reason);
+  }
+
+  lossError(reason: LossReason): LockLostError {
+    const detail = reason === 'expired' ? this.root.lender.explainExpiry?.() : undefined;
+    return new LockLostError(this.key, reason, undefined, detail);
   }
 
   release(inBackground = false): Release {

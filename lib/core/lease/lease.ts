@@ -144,6 +144,10 @@ export class Lease implements Ticket, HeldTicket, Sender, Lender {
     if (place) this.owner.store.stalls!.tickets.setUntil(place, heldUntil);
   }
 
+  explainExpiry(): string | undefined {
+    return this.owner.store.stalls?.explainExpiry();
+  }
+
   takeBack(grant: Grant, inBackground: boolean): Release {
     this.stopKeeping(grant);
     this.grants.remove(grant);

@@ -63,7 +63,6 @@ export class StoreClient implements Channel, GuardedStore {
     this.timeout = context.timeout;
     this.longestBackoff = Math.min(500, context.ttl / 10);
     if (maxStall > 0) this.stalls = new StallGuard(this, maxStall, environment, stallThread);
-    environment.explainExpiry = () => this.stalls?.explainExpiry();
   }
 
   /** Fails on bad configuration. An unreachable store is only reported, and tried again. */

@@ -58,6 +58,7 @@ export async function removeReservation(
  * would remove: the store has evicted its record, or a process died between two steps.
  */
 export async function removeAbandonedTicket(locker: Locker, key: string): Promise<void> {
+  if (!locker.keepsReservations) return;
   const [tickets, records] = [locker.reservations(FEATURE), locker.records(FEATURE)];
   const holder = await tickets.reservationOn(key);
   if (!holder) return;

@@ -10,7 +10,7 @@ import { handOver, ticketOf, withoutBusyDetails, withOwnTicket } from '../../cor
 import { exclusiveOptions } from '../options.js';
 import { Deadline, retry } from '../retry.js';
 import { Lifecycle } from './lifecycle.js';
-import { removeAbandonedTicket, TIME_TO_WRITE_RECORDS } from './removal.js';
+import { TIME_TO_WRITE_RECORDS } from './removal.js';
 import { type Reservation, ReservationHandle, reservationTime } from './reservation.js';
 import { runLockKey } from './run-lock.js';
 import { FEATURE, ownerName, StoredReservation } from './stored-reservation.js';
@@ -65,9 +65,6 @@ export class Reservations {
 
   constructor(private readonly locker: Locker) {
     this.lifecycle = new Lifecycle(locker);
-    if (locker.keepsReservations) {
-      locker.checkBlockedKeys((key) => removeAbandonedTicket(locker, key));
-    }
   }
 
   async reserve(
