@@ -115,6 +115,18 @@ describe('the thread', () => {
     });
   });
 
+  it('is named in the error of a nested call that finds the lock lost', async () => {
+    const { a, block } = await withThread({ maxStall: TTL });
+    let nested: unknown;
+    const call = a.withLock('k', async () => {
+      await block(9 * TTL);
+      const always = a.settings({ reentrant: 'always' });
+      nested = await a.withLock('k', () => {}, always).catch((error: unknown) => error);
+    });
+    await expect(call).rejects.toMatchObject({ reason: 'expired' });
+    expect(nested).toMatchObject({ detail: expect.stringContaining('blocked for 9.0 s') });
+  });
+
   it('does nothing with maxStall 0', async () => {
     const { a, block, connections } = await withThread({ maxStall: 0 });
     const lock = await a.acquire('k');

@@ -1,5 +1,5 @@
 import type { Clock } from '../../base/clock.js';
-import { LockLostError, LockStoreError } from '../../base/errors.js';
+import { LockStoreError } from '../../base/errors.js';
 import { type Grant, type Release, releaseAll } from '../lease/grant.js';
 import { Busy, type KeyListener, type Waiter } from '../queue/wait-queue.js';
 
@@ -109,9 +109,9 @@ function grantsOf(slots: readonly Slot[]): Grant[] {
 }
 
 /** A key that an outer call has lent is that call's to lose, and says nothing about the store. */
-function lostEarly({ key, parent }: Grant): Error {
+function lostEarly({ parent }: Grant): Error {
   return parent?.loss
-    ? new LockLostError(key, parent.loss)
+    ? parent.lossError(parent.loss)
     : new LockStoreError('A key was lost before all were granted.');
 }
 

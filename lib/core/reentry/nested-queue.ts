@@ -1,6 +1,6 @@
 import { Chain } from '../../base/chain.js';
 import type { Clock } from '../../base/clock.js';
-import { LockLostError, type LossReason } from '../../base/errors.js';
+import type { LossReason } from '../../base/errors.js';
 import { LockError } from '../../base/lock-error.js';
 import { quote } from '../../base/text.js';
 import { type Borrowers, Grant, type Lender, type Release } from '../lease/grant.js';
@@ -40,7 +40,7 @@ export class NestedQueue extends WaitQueue implements Lender, Borrowers {
     const { key, grant } = this;
     const { limit } = waiter.request;
     this.verify(this.clock.now());
-    if (grant.loss) return waiter.refuse(new LockLostError(key, grant.loss));
+    if (grant.loss) return waiter.refuse(grant.lossError(grant.loss));
     if (limit === grant.limit || this.upgrade()) return super.join(waiter);
     waiter.refuse(
       new LockError(
@@ -66,7 +66,7 @@ export class NestedQueue extends WaitQueue implements Lender, Borrowers {
   }
 
   lose(reason: LossReason): void {
-    if (this.waiters.first) this.refuseAll(new LockLostError(this.key, reason));
+    if (this.waiters.first) this.refuseAll(this.grant.lossError(reason));
     for (const grant of this.inside.toArray()) grant.lose(reason);
     void this.giveBackIfDone(false);
   }
