@@ -4,10 +4,13 @@ import { ScheduleModule } from '@nestjs/schedule';
 import { DistributedLockModule, type DistributedLockOptions } from 'nestjs-distributed-lock';
 import { EditsController } from './edits/edits.controller.js';
 import { HealthController } from './health.controller.js';
+import { CrowdService } from './inventory/crowd.service.js';
 import { InventoryService } from './inventory/inventory.service.js';
-import { OrdersController } from './inventory/orders.controller.js';
 import { ProductsController } from './inventory/products.controller.js';
 import { StockReportService } from './inventory/stock-report.service.js';
+import { OrdersController } from './orders/orders.controller.js';
+import { OrdersService } from './orders/orders.service.js';
+import { Stock } from './stock/stock.js';
 import { StockRepository } from './stock/stock.repository.js';
 
 /** Where the app keeps its stock, and where its locks. */
@@ -21,6 +24,9 @@ export interface AppSettings {
   controllers: [ProductsController, OrdersController, EditsController, HealthController],
   providers: [
     InventoryService,
+    CrowdService,
+    OrdersService,
+    Stock,
     StockReportService,
     { provide: APP_PIPE, useValue: new ValidationPipe({ whitelist: true }) },
   ],

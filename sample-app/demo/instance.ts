@@ -2,18 +2,20 @@ import { Body, Controller, HttpCode, type INestApplication, Param, Post } from '
 import { NestFactory } from '@nestjs/core';
 import { AppModule, type AppSettings } from '../app.module.js';
 import { QuantityDto } from '../inventory/inventory.dto.js';
-import { InventoryService } from '../inventory/inventory.service.js';
+import { Stock, tooFew } from '../stock/stock.js';
 import type { Product } from '../stock/stock.repository.js';
 
 /** The control: the app's own read, check and write, with no lock and so no token of its own. */
 @Controller('unlocked/products')
 class UnlockedController {
-  constructor(private readonly inventory: InventoryService) {}
+  constructor(private readonly stock: Stock) {}
 
   @Post(':id/decrement')
   @HttpCode(200)
-  decrement(@Param('id') id: string, @Body() { quantity }: QuantityDto): Promise<Product[]> {
-    return this.inventory.adjust([{ id, by: -quantity, token: 0n }]);
+  async decrement(@Param('id') id: string, @Body() { quantity }: QuantityDto): Promise<Product> {
+    const product = await this.stock.find(id);
+    if (product.stock < quantity) throw tooFew(product);
+    return this.stock.save({ id, stock: product.stock - quantity });
   }
 }
 

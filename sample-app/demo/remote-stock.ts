@@ -1,5 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import type { Product, StockRepository, StockWrite } from '../stock/stock.repository.js';
+import type { Order, Product, StockRepository, StockWrite } from '../stock/stock.repository.js';
 
 /** A call of one of the repository's methods. */
 export interface StockCall {
@@ -25,6 +25,14 @@ export class RemoteStock implements StockRepository {
 
   write(writes: readonly StockWrite[]): Promise<boolean> {
     return this.call('write', writes);
+  }
+
+  saveOrder(order: Order): Promise<void> {
+    return this.call('saveOrder', order);
+  }
+
+  readOrder(id: string): Promise<Order | undefined> {
+    return this.call('readOrder', id);
   }
 
   private call<T>(method: StockCall['method'], ...args: unknown[]): Promise<T> {

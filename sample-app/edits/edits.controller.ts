@@ -11,6 +11,7 @@ import {
 import { LockService, type Reservation } from 'nestjs-distributed-lock';
 import { QuantityDto, USER } from '../inventory/inventory.dto.js';
 import { InventoryService } from '../inventory/inventory.service.js';
+import { Stock } from '../stock/stock.js';
 import type { Product } from '../stock/stock.repository.js';
 
 /** An open form, and the product as it shows it. */
@@ -28,6 +29,7 @@ interface Form {
 export class EditsController {
   constructor(
     private readonly inventory: InventoryService,
+    private readonly stock: Stock,
     private readonly locks: LockService,
   ) {}
 
@@ -37,7 +39,7 @@ export class EditsController {
     if (!USER.test(user)) {
       throw new BadRequestException('An edit needs an X-User of letters, digits and "_.@+-".');
     }
-    const product = await this.inventory.find(id);
+    const product = await this.stock.find(id);
     // A clerk who reloads the page gets the same reservation again. Anyone else gets 409.
     const reservation = await this.locks.reserve(`edit:${id}`, {
       for: '15m',

@@ -1,25 +1,28 @@
 import { Body, Controller, Get, HttpCode, Param, Post } from '@nestjs/common';
-import { Locked, LockService } from 'nestjs-distributed-lock';
+import { Locked } from 'nestjs-distributed-lock';
+import { Stock, tooFew } from '../stock/stock.js';
 import type { Product } from '../stock/stock.repository.js';
+import { CrowdService } from './crowd.service.js';
 import { CreateProductDto, QuantityDto } from './inventory.dto.js';
-import { InventoryService, tooFew } from './inventory.service.js';
+import { InventoryService } from './inventory.service.js';
 
 /** Creates products, and reads and changes their stock. */
 @Controller('products')
 export class ProductsController {
   constructor(
     private readonly inventory: InventoryService,
-    private readonly locks: LockService,
+    private readonly crowd: CrowdService,
+    private readonly stock: Stock,
   ) {}
 
   @Post()
   create(@Body() product: CreateProductDto): Promise<Product> {
-    return this.inventory.create(product);
+    return this.stock.create(product);
   }
 
   @Get(':id')
   find(@Param('id') id: string): Promise<Product> {
-    return this.inventory.find(id);
+    return this.stock.find(id);
   }
 
   /** The service's method takes the lock. */
@@ -33,7 +36,7 @@ export class ProductsController {
   @Post(':id/buy')
   @HttpCode(200)
   async buy(@Param('id') id: string, @Body() { quantity }: QuantityDto): Promise<Product> {
-    const [purchase] = await this.inventory.decrementEach(id, [quantity]);
+    const [purchase] = await this.crowd.decrementEach(id, [quantity]);
     const product = { id, stock: purchase!.stock };
     if (!purchase!.sold) throw tooFew(product);
     return product;
@@ -44,8 +47,7 @@ export class ProductsController {
   @HttpCode(200)
   @Locked('stock:#<args.id>')
   async restock(@Param('id') id: string, @Body() { quantity }: QuantityDto): Promise<Product> {
-    const token = this.locks.current()!.fencingToken;
-    const [product] = await this.inventory.adjust([{ id, by: quantity, token }]);
-    return product!;
+    const { stock } = await this.stock.find(id);
+    return this.stock.save({ id, stock: stock + quantity });
   }
 }

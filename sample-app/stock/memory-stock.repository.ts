@@ -1,8 +1,9 @@
-import type { Product, StockRepository, StockWrite } from './stock.repository.js';
+import type { Order, Product, StockRepository, StockWrite } from './stock.repository.js';
 
 /** Stock for one process. */
 export class MemoryStockRepository implements StockRepository {
   private readonly rows = new Map<string, { stock: number; fence: bigint }>();
+  private readonly orders = new Map<string, Order>();
 
   async create({ id, stock }: Product): Promise<boolean> {
     if (this.rows.has(id)) return false;
@@ -24,5 +25,13 @@ export class MemoryStockRepository implements StockRepository {
     if (writes.some(({ id, token }) => this.rows.get(id)?.fence !== token)) return false;
     for (const { id, stock, token } of writes) this.rows.set(id, { stock, fence: token });
     return true;
+  }
+
+  async saveOrder(order: Order): Promise<void> {
+    this.orders.set(order.id, order);
+  }
+
+  async readOrder(id: string): Promise<Order | undefined> {
+    return this.orders.get(id);
   }
 }

@@ -1,10 +1,12 @@
 import { Logger, type OnApplicationShutdown } from '@nestjs/common';
 import { Redis } from 'ioredis';
-import type { Product, StockRepository, StockWrite } from './stock.repository.js';
+import type { Order, Product, StockRepository, StockWrite } from './stock.repository.js';
 
 /** Two hashes by product id. */
 const STOCK = 'inventory:stock';
 const FENCES = 'inventory:fences';
+/** A hash by order id. */
+const ORDERS = 'inventory:orders';
 
 const READ = `
   local id, token = ARGV[1], ARGV[2]
@@ -56,6 +58,15 @@ export class RedisStockRepository implements StockRepository, OnApplicationShutd
   async write(writes: readonly StockWrite[]): Promise<boolean> {
     const args = writes.flatMap(({ id, stock, token }) => [id, stock, sortable(token)]);
     return (await this.redis.eval(WRITE, 2, STOCK, FENCES, ...args)) === 1;
+  }
+
+  async saveOrder(order: Order): Promise<void> {
+    await this.redis.hset(ORDERS, order.id, JSON.stringify(order));
+  }
+
+  async readOrder(id: string): Promise<Order | undefined> {
+    const json = await this.redis.hget(ORDERS, id);
+    return json === null ? undefined : (JSON.parse(json) as Order);
   }
 
   onApplicationShutdown(): void {

@@ -4,6 +4,12 @@ export interface Product {
   stock: number;
 }
 
+/** What a buyer has bought. */
+export interface Order {
+  id: string;
+  lines: { id: string; quantity: number }[];
+}
+
 /** A product's new stock, and the fencing token that it was read with. */
 export interface StockWrite extends Product {
   token: bigint;
@@ -26,4 +32,8 @@ export abstract class StockRepository {
 
   /** Writes all, or none if a product was since read with a larger token. Resolves to which. */
   abstract write(writes: readonly StockWrite[]): Promise<boolean>;
+
+  abstract saveOrder(order: Order): Promise<void>;
+
+  abstract readOrder(id: string): Promise<Order | undefined>;
 }

@@ -65,6 +65,27 @@ describe.each(['memory', 'Redis'])('the inventory, with its stock in %s', (kind)
     expect([await stockOf('scarf'), (await change('none', 'buy', 1)).status]).toEqual([0, 404]);
   });
 
+  it("gives an order's retry the first Location, at which the order is", async () => {
+    await create('jar', 5);
+    const lines = [{ id: 'jar', quantity: 2 }];
+    const headers = {
+      'content-type': 'application/json',
+      'idempotency-key': 'j',
+      'x-buyer': 'ada',
+    };
+    const place = () =>
+      fetch(`${url}/orders`, { method: 'POST', headers, body: JSON.stringify({ lines }) });
+
+    const [first, retry] = [await place(), await place()];
+    const location = first.headers.get('location');
+    expect([retry.status, Object.fromEntries(retry.headers)]).toMatchObject([
+      201,
+      { location, 'idempotent-replayed': 'true' },
+    ]);
+    expect([(await call(url + location)).body.lines, await stockOf('jar')]).toEqual([lines, 3]);
+    expect((await call(`${url}/orders/none`)).status).toBe(404);
+  });
+
   it('does not remember an order that failed, and wants a buyer with a key', async () => {
     await create('tin', 0);
     const place = (buyer: string, key = 'k') =>
