@@ -48,7 +48,7 @@ const LOADERS: Record<StoreDescription['kind'], () => Promise<Open>> = {
 async function loadRedis(): Promise<
   (settings: PortableSettings, context: StoreContext) => Promise<RedisConnection>
 > {
-  const { connectRedis } = await import('./stores/redis/connect.js');
+  const { connectRedis } = await import('./stores/redis/redis.connection.js');
   await (await import('./stores/driver.js')).loadIoredis();
   return (settings, context) =>
     connectRedis({ ...settings, options: () => settings.options }, context);

@@ -8,8 +8,7 @@ import {
 import type { ServerPool } from './connection/server-pool.js';
 import { type Route, slotOwnerOf } from './connection/server.js';
 import { SWEEP_RECORDS, WRITE_RECORDS } from './lua/records.js';
-import { MOST_TRIES, type Shard } from './shards/shard.js';
-import type { Shards } from './shards/shards.js';
+import { MOST_TRIES, type Shard, type Shards } from './shards/shard.js';
 
 type Ask<Item, Answer> = (route: Route, items: readonly Item[]) => Promise<Answer[]>;
 

@@ -1,16 +1,18 @@
 import { now, within } from '../../base/time.js';
 import type {
   KeyRecord,
-  ReservationStore,
   StoreConnection,
+  StoreContext,
   TicketRecord,
   TicketRequest,
   TicketStatus,
 } from '../../core/store/contract.js';
 import type { StoreDescription } from '../../core/store/stall.js';
-import { nameOf } from './connection/address.js';
+import { loadIoredis } from '../driver.js';
+import { Dialer } from './connection/dialer.js';
 import { configFault } from './connection/faults.js';
-import type { ServerPool } from './connection/server-pool.js';
+import { nameOf } from './connection/link.js';
+import { ServerPool } from './connection/server-pool.js';
 import { Subscriber } from './connection/subscriber.js';
 import { INSPECT, LIST, REVOKE } from './lua/inspection.js';
 import { SEND, SEND_ONE } from './lua/send.js';
@@ -30,10 +32,13 @@ import {
 } from './lua/wire.js';
 import { RedisRecords } from './records.js';
 import { RedisReservations } from './reservations.js';
-import { portableSettings } from './settings.js';
-import { Heartbeat } from './shards/heartbeat.js';
-import type { Shard } from './shards/shard.js';
-import { Shards } from './shards/shards.js';
+import { portableSettings, type RedisSettings } from './settings.js';
+import { RedisHeartbeat } from './shards/heartbeat.js';
+import { type Shard, Shards } from './shards/shard.js';
+import { ClusterTopology } from './topology/cluster.js';
+import { SentinelTopology } from './topology/sentinel.js';
+import { SingleTopology } from './topology/single.js';
+import type { Topology } from './topology/topology.js';
 
 type Page = [cursor: string, found: [key: string, tickets: WireTicket[]][]];
 
@@ -42,15 +47,31 @@ export const RENEWALS = { batchSize: 512, concurrency: 64 };
 /** How long closing waits for a server. */
 const LONGEST_CLOSE = 200;
 
+const TOPOLOGIES = {
+  single: SingleTopology,
+  quorum: SingleTopology,
+  sentinel: SentinelTopology,
+  cluster: ClusterTopology,
+};
+
+export async function connectRedis(
+  settings: RedisSettings,
+  context: StoreContext,
+): Promise<RedisConnection> {
+  const dialer = new Dialer(await loadIoredis(), settings, context.timeout);
+  const topologyFor = (pool: ServerPool): Topology => new TOPOLOGIES[settings.kind](pool);
+  return new RedisConnection(new ServerPool(settings, dialer, context, topologyFor));
+}
+
 /** One application's locks on one Redis, Sentinel group or Cluster. */
 export class RedisConnection implements StoreConnection {
   readonly renewals = RENEWALS;
   readonly concurrency: number;
   readonly records: RedisRecords;
-  readonly reservations: ReservationStore;
+  readonly reservations: RedisReservations;
   private readonly shards: Shards;
   private readonly subscriber: Subscriber;
-  private readonly heartbeat: Heartbeat;
+  private readonly heartbeat: RedisHeartbeat;
   /** The channel on which instances hear that a `ttl` has come into use, or has left with its user. */
   private readonly departures: string;
 
@@ -68,7 +89,7 @@ export class RedisConnection implements StoreConnection {
       [this.departures, (notice: string) => this.hearOfTtl(notice)],
     ]);
     this.subscriber = new Subscriber(pool, listeners);
-    this.heartbeat = new Heartbeat(this.shards, pool, this.subscriber, this.records);
+    this.heartbeat = new RedisHeartbeat(this.shards, pool, this.subscriber, this.records);
   }
 
   /** Tells the server's process from every other, while it is connected. */

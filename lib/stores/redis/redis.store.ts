@@ -1,8 +1,8 @@
 import { LockConfigError } from '../../base/errors.js';
 import type { LockStore, StoreConnection, StoreContext } from '../../core/store/contract.js';
 import { refuseNodeRedis } from '../driver.js';
-import { connectRedis } from './connect.js';
 import type { RedisClient, RedisSafetyOptions } from './options.js';
+import { connectRedis } from './redis.connection.js';
 import { type RedisSettings, settingsFromClient, settingsFromUrl } from './settings.js';
 
 /** Where a `RedisStore` finds its servers. */

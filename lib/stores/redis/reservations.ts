@@ -6,7 +6,7 @@ import type { ReservationStatus, ReservationStore, Ticket } from '../../core/sto
 import { describePause } from '../../core/store/pause.js';
 import { MOVE_ENDS } from './lua/reservations.js';
 import { decodeAnswer, decodeNumber, decodePause, type WireNumber } from './lua/wire.js';
-import type { Shards } from './shards/shards.js';
+import type { Shards } from './shards/shard.js';
 
 export class RedisReservations implements ReservationStore {
   /** For each shard. A request is its arguments to the script. */

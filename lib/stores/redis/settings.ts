@@ -3,7 +3,7 @@ import { LockConfigError } from '../../base/errors.js';
 import { refuseNodeRedis } from '../driver.js';
 import { parseSafety, type Safety, SAFETY_OPTIONS } from '../shared-options.js';
 import { parseStoreUrl } from '../store-url.js';
-import type { Address } from './connection/address.js';
+import type { Address } from './connection/link.js';
 import type { RedisClient, RedisSafetyOptions } from './options.js';
 
 /** Where the servers are and how to talk to them. */

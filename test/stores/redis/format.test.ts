@@ -3,7 +3,7 @@ import { Redis } from 'ioredis';
 import { expect, it, onTestFinished } from 'vitest';
 import { LockBusyError } from '../../../lib/base/errors.js';
 import type { Ticket } from '../../../lib/core/store/contract.js';
-import { connectRedis } from '../../../lib/stores/redis/connect.js';
+import { connectRedis } from '../../../lib/stores/redis/redis.connection.js';
 import { settingsFromUrl } from '../../../lib/stores/redis/settings.js';
 import { redisCommand, startRedis } from '../../servers/redis.js';
 import { deploy } from './fixture.js';

@@ -3,8 +3,7 @@ import { checkServerIdentity, type ConnectionOptions } from 'node:tls';
 import type { RedisOptions } from 'ioredis';
 import { LockConfigError } from '../../../base/errors.js';
 import type { RedisSettings } from '../settings.js';
-import { type Address, nameOf } from './address.js';
-import { type Driver, Link } from './link.js';
+import { type Address, nameOf, RedisLink } from './link.js';
 
 /** Settings of a user's client that must not reach the store's own connections. */
 const OWN_SETTINGS = {
@@ -31,20 +30,20 @@ const OWN_SETTINGS = {
 export class Dialer {
   /** Whether the settings have worked, so that a refusal may be a password that is being changed. */
   proven = false;
-  private readonly links = new Set<Link>();
+  private readonly links = new Set<RedisLink>();
   private closed = false;
 
   constructor(
-    private readonly driver: Driver,
+    private readonly driver: Pick<typeof import('ioredis'), 'Redis' | 'Command'>,
     private readonly settings: RedisSettings,
     private readonly timeout: number,
   ) {}
 
-  async dial(address: Address, options = this.settings.options()): Promise<Link> {
+  async dial(address: Address, options = this.settings.options()): Promise<RedisLink> {
     if (this.closed) throw new Error('the connection is closed');
     const tls = options.tls ? Object.assign(this.namesFor(address), options.tls) : undefined;
     const client = new this.driver.Redis({ ...options, ...OWN_SETTINGS, ...address, tls });
-    const link = new Link(this.driver, client, address, this.timeout);
+    const link = new RedisLink(this.driver.Command, client, address, this.timeout);
     this.links.add(link);
     client.once('end', () => this.links.delete(link));
     await link

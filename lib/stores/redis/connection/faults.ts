@@ -1,6 +1,5 @@
 import { LockConfigError } from '../../../base/errors.js';
 import { messageOf } from '../../../base/text.js';
-import type { Address } from './address.js';
 
 /** What the server may say that no retry will change, and the cure. */
 const CONFIG_FAULTS: [RegExp, string][] = [
@@ -26,16 +25,6 @@ export function classify(error: unknown): unknown {
   const cure = CONFIG_FAULTS.find(([pattern]) => pattern.test(message))?.[1];
   if (!cure || error instanceof LockConfigError) return error;
   return new LockConfigError(`Redis refused the lock store (${message}). ${cure}`);
-}
-
-/** Where a Cluster node's error says that a key is. */
-export function redirectionIn(
-  error: unknown,
-  sender: Address,
-): { to: Address; asking: boolean } | undefined {
-  const [, kind, host, port] = /^(MOVED|ASK) \d+ (.*):(\d+)$/.exec(messageOf(error)) ?? [];
-  if (!kind) return undefined;
-  return { to: { host: host || sender.host, port: Number(port) }, asking: kind === 'ASK' };
 }
 
 /** Among the faults of several servers, one that has to be put right by hand. */

@@ -1,12 +1,14 @@
 import type { Command, Redis } from 'ioredis';
 import { now, setImmediate, within } from '../../../base/time.js';
-import { type Address, nameOf } from './address.js';
 import { classify } from './faults.js';
 
-/** What the store takes from ioredis. */
-export interface Driver {
-  readonly Redis: typeof Redis;
-  readonly Command: typeof Command;
+export interface Address {
+  readonly host: string;
+  readonly port: number;
+}
+
+export function nameOf({ host, port }: Address): string {
+  return `${host}:${port}`;
 }
 
 const AS_TEXT = { replyEncoding: 'utf8' } as const;
@@ -15,13 +17,13 @@ const AS_TEXT = { replyEncoding: 'utf8' } as const;
  * One TCP connection, used once. It never reconnects, queues or sends again, so the store knows
  * which connection each command went on.
  */
-export class Link {
+export class RedisLink {
   readonly dialedAt = now();
   /** Why it ended, if it has. */
   fault: unknown;
 
   constructor(
-    private readonly driver: Driver,
+    private readonly RedisCommand: typeof Command,
     readonly client: Redis,
     readonly address: Address,
     private readonly timeout: number,
@@ -37,7 +39,7 @@ export class Link {
 
   /** Sends a command, without the copying and converting of arguments that the client would do. */
   call(name: string, args: readonly string[]): Promise<unknown> {
-    const command = new this.driver.Command(name, undefined, AS_TEXT);
+    const command = new this.RedisCommand(name, undefined, AS_TEXT);
     command.args = args as string[];
     return this.client.sendCommand(command) as Promise<unknown>;
   }

@@ -4,9 +4,8 @@ import type { StoreContext } from '../../../core/store/contract.js';
 import { checkLifetimeOf } from '../failover/timing.js';
 import type { RedisSettings } from '../settings.js';
 import type { Topology } from '../topology/topology.js';
-import { type Address, nameOf } from './address.js';
 import type { Dialer } from './dialer.js';
-import { redirectionIn } from './faults.js';
+import { type Address, nameOf } from './link.js';
 import { type Route, Server } from './server.js';
 
 /** A replica that takes longer than this to confirm a write has fallen behind. */
@@ -76,7 +75,7 @@ export class ServerPool {
     const { server } = route;
     const { topology } = this;
     if (!this.isFresh(server))
-      await Promise.all([server.countReplicas(), topology.refresh(server, true)]);
+      await Promise.all([server.countReplicas(), topology.refresh?.(server, true)]);
     // Counted before the others are asked: their answer has to cover a drop in the count.
     const { expected } = server.replicas;
     const checking = topology.checkMaster?.(route, expected);
@@ -112,4 +111,14 @@ export class ServerPool {
       this.connecting.delete(nameOf(address));
     }
   }
+}
+
+/** Where a Cluster node's error says that a key is. */
+export function redirectionIn(
+  error: unknown,
+  sender: Address,
+): { to: Address; asking: boolean } | undefined {
+  const [, kind, host, port] = /^(MOVED|ASK) \d+ (.*):(\d+)$/.exec(messageOf(error)) ?? [];
+  if (!kind) return undefined;
+  return { to: { host: host || sender.host, port: Number(port) }, asking: kind === 'ASK' };
 }

@@ -5,9 +5,8 @@ import { now } from '../../../base/time.js';
 import type { Signs } from '../../../core/store/pause.js';
 import { type Info, Replicas } from '../failover/replicas.js';
 import type { Script } from '../lua/script.js';
-import { nameOf } from './address.js';
 import { classify, isUnknownCommand } from './faults.js';
-import type { Link } from './link.js';
+import { nameOf, type RedisLink } from './link.js';
 
 /** The way to a key. */
 export interface Route {
@@ -32,7 +31,7 @@ export class Server {
   private readonly loaded = new Set<Script>();
 
   private constructor(
-    readonly link: Link,
+    readonly link: RedisLink,
     public info: Info,
   ) {
     this.id = identityIn(info.run_id);
@@ -40,7 +39,7 @@ export class Server {
     this.countedAt = this.reachedAt = link.dialedAt;
   }
 
-  static async on(link: Link, checked: boolean): Promise<Server> {
+  static async on(link: RedisLink, checked: boolean): Promise<Server> {
     const info = await readInfo(link);
     const problem = problemWith(info, checked);
     if (problem) throw new LockConfigError(`The Redis at ${nameOf(link.address)} ${problem}`);
@@ -123,7 +122,7 @@ export function identityIn(runId = ''): string {
 }
 
 /** A server that has no `INFO` is one that shows nothing. */
-export async function readInfo(link: Link, ...section: string[]): Promise<Info> {
+export async function readInfo(link: RedisLink, ...section: string[]): Promise<Info> {
   const text = await link.ask((client) =>
     client.info(...section).catch((error: unknown) => {
       if (isUnknownCommand(error)) return '';

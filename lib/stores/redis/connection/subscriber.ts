@@ -1,10 +1,10 @@
 import { singleFlight } from '../../../base/promises.js';
-import type { Link } from './link.js';
+import type { RedisLink } from './link.js';
 import type { ServerPool } from './server-pool.js';
 
 /** The connection on which an instance hears notices. */
 export class Subscriber {
-  private link: Link | undefined;
+  private link: RedisLink | undefined;
 
   constructor(
     private readonly pool: ServerPool,

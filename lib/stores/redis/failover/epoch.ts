@@ -1,27 +1,11 @@
 import { now } from '../../../base/time.js';
-import { type Pause, pauseFor } from '../../../core/store/pause.js';
 import type { ServerPool } from '../connection/server-pool.js';
 import { identityIn, type Route, type Server } from '../connection/server.js';
 import { JOIN_EPOCH, READ_EPOCH } from '../lua/upkeep.js';
 import { decodeNumber, PAUSE_REASONS, type WireNumber } from '../lua/wire.js';
+import { decideJoin, type Joiner } from './join-rule.js';
 
-type Reply = [runId: string, epoch: string, marker: string, ...numbers: WireNumber[]];
-
-/** A hash's state as an instance finds it. The epoch is empty if there is no hash. */
-interface StoredState {
-  readonly epoch: string;
-  readonly marker: string;
-  readonly time: number;
-  readonly failovers: number;
-  readonly start: number;
-  readonly longestTtl: number;
-}
-
-interface Decision {
-  /** For `JOIN_EPOCH` to write. */
-  readonly change: object;
-  readonly deferredPause: number;
-}
+type EpochReply = [runId: string, epoch: string, marker: string, ...numbers: WireNumber[]];
 
 /**
  * What this instance knows of one hash. An epoch lasts for as long as the hash can have lost no
@@ -73,7 +57,7 @@ export class Epoch {
   async join({ server, sentBy }: Route): Promise<void> {
     const { failovers } = this.pool.topology;
     const readAt = now();
-    const reply = (await server.run(READ_EPOCH, this.argsFor('', ''), sentBy)) as Reply;
+    const reply = (await server.run(READ_EPOCH, this.argsFor('', ''), sentBy)) as EpochReply;
     const [runId, epoch, marker, ...numbers] = reply;
     const [time = 0, storedFailovers = 0, start = 0, longestTtl = 0] = numbers.map(decodeNumber);
     const found = { epoch, marker, time, failovers: storedFailovers, start, longestTtl };
@@ -81,7 +65,19 @@ export class Epoch {
     if (runId !== server.id || marker !== server.id || !epoch) await server.identify();
 
     const guard = this.pool.settings.checked ? identityIn(runId).slice(0, 12) : '';
-    const { change, deferredPause } = this.decide(found, server, failovers ?? 0, now() - readAt);
+    const joiner = this.joiner(server, failovers ?? 0, now() - readAt);
+    const { begins, pausedUntil, reason, deferredPause } = decideJoin(found, joiner);
+    const change = {
+      begins,
+      server: server.id,
+      failovers: joiner.failovers,
+      epochStart: Math.max(time, this.start + 1),
+      epoch: this.name,
+      lastToken: this.lastToken,
+      inUse: joiner.inUse,
+      pausedUntil,
+      pauseReason: PAUSE_REASONS.indexOf(reason),
+    };
     const args = [...this.argsFor(epoch, guard), JSON.stringify(change)];
     const joined = await server.run(JOIN_EPOCH, args, sentBy);
     const [name, ...facts] = joined as [string, ...WireNumber[]];
@@ -106,59 +102,22 @@ export class Epoch {
     this.heardAt = now();
   }
 
-  /** The server's signs may be younger than `found`, by up to `age`. */
-  private decide(found: StoredState, server: Server, failovers: number, age: number): Decision {
+  private joiner(server: Server, failovers: number, age: number): Joiner {
     const { context, settings, topology } = this.pool;
-    const signs = {
-      ...server.signs,
-      marker: this.markerOf(found, server, failovers),
-      markerExpected: this.name !== '',
-      throwaway: settings.throwaway,
-    };
-    const pauseCovering = (lease: number): { pause: Pause | undefined; until: number } => {
-      const longestLease = Math.max(lease, found.longestTtl);
-      const pause = pauseFor({ ...signs, longestLease });
-      if (pause) {
-        const extra = pause.reason === 'failover' ? (topology.extraPause?.(longestLease) ?? 0) : 0;
-        return { pause, until: Math.ceil(found.time + age + pause.remaining + extra) };
-      }
-      // Whoever began this epoch may not have known of the one before, or of its leases.
-      const missed = this.name !== '' && this.name !== found.epoch;
-      return { pause, until: missed ? Math.min(found.time, found.start) + lease : 0 };
-    };
-
-    // A new instance knows of no lease, and has to assume that there were some like its own. One
-    // that has been listening knows better, but may have missed one while it was cut off.
-    const inUse = this.inUse(server);
-    const full = pauseCovering(Math.max(context.ttl, this.longestTtl));
-    const fullUntil = Math.max(full.until, this.deferredPause);
-    const defers = !inUse && this.name !== '' && this.longestTtl > 0;
-    const pausedUntil = defers ? pauseCovering(this.longestTtl).until : fullUntil;
     return {
-      deferredPause: fullUntil > pausedUntil ? fullUntil : 0,
-      change: {
-        begins: full.pause !== undefined || found.epoch === '',
-        server: server.id,
-        failovers,
-        epochStart: Math.max(found.time, this.start + 1),
-        epoch: this.name,
-        lastToken: this.lastToken,
-        inUse,
-        pausedUntil,
-        pauseReason: PAUSE_REASONS.indexOf(full.pause?.reason ?? 'wipe'),
-      },
+      epoch: this.name,
+      start: this.start,
+      longestTtl: this.longestTtl,
+      deferredPause: this.deferredPause,
+      ttl: context.ttl,
+      inUse: this.inUse(server),
+      failovers,
+      checked: settings.checked,
+      promoted: server.promoted,
+      signs: { ...server.signs, throwaway: settings.throwaway },
+      age,
+      extraPause: (lease) => topology.extraPause?.(lease) ?? 0,
     };
-  }
-
-  private markerOf(found: StoredState, server: Server, failovers: number): string | undefined {
-    const another = `not ${server.id}`;
-    // A replica that was promoted may have missed the hash altogether.
-    if (found.epoch === '') return server.promoted ? another : undefined;
-    // The server was master before and is again, and has missed what happened in between.
-    const returned =
-      found.failovers < failovers || (found.epoch !== this.name && found.start < this.start);
-    if (returned) return another;
-    return this.pool.settings.checked ? found.marker : server.id;
   }
 
   private argsFor(epoch: string, guard: string): string[] {

@@ -2,19 +2,15 @@ import { messageOf } from '../../../base/text.js';
 import { clearTimeout, setTimeout } from '../../../base/time.js';
 import { configFault } from '../connection/faults.js';
 
-export interface MajorityOptions<Answer> {
-  /** The fewest answers that will do. */
-  readonly majority: number;
-  /** How long to wait for the rest, once that many are in. */
-  readonly patience: number;
-  /** Whether the answers so far leave nothing for the rest to change. */
-  readonly decisive?: (answers: Answer[]) => boolean;
-}
-
-/** Collects the servers' answers without waiting for long on a minority that hangs. */
+/**
+ * Collects the servers' answers without waiting for long on a minority that hangs. Once `majority`
+ * are in, the rest get `patience` milliseconds, or none if the answers so far are `decisive`.
+ */
 export function collectMajority<Answer>(
   asked: readonly Promise<Answer>[],
-  { majority, patience, decisive }: MajorityOptions<Answer>,
+  majority: number,
+  patience: number,
+  decisive?: (answers: Answer[]) => boolean,
 ): Promise<Answer[]> {
   return new Promise((resolve, reject) => {
     const answers: Answer[] = [];

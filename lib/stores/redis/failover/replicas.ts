@@ -1,7 +1,6 @@
 import { messageOf } from '../../../base/text.js';
-import type { Address } from '../connection/address.js';
 import { isUnknownCommand } from '../connection/faults.js';
-import type { Link } from '../connection/link.js';
+import type { Address, RedisLink } from '../connection/link.js';
 
 /** The fields of a reply to `INFO`. */
 export type Info = Partial<Record<string, string>>;
@@ -29,7 +28,7 @@ export class Replicas {
   private readonly replicationId: string | undefined;
 
   constructor(
-    private readonly link: Link,
+    private readonly link: RedisLink,
     info: Info,
   ) {
     this.replicationId = info.master_replid;

@@ -1,13 +1,14 @@
 import { QUEUES, TICKETS } from './queue.js';
+import { RESERVED_MARK } from './reservations.js';
 import { script } from './script.js';
 import { OPENING } from './state.js';
 
 /** Needs `QUEUES`. Gives `describe`. */
-const DESCRIBE = /* lua */ `
+const DESCRIBE = /* lua */ `${RESERVED_MARK}
 local function describe(queue)
   local tickets = ticketsOf(queue)
   for position, ticket in ipairs(tickets) do
-    local reservedUntil = ticket.since % 1 == RESERVED and ticket.expires or 0
+    local reservedUntil = isReserved(ticket) and ticket.expires or 0
     tickets[position] = { ticket.id, ticket.limit, ticket.token, math.floor(ticket.since), ticket.state, reservedUntil }
   end
   return tickets

@@ -13,7 +13,6 @@ import type { StoreDescription } from '../../../core/store/stall.js';
 import { configFault } from '../connection/faults.js';
 import { collectMajority } from '../failover/majority.js';
 import { type RedisConnection, RENEWALS } from '../redis.connection.js';
-import { mergeQueues } from './merge.js';
 
 /** What the servers have said of one ticket. */
 interface Candidate {
@@ -106,13 +105,12 @@ export class QuorumConnection implements StoreConnection {
   }
 
   async revoke(key: string): Promise<number> {
-    const counts = await this.askAll((member) => member.revoke(key));
+    const counts = await this.collect(this.reachable().map((member) => member.revoke(key)));
     return counts.sort((a, b) => b - a)[this.threshold(counts.length) - 1]!;
   }
 
   async inspect(key: string): Promise<TicketRecord[]> {
-    const queues = await this.askAll((member) => member.inspect(key));
-    return mergeQueues(queues, this.threshold(queues.length));
+    return this.merge(await this.collect(this.reachable().map((member) => member.inspect(key))));
   }
 
   async *list(prefix: string): AsyncIterable<KeyRecord[]> {
@@ -128,16 +126,13 @@ export class QuorumConnection implements StoreConnection {
         else for (const { key, tickets } of page.value) scan.found.set(key, tickets);
         return scan;
       });
-      scans = await collectMajority(steps, {
-        majority: this.majority,
-        patience: this.context.timeout / 2,
-      });
+      scans = await this.collect(steps);
       yield [];
     }
     const keys = new Set(scans.flatMap(({ found }) => [...found.keys()]));
     yield Array.from(keys, (key) => {
       const queues = scans.map(({ found }) => found.get(key) ?? []);
-      return { key, tickets: mergeQueues(queues, this.threshold(scans.length)) };
+      return { key, tickets: this.merge(queues) };
     }).filter(({ tickets }) => tickets.length > 0);
   }
 
@@ -149,11 +144,7 @@ export class QuorumConnection implements StoreConnection {
         throw error;
       }),
     );
-    const faults = await collectMajority(pings, {
-      majority: this.majority,
-      patience: this.context.timeout / 2,
-    });
-    const fault = configFault(faults);
+    const fault = configFault(await this.collect(pings));
     if (fault) throw fault;
     this.assertDistinct();
   }
@@ -189,7 +180,7 @@ export class QuorumConnection implements StoreConnection {
         return action === 'remove' || granted >= majority || votes.length - granted >= majority;
       });
     const asked = this.reachable().map((member) => member.vote(ballots, tokens));
-    const votes = await collectMajority(asked, { majority, patience: PATIENCE, decisive });
+    const votes = await collectMajority(asked, majority, PATIENCE, decisive);
     this.lastToken = Math.max(this.lastToken, ...votes.map(({ quorumToken }) => quorumToken));
     return votes;
   }
@@ -227,9 +218,24 @@ export class QuorumConnection implements StoreConnection {
     }
   }
 
-  private askAll<Answer>(ask: (member: RedisConnection) => Promise<Answer>): Promise<Answer[]> {
-    const patience = this.context.timeout / 2;
-    return collectMajority(this.reachable().map(ask), { majority: this.majority, patience });
+  private collect<Answer>(asked: Promise<Answer>[]): Promise<Answer[]> {
+    return collectMajority(asked, this.majority, this.context.timeout / 2);
+  }
+
+  /** One key's queue as a majority may see it, given that of each server that answered. */
+  private merge(queues: readonly TicketRecord[][]): TicketRecord[] {
+    const threshold = this.threshold(queues.length);
+    const copies = new Map<string, TicketRecord[]>();
+    for (const ticket of queues.flat())
+      copies.set(ticket.id, [...(copies.get(ticket.id) ?? []), ticket]);
+
+    return [...copies.values()]
+      .filter(({ length }) => length >= threshold)
+      .map((seen): TicketRecord => {
+        const granted = seen.filter(({ state }) => state !== 'waiting');
+        if (granted.length < threshold) return { ...seen[0]!, state: 'waiting' };
+        return granted.find(({ state }) => state === 'revoked') ?? granted[0]!;
+      });
   }
 
   /** While a majority is connected, the others are left to reconnect in the background. */

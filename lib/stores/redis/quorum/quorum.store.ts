@@ -1,7 +1,7 @@
 import { LockConfigError } from '../../../base/errors.js';
 import type { LockStore, StoreConnection, StoreContext } from '../../../core/store/contract.js';
-import { connectRedis } from '../connect.js';
 import type { RedisClient, RedisSafetyOptions } from '../options.js';
+import { connectRedis } from '../redis.connection.js';
 import { type RedisSettings, settingsFromClient, settingsFromUrl } from '../settings.js';
 import { memberContext, QuorumConnection } from './quorum.connection.js';
 

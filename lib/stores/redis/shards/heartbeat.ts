@@ -6,8 +6,7 @@ import { beatOf } from '../failover/timing.js';
 import { SWEEP } from '../lua/upkeep.js';
 import { decodeNumber, type WireNumber } from '../lua/wire.js';
 import type { RedisRecords } from '../records.js';
-import type { Shard } from './shard.js';
-import type { Shards } from './shards.js';
+import type { Shard, Shards } from './shard.js';
 
 /** A hash that has granted this instance nothing for so long is left alone. */
 const AWAKE_FOR = 4000;
@@ -15,7 +14,7 @@ const AWAKE_FOR = 4000;
 const IDLE_BEAT = 25_000;
 
 /** Finds dead links, lost data and moved addresses ahead of the calls, and clears what crashes left. */
-export class Heartbeat {
+export class RedisHeartbeat {
   private readonly task = new Periodic({
     pause: () => this.interval,
     work: () => this.beat(),
@@ -54,7 +53,7 @@ export class Heartbeat {
     const { all } = this.shards;
     const awake = all.filter(({ wokenAt }) => time - wokenAt < AWAKE_FOR);
     for (const server of new Set(awake.flatMap(({ server }) => server ?? []))) {
-      this.pool.topology.refresh(server, false)?.catch(ignore);
+      this.pool.topology.refresh?.(server, false)?.catch(ignore);
     }
 
     const due = new Set([...awake, ...all.filter((shard) => !shard.server || shard.unanswered)]);

@@ -2,9 +2,8 @@ import { LockConfigError } from '../../../base/errors.js';
 import { singleFlight } from '../../../base/promises.js';
 import { messageOf } from '../../../base/text.js';
 import { now } from '../../../base/time.js';
-import { type Address, nameOf } from '../connection/address.js';
-import { redirectionIn } from '../connection/faults.js';
-import type { ServerPool } from '../connection/server-pool.js';
+import { type Address, nameOf } from '../connection/link.js';
+import { redirectionIn, type ServerPool } from '../connection/server-pool.js';
 import { type Route, type Server, slotOwnerOf } from '../connection/server.js';
 import { collectMajority } from '../failover/majority.js';
 import { marginOf } from '../failover/timing.js';
@@ -53,8 +52,6 @@ export class ClusterTopology implements Topology {
     return this.confirmSince(server, now() - marginOf(this.pool.context.ttl));
   }
 
-  refresh(): undefined {}
-
   private async confirmSince(server: Server, since: number): Promise<void> {
     const confirmation: Confirmation = this.confirmations.get(server) ?? {
       confirmedAt: -Infinity,
@@ -85,11 +82,7 @@ export class ClusterTopology implements Topology {
       const owner = await this.ownerOf(hash, await pool.reach(master));
       if ((await pool.reach(owner)) !== server) throw server.replaced();
     });
-    await collectMajority(opinions, {
-      majority: Math.floor(masters.size / 2) + 1,
-      patience: 0,
-      decisive: () => true,
-    });
+    await collectMajority(opinions, Math.floor(masters.size / 2) + 1, 0, () => true);
   }
 
   /** Reading the hash needs no right that the store does not have anyway. */

@@ -2,9 +2,8 @@ import { LockConfigError } from '../../../base/errors.js';
 import { singleFlight } from '../../../base/promises.js';
 import { messageOf, quote } from '../../../base/text.js';
 import { now, within } from '../../../base/time.js';
-import { type Address, nameOf } from '../connection/address.js';
 import { configFault } from '../connection/faults.js';
-import type { Link } from '../connection/link.js';
+import { type Address, nameOf, type RedisLink } from '../connection/link.js';
 import type { ServerPool } from '../connection/server-pool.js';
 import type { Route, Server } from '../connection/server.js';
 import { marginOf } from '../failover/timing.js';
@@ -117,7 +116,7 @@ export class SentinelTopology implements Topology {
 }
 
 class Sentinel {
-  private link: Link | undefined;
+  private link: RedisLink | undefined;
   /** `null` while it does not answer. */
   private opinion: Opinion | null | undefined;
 

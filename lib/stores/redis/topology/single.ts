@@ -2,7 +2,7 @@ import { LockConfigError } from '../../../base/errors.js';
 import { singleFlight } from '../../../base/promises.js';
 import { messageOf } from '../../../base/text.js';
 import { now } from '../../../base/time.js';
-import { type Address, nameOf } from '../connection/address.js';
+import { type Address, nameOf } from '../connection/link.js';
 import type { ServerPool } from '../connection/server-pool.js';
 import { readInfo, type Server } from '../connection/server.js';
 import { beatOf, checkLifetimeOf } from '../failover/timing.js';

@@ -1,4 +1,4 @@
-import type { Address } from '../connection/address.js';
+import type { Address } from '../connection/link.js';
 import type { Route, Server } from '../connection/server.js';
 
 /**
@@ -21,5 +21,5 @@ export interface Topology {
   /** The same, for a check that is only worth its cost once the write has granted something. */
   checkAddress?(server: Server, replicas: number): Promise<void> | undefined;
   /** Called with the heartbeat while locks are granted, and before a write that ends a lull. */
-  refresh(server: Server, beforeWrite: boolean): Promise<void> | undefined;
+  refresh?(server: Server, beforeWrite: boolean): Promise<void> | undefined;
 }

@@ -1,8 +1,0 @@
-export interface Address {
-  readonly host: string;
-  readonly port: number;
-}
-
-export function nameOf({ host, port }: Address): string {
-  return `${host}:${port}`;
-}
