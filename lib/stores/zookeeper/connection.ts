@@ -1,3 +1,4 @@
+import { Periodic } from '../../base/periodic.js';
 import type {
   KeyRecord,
   ReservationStatus,
@@ -12,11 +13,14 @@ import type {
 import type { StoreDescription } from '../../core/store/stall.js';
 import { ownerOf } from '../../core/store/ticket-id.js';
 import type { Link } from './client/link.js';
+import type { SessionOptions } from './client/session.js';
+import { ExpiryIndex } from './expiry-index.js';
 import { ZooKeeperInspection } from './inspection.js';
+import type { Namespace } from './namespace.js';
+import type { Pipeline } from './pipeline.js';
 import { ZooKeeperRecords } from './records.js';
 import type { SessionsDescription } from './renewing-connection.js';
-import { type ConnectionOptions, SessionTickets } from './session-tickets.js';
-import { Sweeper } from './sweeper.js';
+import { SessionTickets } from './session-tickets.js';
 import { TicketNode } from './ticket-node.js';
 
 /** With a long `ttl`, an instance still sweeps about this often. */
@@ -32,7 +36,13 @@ export class ZooKeeperConnection implements StoreConnection {
 
   private readonly tokenMemory = { highest: 0 };
   private readonly inspection: ZooKeeperInspection;
-  private readonly sweeper: Sweeper;
+  private readonly expiryIndex: ExpiryIndex;
+  /** At random moments, so that instances seldom sweep at once. */
+  private readonly sweeps = new Periodic({
+    pause: () => Math.min(this.context.ttl, LONGEST_SWEEP_INTERVAL) * (0.5 + Math.random()),
+    work: () => this.sweep(),
+    keepsAlive: true,
+  });
   private readonly main: SessionTickets;
   private sessions: SessionTickets[];
   /** The tickets with a request under way, which the core may have given up on. */
@@ -41,20 +51,17 @@ export class ZooKeeperConnection implements StoreConnection {
 
   constructor(
     private readonly context: StoreContext,
-    private readonly options: ConnectionOptions,
+    private readonly options: SessionOptions,
+    private readonly namespace: Namespace,
   ) {
-    const { namespace } = options;
     const ready = (): Promise<Link> => this.link();
-    this.main = new SessionTickets(context, options, this.tokenMemory);
+    this.main = this.openSession();
     this.sessions = [this.main];
     const { tokens, reservations } = this.main;
     this.records = new ZooKeeperRecords(ready, namespace);
     this.inspection = new ZooKeeperInspection(ready, namespace, tokens);
-    const sessions = (): SessionTickets[] => this.sessions;
-    this.sweeper = new Sweeper(
-      { ready, namespace, records: this.records, reservations, sessions },
-      Math.min(context.ttl, LONGEST_SWEEP_INTERVAL),
-    );
+    this.expiryIndex = new ExpiryIndex(namespace, this.records, reservations, this.sweeps.signal);
+    this.sweeps.wake();
   }
 
   get ttl(): number | undefined {
@@ -64,22 +71,18 @@ export class ZooKeeperConnection implements StoreConnection {
     return shortest === Infinity ? undefined : shortest;
   }
 
+  /** It settles only when none of the requests is still under way. */
   async send(requests: readonly TicketRequest[]): Promise<TicketStatus[]> {
-    const statuses: TicketStatus[] = [];
-    const shares = new Map<SessionTickets, number[]>();
-    for (const [index, request] of requests.entries()) {
-      const route = this.route(request);
-      if (!(route instanceof SessionTickets)) statuses[index] = route;
-      else if (shares.has(route)) shares.get(route)!.push(index);
-      else shares.set(route, [index]);
-    }
-    await Promise.all(
-      Array.from(shares, async ([session, indexes]) => {
-        const answers = await this.sendThrough(
-          session,
-          indexes.map((index) => requests[index]!),
-        );
-        indexes.forEach((index, place) => (statuses[index] = answers[place]!));
+    const pipelines = new Map<SessionTickets, Promise<Pipeline>>();
+    const statuses = await Promise.all(
+      requests.map(async (request): Promise<TicketStatus> => {
+        const tickets = this.route(request);
+        if (!(tickets instanceof SessionTickets)) return tickets;
+        if (!pipelines.has(tickets)) pipelines.set(tickets, tickets.newPipeline());
+        this.busy.add(request.ticket.id);
+        const status = await tickets.apply(pipelines.get(tickets)!, request);
+        this.busy.delete(request.ticket.id);
+        return status;
       }),
     );
     if (this.sessions.length > 1) this.closeEmptySessions();
@@ -87,9 +90,9 @@ export class ZooKeeperConnection implements StoreConnection {
   }
 
   describe(): StoreDescription {
-    const { hosts, credentials, namespace } = this.options;
+    const { hosts, credentials } = this.options;
     const sessions = this.sessions.flatMap(({ session }) => session.key ?? []);
-    const { chroot } = namespace.layout;
+    const { chroot } = this.namespace.layout;
     const settings: SessionsDescription = { hosts, credentials, chroot, sessions };
     return { kind: 'zookeeper', settings };
   }
@@ -107,12 +110,16 @@ export class ZooKeeperConnection implements StoreConnection {
   }
 
   async ping(): Promise<void> {
-    await this.options.namespace.prepare(await this.link());
+    await this.namespace.prepare(await this.link());
   }
 
   async close(): Promise<void> {
-    this.sweeper.close();
+    void this.sweeps.stop();
     await Promise.all(this.sessions.map(({ session }) => session.close()));
+  }
+
+  private openSession(): SessionTickets {
+    return new SessionTickets(this.context, this.options, this.namespace, this.tokenMemory);
   }
 
   private link(): Promise<Link> {
@@ -124,7 +131,7 @@ export class ZooKeeperConnection implements StoreConnection {
     const session = this.sessionOf(ticket);
     const node = session?.nodes.get(ticket.id);
     this.usesReservations = true;
-    if (node) node.reservation = this.options.namespace.layout.reservationOf(ticket);
+    if (node) node.reservation = this.namespace.layout.reservationOf(ticket);
     const status = await this.main.reservations.extend(await this.link(), ticket, duration);
     if (node && status.state === 'granted') session?.forget(node);
     return status;
@@ -148,7 +155,7 @@ export class ZooKeeperConnection implements StoreConnection {
     if (action === 'queue') return session ?? this.assign(ticket);
     // The core goes on renewing, and may remove, a ticket until it has handed it over.
     if (!session && this.mayHaveReserved(ticket)) {
-      return this.assign(ticket, this.options.namespace.layout.reservationOf(ticket));
+      return this.assign(ticket, this.namespace.layout.reservationOf(ticket));
     }
     const node = session?.nodes.get(ticket.id);
     if (!session || !node) return { state: 'gone' };
@@ -158,32 +165,19 @@ export class ZooKeeperConnection implements StoreConnection {
   }
 
   private assign(ticket: Ticket, reservation?: string): SessionTickets {
-    const node = new TicketNode(ticket, this.options.namespace.layout.parentOf(ticket.key));
+    const node = new TicketNode(ticket, this.namespace.layout.parentOf(ticket.key));
     node.reservation = reservation;
     for (let index = 0; ; index++) {
-      this.sessions[index] ??= new SessionTickets(this.context, this.options, this.tokenMemory);
-      const session = this.sessions[index]!;
+      const session = (this.sessions[index] ??= this.openSession());
       if (session.add(node)) return session;
     }
   }
 
-  private async sendThrough(
-    session: SessionTickets,
-    requests: readonly TicketRequest[],
-  ): Promise<TicketStatus[]> {
-    for (const { ticket } of requests) this.busy.add(ticket.id);
-    try {
-      return await session.send(requests);
-    } catch (error) {
-      return requests.map(() => ({ state: 'failed', error }));
-    } finally {
-      for (const { ticket } of requests) {
-        this.busy.delete(ticket.id);
-        // It was added for this request alone.
-        const node = session.nodes.get(ticket.id);
-        if (node?.reservation && !node.exists) session.forget(node);
-      }
+  private async sweep(): Promise<void> {
+    for (const tickets of this.sessions) {
+      await tickets.removeUnknownNodes(await tickets.session.ready());
     }
+    await this.expiryIndex.sweep(await this.link());
   }
 
   private closeEmptySessions(): void {

@@ -18,7 +18,7 @@ export const SECOND = 1000;
 export const HOUR = 3600 * SECOND;
 
 /** A ticket as the name of its node tells of it. */
-export interface Entry {
+export interface QueueEntry {
   readonly name: string;
   readonly id: string;
   readonly limit: number;
@@ -103,7 +103,7 @@ export function namePrefix({ id, limit }: Ticket): string {
 }
 
 /** Reads a child's name. Another library's lock counts as exclusive, and other nodes not at all. */
-export function parseName(name: string): Entry | undefined {
+export function parseName(name: string): QueueEntry | undefined {
   const { id = name, limit = '1', sequence } = TICKET_NAME.exec(name)?.groups ?? {};
   if (sequence === undefined) return undefined;
   return {

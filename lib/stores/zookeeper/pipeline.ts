@@ -5,7 +5,7 @@ import { Queue } from './queue.js';
 /** A request of 1 MiB costs the connection. This leaves room for the operations' data and headers. */
 const LONGEST_PATHS = 400_000;
 
-interface Step {
+interface PipelineStep {
   readonly operations: readonly Operation[];
   readonly resolve: (outcome: OperationResult | Promise<OperationResult>) => void;
 }
@@ -15,7 +15,7 @@ interface Step {
  * server one proposal and one log entry. Each caller still gets the outcome of its own.
  */
 export class Pipeline {
-  private steps: Step[] = [];
+  private steps: PipelineStep[] = [];
   private pathsLength = 0;
   private readonly readings = new Map<string, Promise<Queue>>();
 
@@ -62,7 +62,7 @@ export class Pipeline {
     );
   }
 
-  private shareOut(steps: readonly Step[], outcome: OperationResult): void {
+  private shareOut(steps: readonly PipelineStep[], outcome: OperationResult): void {
     const { code, failedAt, paths } = outcome;
     let end = 0;
     for (const { operations, resolve } of steps) {

@@ -1,7 +1,7 @@
 import { countGranted } from '../../core/store/grant-rule.js';
 import type { Link } from './client/link.js';
 import { Code, remove } from './client/protocol.js';
-import { type Entry, parseName } from './layout.js';
+import { type QueueEntry, parseName } from './layout.js';
 
 const LAST_SEQUENCE = 2 ** 31 - 1;
 
@@ -11,7 +11,7 @@ export class Queue {
   readonly granted: number;
   private positions: Map<string, number> | undefined;
 
-  constructor(readonly entries: readonly Entry[]) {
+  constructor(readonly entries: readonly QueueEntry[]) {
     this.granted = countGranted(entries);
   }
 
@@ -41,7 +41,7 @@ export class Queue {
   }
 
   /** The fewest tickets of which one has to leave before the waiter at `position` is granted. */
-  blockersOf(position: number): Entry[] {
+  blockersOf(position: number): QueueEntry[] {
     const { entries } = this;
     let strictest = position;
     for (let ahead = position - 1; ahead >= 0 && entries[strictest]!.limit > 1; ahead--) {
@@ -63,6 +63,6 @@ export async function removeIfEmpty(link: Link, parent: string): Promise<boolean
   return (await link.transact([remove(parent)])).code === Code.ok;
 }
 
-function isNumbered({ sequence }: Entry): boolean {
+function isNumbered({ sequence }: QueueEntry): boolean {
   return sequence >= 0 && sequence < LAST_SEQUENCE;
 }

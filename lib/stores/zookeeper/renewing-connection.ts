@@ -9,7 +9,7 @@ import type {
   TicketStatus,
 } from '../../core/store/contract.js';
 import type { Driver } from './client/driver.js';
-import { Heartbeat } from './client/heartbeat.js';
+import { SessionHeartbeat } from './client/heartbeat.js';
 import { Link, type LinkOptions, type SessionKey } from './client/link.js';
 import { check, Code, found, remove } from './client/protocol.js';
 import { Layout, parseName } from './layout.js';
@@ -116,7 +116,7 @@ class TakenSession {
   readonly opened: Promise<void>;
   readonly reservations: ZooKeeperReservations;
   lease = Infinity;
-  private readonly heartbeat: Heartbeat;
+  private readonly heartbeat: SessionHeartbeat;
   private readonly tokens: Tokens;
   /** By ticket id. */
   private readonly nodes = new Map<string, { path: string; token: number; renewedAt: number }>();
@@ -126,7 +126,7 @@ class TakenSession {
     readonly link: Link,
     private readonly namespace: Namespace,
   ) {
-    this.heartbeat = new Heartbeat(link, namespace.layout.root);
+    this.heartbeat = new SessionHeartbeat(link, namespace.layout.root);
     this.tokens = new Tokens(namespace, { highest: 0 });
     this.reservations = new ZooKeeperReservations(namespace, this.tokens);
     void link.ended.then(() => (this.ended = true));

@@ -2,7 +2,7 @@ import { posix } from 'node:path';
 import { singleFlight } from '../../base/promises.js';
 import type { StoreContext, TicketRequest, TicketStatus } from '../../core/store/contract.js';
 import type { Link } from './client/link.js';
-import { Session, type SessionObserver, type SessionOptions } from './client/session.js';
+import { ZooKeeperSession, type SessionObserver, type SessionOptions } from './client/session.js';
 import { parseName } from './layout.js';
 import type { Namespace } from './namespace.js';
 import { Pipeline } from './pipeline.js';
@@ -12,11 +12,6 @@ import type { TicketNode } from './ticket-node.js';
 import { type TokenMemory, Tokens } from './tokens.js';
 import { Waiters } from './waiters.js';
 
-/** How to reach ZooKeeper, and where the locks are in it. */
-export interface ConnectionOptions extends SessionOptions {
-  readonly namespace: Namespace;
-}
-
 /**
  * The server ends a session with one record that lists the paths of its nodes. If that passes the
  * packet limit of 1 MiB, followers drop out and the log cannot be read back, so stay well below.
@@ -25,7 +20,7 @@ const SESSION_BYTES = 900_000;
 
 /** A session, and the tickets that live and die with it. */
 export class SessionTickets implements SessionObserver {
-  readonly session: Session;
+  readonly session: ZooKeeperSession;
   readonly nodes = new Map<string, TicketNode>();
   readonly tokens: Tokens;
   readonly reservations: ZooKeeperReservations;
@@ -35,16 +30,16 @@ export class SessionTickets implements SessionObserver {
 
   constructor(
     private readonly context: StoreContext,
-    private readonly options: ConnectionOptions,
+    options: SessionOptions,
+    private readonly namespace: Namespace,
     memory: TokenMemory,
   ) {
-    const { namespace } = options;
     this.tokens = new Tokens(namespace, memory);
     this.reservations = new ZooKeeperReservations(namespace, this.tokens);
     this.waiters = new Waiters((node) => context.notify(node.id, this.unlessPaused(node.status)));
     const prepare = singleFlight(async () => namespace.prepare(await this.session.ready()));
     this.recipe = new Recipe(this.waiters, this.tokens, this.reservations, prepare);
-    this.session = new Session(options, this);
+    this.session = new ZooKeeperSession(options, this);
   }
 
   /** Takes on a ticket, if there is room for it. */
@@ -62,26 +57,27 @@ export class SessionTickets implements SessionObserver {
     node.state = 'absent';
   }
 
-  /** Carries out requests about its own tickets. It settles only when none is still under way. */
-  async send(requests: readonly TicketRequest[]): Promise<TicketStatus[]> {
-    const nodes = requests.map(({ ticket }) => this.nodes.get(ticket.id)!);
-    const pipeline = new Pipeline(await this.session.ready());
-    return Promise.all(
-      requests.map(async ({ action }, index): Promise<TicketStatus> => {
-        const node = nodes[index]!;
-        try {
-          const status = await this.recipe.apply(pipeline, action, node);
-          if (action === 'remove') this.forget(node);
-          return this.unlessPaused(status);
-        } catch (error) {
-          return { state: 'failed', error };
-        }
-      }),
-    );
+  async newPipeline(): Promise<Pipeline> {
+    return new Pipeline(await this.session.ready());
+  }
+
+  /** Carries out a request about one of its own tickets. It never rejects. */
+  async apply(pipeline: Promise<Pipeline>, request: TicketRequest): Promise<TicketStatus> {
+    const node = this.nodes.get(request.ticket.id)!;
+    try {
+      const status = await this.recipe.apply(await pipeline, request.action, node);
+      if (request.action === 'remove') this.forget(node);
+      return this.unlessPaused(status);
+    } catch (error) {
+      return { state: 'failed', error };
+    } finally {
+      // It was added for this request alone.
+      if (node.reservation && !node.exists) this.forget(node);
+    }
   }
 
   changed(path: string, link: Link): void {
-    if (path === this.options.namespace.layout.wipes) this.tokens.marksChanged(link);
+    if (path === this.namespace.layout.wipes) this.tokens.marksChanged(link);
     else this.waiters.changed(path);
   }
 
@@ -107,7 +103,7 @@ export class SessionTickets implements SessionObserver {
    * session, so they would block their keys for as long as it lives.
    */
   async removeUnknownNodes(link: Link): Promise<void> {
-    const unknown = (await link.ephemerals(this.options.namespace.layout.root)).filter((path) => {
+    const unknown = (await link.ephemerals(this.namespace.layout.root)).filter((path) => {
       const entry = parseName(posix.basename(path));
       return entry && !this.nodes.get(entry.id)?.mayBeAt(path);
     });

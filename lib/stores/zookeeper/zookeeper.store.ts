@@ -72,8 +72,7 @@ export class ZooKeeperStore implements LockStore {
   async connect(context: StoreContext): Promise<StoreConnection> {
     const { hosts, username, password } = this.#url;
     const layout = new Layout(this.chroot, context.namespace);
-    return new ZooKeeperConnection(context, {
-      namespace: new Namespace(layout, Boolean(username)),
+    const options = {
       heartbeatPath: layout.root,
       driver: await loadZooKeeperDriver(),
       hosts: hosts.map(({ host, port = DEFAULT_PORT }) => ({ host, port })),
@@ -82,6 +81,7 @@ export class ZooKeeperStore implements LockStore {
       timeout: context.timeout,
       minDelay: this.minDelay,
       maxDelay: this.maxDelay ?? Math.max(this.minDelay, Math.min(1000, context.ttl / 20)),
-    });
+    };
+    return new ZooKeeperConnection(context, options, new Namespace(layout, Boolean(username)));
   }
 }

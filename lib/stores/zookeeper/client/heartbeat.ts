@@ -28,7 +28,7 @@ const FIRST_ELECTED_ZXID = 2 ** 32;
  * follower passes that on only when the leader next asks. So a transaction through a follower shows
  * that the leader has heard of the earlier beats, and not that it will hear of the transaction.
  */
-export class Heartbeat {
+export class SessionHeartbeat {
   /** The leader has renewed the session since this time. It does so itself for a handshake. */
   private reportedSince = now();
   private readonly unreported: { sentAt: number; answeredAt: number }[] = [];

@@ -3,7 +3,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { LockConfigError } from '../../../base/errors.js';
 import { backoff, now, within } from '../../../base/time.js';
 import type { Driver } from './driver.js';
-import { Heartbeat } from './heartbeat.js';
+import { SessionHeartbeat } from './heartbeat.js';
 import { Link, type LinkOptions, SessionExpired, type SessionKey } from './link.js';
 
 export interface SessionOptions {
@@ -33,14 +33,14 @@ const BACKOFF_UNIT = 10;
 const CLOSE_TIMEOUT = 500;
 
 /** Keeps a session going over one link after another, and starts a new one when it has expired. */
-export class Session {
+export class ZooKeeperSession {
   /** How long the session is sure to outlive a transaction on a link from `ready`. */
   lease: number | undefined;
   /** Absent until the first link, and after the session has expired. */
   key: SessionKey | undefined;
 
   private link: Link | undefined;
-  private heartbeat: Heartbeat | undefined;
+  private heartbeat: SessionHeartbeat | undefined;
   /** The latest attempt to connect. It stays rejected during the pause before the next. */
   private attempt!: Promise<Link>;
   private nextHost: number;
@@ -139,18 +139,14 @@ export class Session {
   }
 
   private async open(server: LinkOptions['server']): Promise<Link> {
-    const { driver, heartbeatPath, credentials, sessionTimeout, timeout } = this.options;
     const link: Link = (this.link = new Link({
-      driver,
+      ...this.options,
       server,
-      credentials,
-      sessionTimeout,
-      timeout,
       session: this.key,
       firstRequest: this.link?.nextRequest,
       onChange: (path) => this.observer.changed(path, link),
     }));
-    const heartbeat = new Heartbeat(link, heartbeatPath);
+    const heartbeat = new SessionHeartbeat(link, this.options.heartbeatPath);
     try {
       await link.opened;
       this.key = link.session;

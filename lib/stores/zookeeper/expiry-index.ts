@@ -1,6 +1,5 @@
 import { randomInt } from 'node:crypto';
 import { systemClock } from '../../base/clock.js';
-import { Periodic } from '../../base/periodic.js';
 import { chunks } from '../../base/split-by-size.js';
 import { now, sleep } from '../../base/time.js';
 import type { Link } from './client/link.js';
@@ -10,50 +9,27 @@ import type { Namespace } from './namespace.js';
 import { Pipeline } from './pipeline.js';
 import type { ZooKeeperRecords } from './records.js';
 import type { ZooKeeperReservations } from './reservations.js';
-import type { SessionTickets } from './session-tickets.js';
 
 const ENTRIES_PER_PAGE = 128;
 
-export interface SweeperParts {
-  readonly ready: () => Promise<Link>;
-  readonly namespace: Namespace;
-  readonly records: ZooKeeperRecords;
-  readonly reservations: ZooKeeperReservations;
-  readonly sessions: () => readonly SessionTickets[];
-}
-
 /**
- * Deletes this instance's forgotten nodes, and expired records and reservations. The expiry index has a
- * directory for each hour and, in that, for each second, so a sweep reads only what is due. Instances
- * sweep at random moments and in a random order, and leave a second to whoever is already at it,
- * which shares the work among them.
+ * Finds the records and reservations that have expired. It has a directory for each hour and, in
+ * that, for each second, so a sweep reads only what is due. Instances sweep in a random order, and
+ * leave a second to whoever is already at it, which shares the work among them.
  */
-export class Sweeper {
-  private readonly task: Periodic;
-
-  /** Sweeps about once an `interval`, until it is closed. */
+export class ExpiryIndex {
   constructor(
-    private readonly parts: SweeperParts,
-    interval: number,
-  ) {
-    const pause = (): number => interval * (0.5 + Math.random());
-    this.task = new Periodic({ pause, work: () => this.sweep(), keepsAlive: true });
-    this.task.wake();
-  }
+    private readonly namespace: Namespace,
+    private readonly records: ZooKeeperRecords,
+    private readonly reservations: ZooKeeperReservations,
+    private readonly closing: AbortSignal,
+  ) {}
 
-  close(): void {
-    void this.task.stop();
-  }
-
-  private async sweep(): Promise<void> {
-    const { ready, namespace, sessions } = this.parts;
-    for (const tickets of sessions())
-      await tickets.removeUnknownNodes(await tickets.session.ready());
-    const { expiry } = namespace.layout;
-    const link = await ready();
+  async sweep(link: Link): Promise<void> {
+    const { expiry } = this.namespace.layout;
     const hours = await link.children(expiry);
     if (hours.length === 0) return;
-    const time = await namespace.time(link);
+    const time = await this.namespace.time(link);
     for (const hour of hours.filter((name) => Number(name) * HOUR <= time)) {
       const directory = `${expiry}/${hour}`;
       const due = (await link.children(directory)).filter((name) => Number(name) * SECOND <= time);
@@ -70,14 +46,14 @@ export class Sweeper {
       const startedAt = now();
       if (!(await this.sweepPage(link, page))) return;
       // Locks get at least half of the link's time.
-      await sleep(systemClock, now() - startedAt, this.task.signal);
+      await sleep(systemClock, now() - startedAt, this.closing);
     }
     await link.transact([remove(directory)]);
   }
 
   /** Resolves to false if someone else has been there first. */
   private async sweepPage(link: Link, entries: readonly string[]): Promise<boolean> {
-    const { records, reservations } = this.parts;
+    const { records, reservations } = this;
     const ofRecords: string[] = [];
     for (const entry of entries) {
       const reservation = reservations.pathOf(entry);
