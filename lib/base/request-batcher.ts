@@ -1,13 +1,13 @@
 import { Chain } from './chain.js';
 import type { Clock } from './clock.js';
 
+const BATCH_SIZE = 128;
+
 export interface BatchRules<Request, Answer> {
   /** Answers each request in its place. */
   send(requests: Request[]): Promise<Answer[]>;
   /** How many batches may be under way. */
   readonly concurrency: number;
-  /** The most requests in a batch. Default 128. */
-  readonly size?: number;
   /** The share of a batch that a large request takes up. One that needs more goes alone. */
   shareOf?(request: Request): number;
   /** Whether requests with one key get one answer, as reads can. Else they go in separate batches. */
@@ -30,12 +30,11 @@ export class RequestBatcher<Request, Answer> {
   ) {}
 
   ask(request: Request, key: unknown = request): Promise<Answer> {
-    const { size = 128, mergesKeys } = this.rules;
     let batch = this.waiting.last;
     const same = batch?.answerByKey.get(key);
-    if (same && mergesKeys) return same;
+    if (same && this.rules.mergesKeys) return same;
     const share = this.rules.shareOf?.(request) ?? 0;
-    if (!batch || same || batch.requests.length === size || batch.filled + share > 1) {
+    if (!batch || same || batch.requests.length === BATCH_SIZE || batch.filled + share > 1) {
       this.waiting.push((batch = new PendingBatch()));
       this.schedule();
     }

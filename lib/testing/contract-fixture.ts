@@ -11,17 +11,26 @@ import type {
 } from '../core/store/contract.js';
 import { newOwner, ticketId } from '../core/store/ticket-id.js';
 
+/** It rules out rescue by expiry. */
+const LONG_LEASE = 60_000;
+
 /** A connection of its own, with no core above it. */
-export interface RawClient {
-  readonly connection: StoreConnection;
-  readonly ticket: (serial: number, key: string, limit?: number) => Ticket;
+export class RawClient {
+  constructor(
+    readonly connection: StoreConnection,
+    private readonly owner: string,
+  ) {}
+
+  readonly ticket = (serial: number, key: string, limit = 1): Ticket => {
+    return { id: ticketId(this.owner, serial), key, limit };
+  };
+
   /** Sends one request about the ticket with this serial number. */
-  send(
+  readonly send = async (
     action: TicketRequest['action'],
-    serial: number,
-    key: string,
-    limit?: number,
-  ): Promise<TicketStatus>;
+    ...ticket: Parameters<RawClient['ticket']>
+  ): Promise<TicketStatus> =>
+    (await this.connection.send([{ action, ticket: this.ticket(...ticket) }]))[0]!;
 }
 
 /** One test's view of the store: a namespace of its own, and instances that close after it. */
@@ -34,8 +43,8 @@ export class ContractFixture {
     readonly ttl: number,
   ) {}
 
-  /** Stands in for one application instance. The long default lease rules out rescue by expiry. */
-  async instance({ namespace = this.namespace, ttl = 60_000 } = {}): Promise<Locker> {
+  /** Stands in for one application instance. */
+  async instance({ namespace = this.namespace, ttl = LONG_LEASE } = {}): Promise<Locker> {
     // No case blocks the event loop, and starting a thread for each would compete with short leases.
     const options = { namespace, ttl, shutdownTimeout: 0, maxStall: 0 };
     const locker = await Locker.open(this.store, options);
@@ -43,31 +52,18 @@ export class ContractFixture {
     return locker;
   }
 
-  async instances(ttl?: number): Promise<[Locker, Locker, Locker]> {
-    const options = ttl === undefined ? {} : { ttl };
-    return [
-      await this.instance(options),
-      await this.instance(options),
-      await this.instance(options),
-    ];
+  async instances(ttl = LONG_LEASE): Promise<[Locker, Locker, Locker]> {
+    const open = (): Promise<Locker> => this.instance({ ttl });
+    return [await open(), await open(), await open()];
   }
 
-  async raw(ttl = 60_000, namespace = this.namespace): Promise<RawClient> {
+  async raw(ttl = LONG_LEASE, namespace = this.namespace): Promise<RawClient> {
     const owner = newOwner();
     const context = { namespace, ttl, timeout: 5000, owner, notify() {}, recheck() {} };
     const connection = await this.store.connect(context);
     this.opened.push(connection);
     await connection.ping();
-    const ticket: RawClient['ticket'] = (serial, key, limit = 1) => {
-      return { id: ticketId(owner, serial), key, limit };
-    };
-    return {
-      connection,
-      ticket,
-      async send(action, serial, key, limit) {
-        return (await connection.send([{ action, ticket: ticket(serial, key, limit) }]))[0]!;
-      },
-    };
+    return new RawClient(connection, owner);
   }
 
   async close(): Promise<void> {

@@ -9,7 +9,6 @@ it('answers each request, in batches that keep to every limit', async () => {
   const property = fc.asyncProperty(fc.array(request, { maxLength: 40 }), async (requests) => {
     let underWay = 0;
     const batcher = new RequestBatcher<(typeof requests)[number], number>(systemClock, {
-      size: 4,
       concurrency: 2,
       shareOf: ({ share }) => share,
       async send(batch) {
@@ -17,7 +16,7 @@ it('answers each request, in batches that keep to every limit', async () => {
         const filled = batch.reduce((sum, { share }) => sum + share, 0);
         expect(++underWay).toBeLessThanOrEqual(2);
         expect(new Set(keys).size).toBe(keys.length);
-        expect(batch.length).toBeLessThanOrEqual(filled > 1 ? 1 : 4);
+        expect(batch.length).toBeLessThanOrEqual(filled > 1 ? 1 : 128);
         await endOfTick();
         underWay--;
         return keys;
@@ -29,10 +28,20 @@ it('answers each request, in batches that keep to every limit', async () => {
   await fc.assert(property, { seed: 25, numRuns: 100 });
 });
 
+it('puts 128 requests in a batch at most', async () => {
+  const sizes: number[] = [];
+  const batcher = new RequestBatcher<number, number>(systemClock, {
+    concurrency: 1,
+    send: async (batch) => (sizes.push(batch.length), batch),
+  });
+  await Promise.all(Array.from({ length: 300 }, (_, request) => batcher.ask(request)));
+  expect(sizes).toEqual([128, 128, 44]);
+});
+
 it('fails the waiting batches with the one that failed, and sends later ones', async () => {
   let sent = 0;
   const batcher = new RequestBatcher<number, number>(systemClock, {
-    size: 1,
+    shareOf: () => 1,
     concurrency: 1,
     send: async (batch) => (++sent === 1 ? Promise.reject('down') : batch),
   });

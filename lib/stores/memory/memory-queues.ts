@@ -8,14 +8,14 @@ import type {
 } from '../../core/store/contract.js';
 import { ownerOf } from '../../core/store/ticket-id.js';
 import { statusOf, type StoredTicket, TicketQueue } from '../../core/store/ticket-queue.js';
-import { Sweeper } from './sweeper.js';
+import { ExpiryCursor } from './expiry-cursor.js';
 
 /** The queues of one namespace, and the instances to notify about them. */
 export class MemoryQueues {
   readonly owners = new Map<string, StoreContext>();
   private readonly queues = new Map<string, StoredTicket[]>();
   private readonly reserved = new WeakSet<StoredTicket>();
-  private readonly sweeper = new Sweeper(this.queues, (key) => this.change(key, () => {}));
+  private readonly expiry = new ExpiryCursor(this.queues, (key) => this.change(key, () => {}));
   private lastToken = 0;
 
   constructor(private readonly time: () => number) {}
@@ -33,7 +33,7 @@ export class MemoryQueues {
 
   extend({ id, key }: Ticket, duration: number): ReservationStatus {
     // Nobody is left to remove a reservation that runs out.
-    this.sweeper.step();
+    this.expiry.step();
     return this.change(key, ({ tickets }) => {
       const ticket = tickets.find((one) => one.id === id);
       if (!ticket || ticket.state === 'waiting') return { state: 'gone' };

@@ -1,10 +1,10 @@
 import { judgeChange, type RecordChange, type StoredRecord } from '../../core/store/records.js';
-import { Sweeper } from './sweeper.js';
+import { ExpiryCursor } from './expiry-cursor.js';
 
 /** The records of one namespace. */
 export class MemoryRecords {
   private readonly entries = new Map<string, StoredRecord & { readonly expires: number }>();
-  private readonly sweeper = new Sweeper(this.entries, (name) => this.read(name));
+  private readonly expiry = new ExpiryCursor(this.entries, (name) => this.read(name));
 
   constructor(private readonly time: () => number) {}
 
@@ -17,7 +17,7 @@ export class MemoryRecords {
 
   write(change: RecordChange): boolean {
     const { name, version, value, keep } = change;
-    this.sweeper.step();
+    this.expiry.step();
     const verdict = judgeChange(change, this.read(name)?.version);
     if (verdict !== 'make') return verdict === 'repeat';
     if (keep === 0) this.entries.delete(name);

@@ -11,7 +11,7 @@ const ANSWERS_PER_TICK = 32;
  * that are given the same object exclude each other.
  */
 export class MemoryStore implements LockStore {
-  private readonly namespaces = new Map<string, Namespace>();
+  private readonly namespaces = new Map<string, { queues: MemoryQueues; records: MemoryRecords }>();
   private readonly origin: number;
   private answers = 0;
 
@@ -21,7 +21,14 @@ export class MemoryStore implements LockStore {
   }
 
   async connect(context: StoreContext): Promise<StoreConnection> {
-    const { queues, records } = this.namespace(context.namespace);
+    const { namespaces, time } = this;
+    if (!namespaces.has(context.namespace)) {
+      namespaces.set(context.namespace, {
+        queues: new MemoryQueues(time),
+        records: new MemoryRecords(time),
+      });
+    }
+    const { queues, records } = namespaces.get(context.namespace)!;
     queues.owners.set(context.owner, context);
     return {
       send: async (requests) =>
@@ -46,16 +53,8 @@ export class MemoryStore implements LockStore {
     };
   }
 
-  private namespace(name: string): Namespace {
-    // Milliseconds since 1970, on a clock that never steps.
-    const time = (): number => this.origin + this.clock.now();
-    const namespace = this.namespaces.get(name) ?? {
-      queues: new MemoryQueues(time),
-      records: new MemoryRecords(time),
-    };
-    this.namespaces.set(name, namespace);
-    return namespace;
-  }
+  /** Milliseconds since 1970, on a clock that never steps. */
+  private readonly time = (): number => this.origin + this.clock.now();
 
   /** Always answered at once, a loop of calls would never let a timer, socket or signal in. */
   private answer<T>(answer: T): T | Promise<T> {
@@ -63,9 +62,4 @@ export class MemoryStore implements LockStore {
     if (++this.answers <= ANSWERS_PER_TICK) return answer;
     return new Promise((resolve) => this.clock.setImmediate(() => resolve(answer)));
   }
-}
-
-interface Namespace {
-  readonly queues: MemoryQueues;
-  readonly records: MemoryRecords;
 }

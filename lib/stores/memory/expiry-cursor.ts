@@ -2,11 +2,11 @@
  * Walks round a map, two entries a step. With a step for each entry that is added, expired entries
  * go as fast as new ones come, and no timer has to keep the store alive.
  */
-export class Sweeper<Value> {
+export class ExpiryCursor {
   private cursor: Iterator<string, undefined> | undefined;
 
   constructor(
-    private readonly entries: ReadonlyMap<string, Value>,
+    private readonly entries: ReadonlyMap<string, unknown>,
     private readonly dropIfExpired: (name: string) => unknown,
   ) {}
 
