@@ -1,5 +1,5 @@
 import * as v from 'valibot';
-import { parseOptions } from '../base/parse-options.js';
+import { oneOf, parseOptions } from '../base/parse-options.js';
 
 /** The checks that a Redis or SQL store can be told to skip. Each is also a URL parameter. */
 export interface SafetyOptions {
@@ -19,32 +19,32 @@ export interface Safety {
   readonly checked: boolean;
 }
 
-/** The names of the `SafetyOptions`. */
-export const SAFETY_OPTIONS = ['throwaway', 'failover'] as const;
+/** For a URL, client or pool. Its store checks it, as a schema's message would repeat a password. */
+export const secret = v.optional(v.unknown());
 
-/** One of these words, in any case and with stray spaces, as from a variable or a URL. */
-function word(words: string[], message: string): v.GenericSchema<unknown, string> {
-  const text = v.pipe(
-    v.union([v.string(), v.boolean(), v.number()]),
-    v.transform((value) => String(value).trim().toLowerCase()),
-    v.picklist(words),
-  );
-  return v.config(text, { message });
-}
+/** A URL may also say 1 or 0. */
+const flag = v.pipe(
+  v.unknown(),
+  v.transform((value) => (/^\s*[01]\s*$/.test(String(value)) ? Number(value) === 1 : value)),
+  oneOf(true, false),
+);
 
-const safetyOptions = v.strictObject({
-  throwaway: v.nullish(word(['true', '1', 'false', '0'], 'true or false'), 'false'),
-  failover: v.nullish(word(['checked', 'unchecked'], 'checked or unchecked'), 'checked'),
+export const safetyOptions = v.strictObject({
+  throwaway: v.nullish(flag),
+  failover: v.nullish(oneOf('checked', 'unchecked')),
 });
+
+/** The `SafetyOptions` as a caller wrote them. */
+export type GivenSafety = v.InferInput<typeof safetyOptions>;
 
 /** An option that is given overrides the URL's parameter of that name. */
 export function parseSafety(
-  given: { readonly throwaway?: unknown; readonly failover?: unknown },
+  given: GivenSafety,
   query?: { get(name: string): string | null | undefined },
 ): Safety {
   const { throwaway, failover } = parseOptions(safetyOptions, {
     throwaway: given.throwaway ?? query?.get('throwaway'),
     failover: given.failover ?? query?.get('failover'),
   });
-  return { throwaway: throwaway === 'true' || throwaway === '1', checked: failover === 'checked' };
+  return { throwaway: throwaway ?? false, checked: failover !== 'unchecked' };
 }

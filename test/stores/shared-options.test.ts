@@ -22,7 +22,7 @@ it('lets an option override the URL', () => {
 it.each([
   [{ throwaway: 'maybe' }, /"throwaway" must be true or false, not "maybe"/],
   [{ throwaway: {} }, /"throwaway" must be true or false/],
-  [{ failover: false }, /"failover" must be checked or unchecked/],
+  [{ failover: false }, /"failover" must be 'checked' or 'unchecked'/],
 ])('refuses %j', (given, message) => {
   expect(() => parseSafety(given)).toThrow(message);
 });

@@ -1,3 +1,4 @@
-export type { RedisClient, RedisSafetyOptions } from './options.js';
+export type { SafetyOptions as RedisSafetyOptions } from '../shared-options.js';
+export type { RedisClient } from './options.js';
 export { RedisStore, type RedisStoreOptions } from './redis.store.js';
 export { RedisQuorumStore, type RedisQuorumStoreOptions } from './quorum/quorum.store.js';

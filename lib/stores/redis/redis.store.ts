@@ -1,12 +1,15 @@
+import * as v from 'valibot';
 import { LockConfigError } from '../../base/errors.js';
+import { parseOptions } from '../../base/parse-options.js';
 import type { LockStore, StoreConnection, StoreContext } from '../../core/store/contract.js';
 import { refuseNodeRedis } from '../driver.js';
-import type { RedisClient, RedisSafetyOptions } from './options.js';
+import { type SafetyOptions, safetyOptions, secret } from '../shared-options.js';
+import type { RedisClient } from './options.js';
 import { connectRedis } from './redis.connection.js';
 import { type RedisSettings, settingsFromClient, settingsFromUrl } from './settings.js';
 
 /** Where a `RedisStore` finds its servers. */
-export type RedisStoreOptions = RedisSafetyOptions &
+export type RedisStoreOptions = SafetyOptions &
   (
     | {
         /** `redis://`, `redis+sentinel://` or `redis+cluster://`, with `rediss` for TLS. */
@@ -18,6 +21,8 @@ export type RedisStoreOptions = RedisSafetyOptions &
       }
   );
 
+const storeOptions = v.strictObject({ url: secret, client: secret, ...safetyOptions.entries });
+
 /** Keeps locks in one Redis, in a group under Sentinel, or in a Cluster. */
 export class RedisStore implements LockStore {
   // Truly private, so that logging the store or the module's options shows no password.
@@ -25,16 +30,14 @@ export class RedisStore implements LockStore {
 
   constructor(options: RedisStoreOptions) {
     refuseNodeRedis(options);
-    const { url, client, throwaway, failover, ...unknown } = Object(
-      options,
-    ) as RedisSafetyOptions & { url?: string; client?: RedisClient };
-    if ((typeof url === 'string') === (client !== undefined) || Object.keys(unknown).length > 0) {
-      throw new LockConfigError(
-        'A RedisStore takes either { url } or { client }, and beside it only "throwaway" and "failover".',
-      );
+    const { url, client, ...safety } = parseOptions(storeOptions, options);
+    if ((typeof url === 'string') === (client !== undefined)) {
+      throw new LockConfigError('A RedisStore takes either { url } or { client }.');
     }
-    const safety = { throwaway, failover };
-    this.#settings = client ? settingsFromClient(client, safety) : settingsFromUrl(url!, safety);
+    this.#settings =
+      typeof url === 'string'
+        ? settingsFromUrl(url, safety)
+        : settingsFromClient(client as RedisClient, safety);
     if (this.#settings.kind === 'quorum') {
       throw new LockConfigError('A redis+quorum:// URL is for RedisQuorumStore, not RedisStore.');
     }

@@ -1,10 +1,10 @@
 import type { RedisOptions } from 'ioredis';
 import { LockConfigError } from '../../base/errors.js';
 import { refuseNodeRedis } from '../driver.js';
-import { parseSafety, type Safety, SAFETY_OPTIONS } from '../shared-options.js';
+import { type GivenSafety, parseSafety, type Safety } from '../shared-options.js';
 import { parseStoreUrl } from '../store-url.js';
 import type { Address } from './connection/link.js';
-import type { RedisClient, RedisSafetyOptions } from './options.js';
+import type { RedisClient } from './options.js';
 
 /** Where the servers are and how to talk to them. */
 export interface RedisSettings extends Safety {
@@ -19,9 +19,16 @@ type Servers = Pick<RedisSettings, 'kind' | 'addresses' | 'options'>;
 
 const KINDS = ['', '+sentinel', '+cluster', '+quorum'];
 const SCHEMES = KINDS.flatMap((kind) => [`redis${kind}`, `rediss${kind}`]);
-const PARAMETERS = ['db', 'family', 'sentinelUsername', 'sentinelPassword', ...SAFETY_OPTIONS];
+const PARAMETERS = [
+  'db',
+  'family',
+  'sentinelUsername',
+  'sentinelPassword',
+  'throwaway',
+  'failover',
+];
 
-export function settingsFromUrl(url: string, safety: RedisSafetyOptions = {}): RedisSettings {
+export function settingsFromUrl(url: string, safety: GivenSafety = {}): RedisSettings {
   const { scheme, username, password, hosts, path, query } = parseStoreUrl(url, SCHEMES);
   const kind = (scheme.split('+')[1] ?? 'single') as RedisSettings['kind'];
   if (kind === 'single' && hosts.length > 1) {
@@ -81,10 +88,7 @@ export function portableSettings(settings: RedisSettings): PortableSettings {
 
 type StartupNode = string | number | Partial<Address>;
 
-export function settingsFromClient(
-  client: RedisClient,
-  safety: RedisSafetyOptions = {},
-): RedisSettings {
+export function settingsFromClient(client: RedisClient, safety: GivenSafety = {}): RedisSettings {
   refuseNodeRedis(client);
   if (typeof client?.isCluster !== 'boolean') {
     throw new LockConfigError('The "client" of a RedisStore must be an ioredis Redis or Cluster.');

@@ -1,22 +1,17 @@
 import type { ConnectionOptions } from 'mysql2';
-import { LockConfigError } from '../../base/errors.js';
-import type { LockStore, StoreConnection, StoreContext } from '../../core/store/contract.js';
+import { now } from '../../base/time.js';
 import { loadMysql2 } from '../driver.js';
 import type { SafetyOptions } from '../shared-options.js';
-import { MySqlDialect } from './mysql/dialect.js';
-import { loginOf, portablePool, SCHEMES } from './mysql/login.js';
+import { MySqlClient } from './mysql/client.js';
+import { loginOf, SCHEMES } from './mysql/login.js';
+import { cureFor, MySqlSession, NO_PUBLIC_KEY } from './mysql/session.js';
 import { MySqlStatements } from './mysql/statements.js';
 import type { TypeOrmDataSource } from './settings/data-source.js';
-import {
-  lockTimeoutFor,
-  parseSqlOptions,
-  parseTable,
-  portableOptions,
-  quoteTable,
-  type SqlOptions,
-  withCurrentCredentials,
-} from './settings/sql-options.js';
-import { SqlConnection } from './sql-connection.js';
+import { parseTable, quoteTable } from './settings/sql-options.js';
+import { type Database, SqlStore } from './sql-store.js';
+
+/** MySQL blocks a host after 100 logins in a row that break off, so these are tried this seldom. */
+const REST_AFTER_BROKEN_LOGIN = 15_000;
 
 /** Where a `MySqlStore` keeps its locks. Give one of `url`, `pool` and `dataSource`. */
 export interface MySqlStoreOptions extends SafetyOptions {
@@ -34,43 +29,38 @@ export interface MySqlStoreOptions extends SafetyOptions {
 }
 
 /** Keeps locks in a table of a MySQL or MariaDB database. Needs the package `mysql2`. */
-export class MySqlStore implements LockStore {
-  // Private to the runtime too, so that logging a store shows no password.
-  readonly #login: ConnectionOptions;
-  readonly #options: SqlOptions;
-
+export class MySqlStore extends SqlStore {
   constructor(options: MySqlStoreOptions) {
-    this.#options = parseSqlOptions(options, SCHEMES);
-    this.#login = loginOf(this.#options);
-    if (!this.#login.database && !this.#options.table.includes('.')) {
-      throw new LockConfigError(
-        'The lock store needs a database. Name one, as in mysql://user:password@host/database.',
-      );
-    }
+    super(MYSQL, options);
   }
 
   /** The statement that creates the lock table, for a migration. */
   static createTableSql(table?: string): string {
     return MySqlStatements.createTable(quoteTable(parseTable(table), '`'));
   }
-
-  /** Called by the module. */
-  async connect(context: StoreContext): Promise<StoreConnection> {
-    const driver = await loadMysql2();
-    const { table } = this.#options;
-    const fullName = table.includes('.') ? table : `${this.#login.database}.${table}`;
-    const statements = new MySqlStatements(quoteTable(table, '`'), fullName);
-    const login = (): ConnectionOptions =>
-      withCurrentCredentials(this.#login, loginOf(this.#options));
-    const settings = {
-      driver,
-      login,
-      statements,
-      lockTimeout: lockTimeoutFor(context.timeout),
-    };
-    return new SqlConnection(new MySqlDialect(settings), context, this.#options, () => ({
-      kind: 'mysql',
-      settings: portableOptions(this.#options, portablePool(login())),
-    }));
-  }
 }
+
+const MYSQL: Database<ConnectionOptions> = {
+  kind: 'mysql',
+  schemes: SCHEMES,
+  loginOf,
+  portablePool: (login) => ({ config: { connectionConfig: login } }),
+  async dialect(login, table, lockTimeout) {
+    const driver = await loadMysql2();
+    const fullName = table.includes('.') ? table : `${login().database}.${table}`;
+    const sql = new MySqlStatements(quoteTable(table, '`'), fullName);
+    let brokenLogin: { error: Error; until: number } | undefined;
+    return {
+      createSession(onEnd) {
+        if (brokenLogin && now() < brokenLogin.until) throw brokenLogin.error;
+        return new MySqlSession(new MySqlClient(driver, login(), onEnd), sql, lockTimeout);
+      },
+      cureFor(error) {
+        if (error.code === NO_PUBLIC_KEY && error !== brokenLogin?.error) {
+          brokenLogin = { error, until: now() + REST_AFTER_BROKEN_LOGIN };
+        }
+        return cureFor(error);
+      },
+    };
+  },
+};

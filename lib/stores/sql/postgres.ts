@@ -1,5 +1,4 @@
 import type { ClientConfig } from 'pg';
-import type { LockStore, StoreConnection, StoreContext } from '../../core/store/contract.js';
 import { loadPg } from '../driver.js';
 import type { SafetyOptions } from '../shared-options.js';
 import { PostgresClient } from './postgres/client.js';
@@ -7,18 +6,9 @@ import { listen } from './postgres/listener.js';
 import { loginOf, portablePool } from './postgres/login.js';
 import { cureFor, PostgresSession } from './postgres/session.js';
 import { PostgresStatements } from './postgres/statements.js';
-import type { Dialect } from './session/dialect.js';
 import type { TypeOrmDataSource } from './settings/data-source.js';
-import {
-  lockTimeoutFor,
-  parseSqlOptions,
-  parseTable,
-  portableOptions,
-  quoteTable,
-  type SqlOptions,
-  withCurrentCredentials,
-} from './settings/sql-options.js';
-import { SqlConnection } from './sql-connection.js';
+import { parseTable, quoteTable } from './settings/sql-options.js';
+import { type Database, SqlStore } from './sql-store.js';
 
 /** Where a `PostgresStore` keeps its locks. Give one of `url`, `pool` and `dataSource`. */
 export interface PostgresStoreOptions extends SafetyOptions {
@@ -36,41 +26,35 @@ export interface PostgresStoreOptions extends SafetyOptions {
 }
 
 /** Keeps locks in a table of a PostgreSQL database. Needs the package `pg`. */
-export class PostgresStore implements LockStore {
-  // Private to the runtime too, so that logging a store shows no password.
-  readonly #login: ClientConfig;
-  readonly #options: SqlOptions;
-
+export class PostgresStore extends SqlStore {
   constructor(options: PostgresStoreOptions) {
-    this.#options = parseSqlOptions(options, ['postgres', 'postgresql']);
-    this.#login = loginOf(this.#options);
+    super(POSTGRES, options);
   }
 
   /** The statement that creates the lock table, for a migration. */
   static createTableSql(table?: string): string {
     return PostgresStatements.createTable(qualify(parseTable(table)));
   }
+}
 
-  /** Called by the module. */
-  async connect(context: StoreContext): Promise<StoreConnection> {
+const POSTGRES: Database<ClientConfig> = {
+  kind: 'postgres',
+  schemes: ['postgres', 'postgresql'],
+  loginOf,
+  portablePool,
+  async dialect(login, table, lockTimeout, context) {
     const driver = await loadPg();
-    const login = (): ClientConfig => withCurrentCredentials(this.#login, loginOf(this.#options));
-    const createClient = (onEnd: () => void): PostgresClient => {
-      return new PostgresClient(new driver.Client(login()), onEnd);
-    };
+    const createClient = (onEnd: () => void): PostgresClient =>
+      new PostgresClient(new driver.Client(login()), onEnd);
+    const sql = new PostgresStatements(qualify(table), lockTimeout);
     const timeout = Math.ceil(context.timeout);
-    const sql = new PostgresStatements(qualify(this.#options.table), lockTimeoutFor(timeout));
-    const dialect: Dialect = {
+    return {
       createSession: (onEnd) => new PostgresSession(createClient(onEnd), sql, timeout),
-      listen: (hints) => listen(createClient, context, hints),
+      listen: (onHint, onListening) => listen(createClient, context, onHint, onListening),
       cureFor,
     };
-    return new SqlConnection(dialect, context, this.#options, () => ({
-      kind: 'postgres',
-      settings: portableOptions(this.#options, portablePool(login())),
-    }));
-  }
-}
+  },
+};
 
 /**
  * The search path differs by role and by tenant, and leaks between a pooler's clients. Instances

@@ -14,15 +14,14 @@ import type { StoreDescription } from '../../core/store/stall.js';
 import { ownerOf } from '../../core/store/ticket-id.js';
 import type { Safety } from '../shared-options.js';
 import { Draft } from './queue/draft.js';
+import { type Change, Edit } from './queue/edit.js';
 import { Editor } from './queue/editor.js';
-import { KnownRows, untilFirstEnd } from './queue/known-rows.js';
+import { KnownRows } from './queue/known-rows.js';
 import { Queues } from './queue/queues.js';
 import { SqlReservations } from './queue/reservations.js';
-import { SharedEdits } from './queue/shared-edits.js';
-import { TicketEdit } from './queue/ticket-edit.js';
-import { Watcher } from './queue/watcher.js';
-import type { Dialect } from './session/dialect.js';
-import { Sweeper } from './sweeper.js';
+import { waitingIn, Watcher } from './queue/watcher.js';
+import type { Dialect } from './session/session.js';
+import { SqlSweeper } from './sweeper.js';
 import { SqlRecords } from './table/records.js';
 import { Table } from './table/table.js';
 
@@ -42,21 +41,18 @@ export class SqlConnection implements StoreConnection {
   private readonly table: Table;
   private readonly queues: Queues;
   private readonly editor: Editor;
-  private readonly shared: SharedEdits;
   private readonly known: KnownRows;
   private readonly watcher: Watcher;
-  private readonly sweeper: Sweeper;
+  private readonly sweeper: SqlSweeper;
   private readonly inspections = new RequestBatcher(systemClock, {
     send: (names: string[]) => this.queues.read(names),
     concurrency: 1,
     mergesKeys: true,
   });
   private batches: number;
-  private stopListening: (() => void) | undefined;
-  private closed = false;
 
   constructor(
-    private readonly dialect: Dialect,
+    dialect: Dialect,
     private readonly context: StoreContext,
     options: Safety,
     readonly describe: () => StoreDescription,
@@ -67,20 +63,14 @@ export class SqlConnection implements StoreConnection {
     const table = (this.table = new Table(dialect, context, options, writers));
     this.queues = new Queues(table);
     this.editor = new Editor(table, this.queues, context);
-    this.shared = new SharedEdits(table, this.queues, this.editor, context, ({ woken }) => {
-      for (const id of woken) if (ownerOf(id) === context.owner) this.watcher.hint(id);
-    });
     this.known = new KnownRows(context.owner, context.ttl);
     this.records = new SqlRecords(table, context);
     this.reservations = new SqlReservations(this.editKey.bind(this), table.marker);
-    this.watcher = new Watcher(context, {
-      paused: () => table.marker.pause !== undefined,
-      look: (names, whole) => this.look(names, whole),
-    });
-    this.sweeper = new Sweeper(table, this.queues, context.ttl, {
-      save: (drafts) => this.saveAll(drafts),
-      idle: () => this.restIfIdle(),
-    });
+    this.watcher = new Watcher(table, this.queues, this.known, dialect, context);
+    const saveAll = this.saveAll.bind(this);
+    this.sweeper = new SqlSweeper(table, this.queues, context.ttl, saveAll, () =>
+      this.restIfIdle(),
+    );
   }
 
   async send(requests: readonly TicketRequest[]): Promise<TicketStatus[]> {
@@ -89,34 +79,31 @@ export class SqlConnection implements StoreConnection {
     const leases = requests.some(({ action }) => action !== 'remove');
     const confirmed = leases ? this.table.beforeLease() : undefined;
     if (confirmed) await confirmed;
-    const inCrowd = requests.filter((request) => this.renewsInCrowd(request));
-    const answered = inCrowd.length > 0 ? await this.renewOutside(inCrowd) : undefined;
-    const statuses = requests.map((request) => answered?.get(request));
+    const answers = new Map<TicketRequest, TicketStatus>();
+    const inCrowd = requests.filter((request) => this.watcher.renewsInCrowd(request));
+    if (inCrowd.length > 0) await this.watcher.renewOutside(inCrowd, answers);
 
-    const edits = new Map<string, TicketEdit>();
-    for (const [index, request] of requests.entries()) {
-      if (statuses[index]) continue;
-      const name = this.nameOf(request.ticket.key);
-      const edit =
-        edits.get(name) ??
-        new TicketEdit(
-          name,
-          this.known.guess(name, sentAt),
-          this.context.ttl,
-          batch,
-          this.known.isFresh(name, sentAt),
-        );
-      edits.set(name, edit.add(index, request));
+    const byKey = new Map<string, TicketRequest[]>();
+    for (const request of requests) {
+      const { key } = request.ticket;
+      if (answers.has(request)) continue;
+      if (byKey.has(key)) byKey.get(key)!.push(request);
+      else byKey.set(key, [request]);
     }
-    await this.editor.edit([...edits.values()], this.table.writers, sentAt);
+    const edits = [...byKey].map(([key, ofKey]) =>
+      this.known.edit(this.nameOf(key), sentAt, (draft) =>
+        ofKey.map((request) => draft.apply(request, this.context.ttl, batch)),
+      ),
+    );
+    await this.editor.edit(edits, this.table.writers);
 
-    for (const edit of edits.values()) {
-      for (const { index, request, status } of edit.steps) {
-        statuses[index] = this.answer(edit, request, status);
-      }
-      if (edit.draft) this.conclude(edit.draft, edit.woken, sentAt);
+    for (const [place, ofKey] of [...byKey.values()].entries()) {
+      const edit = edits[place]!;
+      for (const [at, request] of ofKey.entries())
+        answers.set(request, this.answer(request, edit, at));
+      this.conclude(edit);
     }
-    return statuses as TicketStatus[];
+    return requests.map((request) => answers.get(request)!);
   }
 
   revoke(key: string): Promise<number> {
@@ -143,9 +130,7 @@ export class SqlConnection implements StoreConnection {
   }
 
   close(): Promise<void> {
-    this.closed = true;
     this.sweeper.stop();
-    this.stopListening?.();
     this.watcher.close();
     return this.table.close();
   }
@@ -154,12 +139,7 @@ export class SqlConnection implements StoreConnection {
   private restIfIdle(): boolean {
     const time = now();
     const after = Math.min(IDLE_AFTER.most, Math.max(IDLE_AFTER.least, 3 * this.context.ttl));
-    if (time < this.table.usedAt + after || this.known.hasAny(time) || this.watcher.busy)
-      return false;
-    this.stopListening?.();
-    this.stopListening = undefined;
-    this.watcher.listening(false);
-    return true;
+    return time >= this.table.usedAt + after && !this.known.hasAny(time) && this.watcher.rest();
   }
 
   /** No namespace has a slash, so no two namespaces share a name. */
@@ -167,94 +147,54 @@ export class SqlConnection implements StoreConnection {
     return `${this.context.namespace}/${key}`;
   }
 
-  /** What the core is told of a step. In a pause, only those who already hold a key go on holding it. */
-  private answer(edit: TicketEdit, request: TicketRequest, status: TicketStatus): TicketStatus {
+  /** What the core is told of a request. In a pause, only those who already hold a key go on holding it. */
+  private answer(request: TicketRequest, edit: Edit<TicketStatus[]>, at: number): TicketStatus {
+    if (edit.error) return { state: 'failed', error: edit.error, keyOnly: true };
     const { id } = request.ticket;
+    // A ticket that this very edit may have removed has not gone missing.
+    const removed = edit.savedResults.some((statuses) => statuses[at]!.state === 'removed');
+    const status: TicketStatus = removed ? { state: 'removed' } : edit.result[at]!;
     const { state } = status;
-    if (state === 'failed') return status;
     const pause = (state === 'waiting' || state === 'granted') && this.table.marker.pause;
-    const paused = pause && (request.action === 'queue' || this.watcher.waiter(id));
+    const paused = pause && (request.action === 'queue' || this.watcher.watches(id));
     if (!paused && state !== 'waiting') {
       this.watcher.unwatch(id);
       return status;
     }
-    if (!this.closed) {
-      this.watcher.watch(edit.name, id);
-      this.stopListening ??= this.dialect.listen?.(this.watcher);
-    }
+    this.watcher.watch(edit.name, id);
     return paused ? { state: 'paused', pause } : waitingIn(edit.draft!);
   }
 
-  private renewsInCrowd({ action, ticket }: TicketRequest): boolean {
-    return action === 'renew' && this.watcher.waiter(ticket.id)?.inCrowd === true;
-  }
-
-  /** Answers the renewals of those tickets that a look at their queue's front shows to be waiting. */
-  private async renewOutside(
-    requests: readonly TicketRequest[],
-  ): Promise<Map<TicketRequest, TicketStatus>> {
-    const wanted = new Map<string, string[]>();
-    for (const { ticket } of requests) {
-      const name = this.nameOf(ticket.key);
-      wanted
-        .set(name, wanted.get(name) ?? [])
-        .get(name)!
-        .push(ticket.id);
-    }
-    const holders = this.watcher.mostHolders([...wanted.keys()]);
-    const heads = await this.queues.heads([...wanted], holders, this.table.writers);
-    for (const head of heads.values()) this.watcher.observe(head);
-
-    const headOf = ({ ticket }: TicketRequest): Draft => heads.get(this.nameOf(ticket.key))!;
-    const waiting = requests.filter((request) => headOf(request) && this.renewsInCrowd(request));
-    if (waiting.length === 0) return new Map();
-    const ids = waiting.map(({ ticket }) => ticket.id);
-    for (const id of ids) this.watcher.waiter(id)!.renewedOutside = true;
-    const renewed = await this.queues.renewOutside(ids, this.context.ttl);
-    return new Map(
-      waiting.filter((_, at) => renewed[at]).map((one) => [one, waitingIn(headOf(one))]),
-    );
-  }
-
-  private async look(names: string[], whole: boolean): Promise<Draft[]> {
-    const askedAt = now();
-    const wanted = whole ? [] : names.map((name) => [name, []] as const);
-    const heads = await this.queues.heads(
-      wanted,
-      this.watcher.mostHolders(names),
-      this.table.reader,
-    );
-    const others = await this.queues.read(names.filter((name) => !heads.has(name)));
-    const drafts = [...heads.values(), ...others.filter((loaded) => loaded instanceof Draft)];
-    for (const draft of drafts) this.known.remember(draft, askedAt);
-    return drafts;
-  }
-
-  private async editKey<T>(key: string, change: (draft: Draft) => T): Promise<T> {
+  private async editKey<T>(key: string, change: Change<T>): Promise<T> {
     await this.table.beforeEdit();
-    return this.shared.edit(this.nameOf(key), change);
-  }
-
-  private async saveAll(drafts: readonly Draft[]): Promise<void> {
-    const askedAt = now();
-    const edits = drafts.map((draft) => new TicketEdit(draft.row.name, draft, 0, 0));
-    await this.editor.edit(edits, this.table.reader);
-    for (const { draft, woken } of edits) if (draft) this.conclude(draft, woken, askedAt);
-  }
-
-  /** Passes on what an edit did to this instance's other tickets, of which no hint will come. */
-  private conclude(draft: Draft, woken: readonly string[], askedAt: number): void {
-    for (const id of woken) {
-      // The answer that says that it waits is still on its way.
-      if (ownerOf(id) === this.context.owner && !this.watcher.waiter(id)) this.context.recheck(id);
+    const edit = new Edit(this.nameOf(key), now(), change);
+    try {
+      return await this.editor.editOnce(edit);
+    } finally {
+      for (const id of this.ownAmong(edit.woken)) this.watcher.hint(id);
     }
-    this.known.remember(draft, askedAt);
-    this.watcher.observe(draft);
   }
-}
 
-/** Grants are pushed or polled for, so the core need only ask when a holder may have expired. */
-function waitingIn(draft: Draft): TicketStatus {
-  const holders = draft.tickets.filter(({ state }) => state !== 'waiting');
-  return { state: 'waiting', pollAfter: untilFirstEnd(draft, holders) + 1 };
+  /** A draft leaves out expired tickets by itself, so these edits have nothing to change. */
+  private async saveAll(drafts: readonly Draft[]): Promise<void> {
+    const edits = drafts.map((draft) => new Edit(draft.row.name, now(), () => {}, draft));
+    await this.editor.edit(edits, this.table.reader);
+    for (const edit of edits) this.conclude(edit);
+  }
+
+  /** Passes on what an edit did to this instance's other tickets. */
+  private conclude({ error, draft, woken, askedAt }: Edit): void {
+    if (error) return;
+    for (const id of this.ownAmong(woken)) {
+      // The answer that says that it waits is still on its way.
+      if (!this.watcher.watches(id)) this.context.recheck(id);
+    }
+    this.known.remember(draft!, askedAt);
+    this.watcher.observe(draft!);
+  }
+
+  /** The database sends an instance no hint of its own writes. */
+  private ownAmong(ticketIds: readonly string[]): string[] {
+    return ticketIds.filter((id) => ownerOf(id) === this.context.owner);
+  }
 }

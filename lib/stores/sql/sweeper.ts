@@ -7,13 +7,13 @@ import {
   APART,
   bytesOf,
   changeOf,
+  EXPIRING,
   PAGE,
   type Range,
   type Row,
   startingWith,
 } from './session/rows.js';
-import type { Session } from './session/session.js';
-import { EXPIRING } from './table/expiring.js';
+import type { SqlSession } from './session/session.js';
 import { type Table, upkeepInterval } from './table/table.js';
 
 /** The row whose stamp says when the last sweep was, and whose text says where it stopped. */
@@ -25,24 +25,11 @@ const SHORT_PAUSE = 50;
 const STRETCH = 20_000;
 const ROWS_PER_WRITE = 128;
 
-export interface SweeperHost {
-  /** Saves queues that have lost tickets. */
-  save(drafts: Draft[]): Promise<void>;
-  /** Whether the instance is to leave the database alone, so that a hosted one can be suspended. */
-  idle(): boolean;
-}
-
-interface ScannedRows {
-  readonly rows: Row[];
-  /** Where the next sweep starts, in hex. Empty for the beginning. */
-  readonly next: string;
-}
-
 /**
  * Clears out expired rows in every namespace, as theirs may never be used again. Instances take
  * turns, and each sweep goes on where the last one stopped, so none costs more in a larger table.
  */
-export class Sweeper {
+export class SqlSweeper {
   private readonly pause: number;
   private readonly task = new Periodic({
     pause: () => (this.behind ? SHORT_PAUSE : this.pause) * (0.5 + Math.random()),
@@ -56,7 +43,10 @@ export class Sweeper {
     private readonly table: Table,
     private readonly queues: Queues,
     private readonly ttl: number,
-    private readonly host: SweeperHost,
+    /** Saves queues that have lost tickets. */
+    private readonly save: (drafts: Draft[]) => Promise<void>,
+    /** Whether the instance is to leave the database alone, so that a hosted one can be suspended. */
+    private readonly isIdle: () => boolean,
   ) {
     this.pause = upkeepInterval(ttl);
     this.task.wake();
@@ -67,7 +57,7 @@ export class Sweeper {
   }
 
   private async sweepUnlessIdle(): Promise<void> {
-    if (this.behind || !this.host.idle()) this.behind = await this.sweep().catch(() => false);
+    if (this.behind || !this.isIdle()) this.behind = await this.sweep().catch(() => false);
   }
 
   /** Resolves to whether more is waiting to be deleted. */
@@ -86,7 +76,6 @@ export class Sweeper {
     const others = await reader.use((session) => {
       return scan(session, { ...startingWith(EXPIRING), idleFor: 0 }, othersFrom, 0);
     });
-    // A draft leaves out expired tickets by itself, so saving it is all there is to do.
     const dead = (await this.queues.load(keys.rows, reader)).filter(
       (loaded): loaded is Draft => !(loaded instanceof Error) && loaded.edited,
     );
@@ -95,10 +84,10 @@ export class Sweeper {
     // An idle table gets no write. Any other sweep is noted, so that the others skip theirs.
     const found = keys.rows.length + others.rows.length;
     if (found === 0 && text === (progress.queue || ',,')) return false;
-    const [claimed] = await reader.use((session) => session.swap([changeOf(progress, text)]));
-    if (!claimed) return more;
+    const claimed = await reader.swap([changeOf(progress, text)]);
+    if (claimed.size === 0) return more;
 
-    for (const drafts of chunks(dead, ROWS_PER_WRITE)) await this.host.save(drafts);
+    for (const drafts of chunks(dead, ROWS_PER_WRITE)) await this.save(drafts);
     for (const rows of chunks(others.rows, ROWS_PER_WRITE)) {
       await reader.use((session) => session.write(rows.map((row) => changeOf(row, ''))));
     }
@@ -106,17 +95,20 @@ export class Sweeper {
   }
 }
 
-/** The first page of matching rows in the next stretch of a range. */
+/**
+ * The first page of matching rows in the next stretch of a range, and where the next sweep starts.
+ * Both starts are in hex, and empty for the beginning.
+ */
 async function scan(
-  session: Session,
+  session: SqlSession,
   whole: Range,
   start: string,
   length?: number,
-): Promise<ScannedRows> {
+): Promise<{ rows: Row[]; next: string }> {
   const rest = { ...whole, from: start ? Buffer.from(start, 'hex') : whole.from };
   const end = await session.nameAt(rest, STRETCH);
   const before = end === undefined ? rest.before : bytesOf(end);
-  const rows = await session.page({ ...rest, before }, PAGE, length);
+  const rows = await session.page({ ...rest, before }, length);
   if (rows.length === PAGE) return { rows, next: after(rows.at(-1)!.name).toString('hex') };
   return { rows, next: end === undefined ? '' : before.toString('hex') };
 }

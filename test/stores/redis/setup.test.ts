@@ -61,7 +61,7 @@ describe('RedisStore from a URL', () => {
     ['redis://h/zero', /database in a Redis URL must be a number/],
     ['redis://h?tls=true', /Use rediss:\/\/ for TLS/],
     ['redis://h?throwaway=yes', /"throwaway" must be true or false/],
-    ['redis://h?failover=off', /"failover" must be checked or unchecked/],
+    ['redis://h?failover=off', /"failover" must be 'checked' or 'unchecked'/],
     ['redis://a,b', /takes one host/],
     ['redis+sentinel://a,b', /needs the master's name/],
   ])('says what is wrong with %s', (url, message) => {

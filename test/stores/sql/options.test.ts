@@ -41,7 +41,7 @@ describe.each([
     [{ url: url.replace('/db', ',127.0.0.1/db') }, /one host/],
     [{ url: `${url}?host=a,b` }, /one host/],
     [{ url: `${url}?throwaway=maybe` }, /"throwaway" must be true or false/],
-    [{ url: `${url}?failover=off` }, /"failover" must be checked or unchecked/],
+    [{ url: `${url}?failover=off` }, /"failover" must be 'checked' or 'unchecked'/],
     [{ dataSource: {} }, /DataSource from TypeORM/],
     [url, /must be one object/],
   ])('says what is wrong with options %#, and shows no password', (options, message) => {

@@ -1,17 +1,22 @@
+import * as v from 'valibot';
 import { LockConfigError } from '../../../base/errors.js';
+import { parseOptions } from '../../../base/parse-options.js';
 import type { LockStore, StoreConnection, StoreContext } from '../../../core/store/contract.js';
-import type { RedisClient, RedisSafetyOptions } from '../options.js';
+import { type SafetyOptions, safetyOptions, secret } from '../../shared-options.js';
+import type { RedisClient } from '../options.js';
 import { connectRedis } from '../redis.connection.js';
 import { type RedisSettings, settingsFromClient, settingsFromUrl } from '../settings.js';
 import { memberContext, QuorumConnection } from './quorum.connection.js';
 
 /** The servers of a `RedisQuorumStore`: three or more in all, none a replica of another. */
-export interface RedisQuorumStoreOptions extends RedisSafetyOptions {
+export interface RedisQuorumStoreOptions extends SafetyOptions {
   /** A `redis://` URL for each server, or one `redis+quorum://` URL that lists them. */
   urls?: readonly string[];
   /** Your ioredis clients. The store opens connections with the same settings. */
   clients?: readonly RedisClient[];
 }
+
+const storeOptions = v.strictObject({ urls: secret, clients: secret, ...safetyOptions.entries });
 
 /**
  * Keeps locks on a majority of independent Redis servers, as Redlock does, and so works with a
@@ -20,7 +25,8 @@ export interface RedisQuorumStoreOptions extends RedisSafetyOptions {
 export class RedisQuorumStore implements LockStore {
   readonly #members: RedisSettings[];
 
-  constructor({ urls = [], clients = [], ...safety }: RedisQuorumStoreOptions = {}) {
+  constructor(options: RedisQuorumStoreOptions = {}) {
+    const { urls = [], clients = [], ...safety } = parseOptions(storeOptions, options);
     if (!Array.isArray(urls) || !Array.isArray(clients)) {
       throw new LockConfigError('The "urls" and "clients" of a RedisQuorumStore must be arrays.');
     }

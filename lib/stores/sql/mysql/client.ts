@@ -1,7 +1,6 @@
 import type { Duplex } from 'node:stream';
 import type mysql from 'mysql2';
 import { untraced } from '../../../base/untraced.js';
-import { hasCode } from '../session/driver-error.js';
 
 /** A server may let no insert read its own table or have no room, and a proxy may lack support. */
 const NOT_PREPARED = [
@@ -39,7 +38,7 @@ export class MySqlClient {
     return request((resolve, reject) => {
       if (this.unprepared.has(statement)) return resolve(undefined);
       this.connection.execute<mysql.ResultSetHeader>(statement, values, (error, result) => {
-        if (error && !hasCode(error, ...NOT_PREPARED)) return reject(error);
+        if (error && !NOT_PREPARED.includes(error.code)) return reject(error);
         if (error) this.unprepared.add(statement);
         resolve(result);
       });

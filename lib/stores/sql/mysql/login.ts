@@ -29,15 +29,16 @@ const LOGIN_SETTINGS = new Set([
 ]);
 
 /** The driver's settings for the store's own connections. */
-export function loginOf({ url, pool, dataSource }: SqlOptions): ConnectionOptions {
-  if (url) return loginOfUrl(url);
-  const settings = Object.entries(pool ? ofPool(pool as DriverPool) : ofDataSource(dataSource));
-  return Object.fromEntries(settings.filter(([name]) => LOGIN_SETTINGS.has(name)));
+export function loginOf({ url, pool, dataSource, table }: SqlOptions): ConnectionOptions {
+  const login = url ? loginOfUrl(url) : loginAmong(pool ? ofPool(pool) : ofDataSource(dataSource));
+  if (login.database || table.includes('.')) return login;
+  throw new LockConfigError(
+    'The lock store needs a database. Name one, as in mysql://user:password@host/database.',
+  );
 }
 
-/** Stands for a pool with this login in another thread. */
-export function portablePool(login: ConnectionOptions): DriverPool {
-  return { config: { connectionConfig: login } };
+function loginAmong(settings: object): ConnectionOptions {
+  return Object.fromEntries(Object.entries(settings).filter(([name]) => LOGIN_SETTINGS.has(name)));
 }
 
 function loginOfUrl({ tls, parameters, ...address }: SqlUrl): ConnectionOptions {

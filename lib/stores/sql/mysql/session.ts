@@ -1,70 +1,74 @@
 import type mysql from 'mysql2';
 import { LockConfigError } from '../../../base/errors.js';
 import { now } from '../../../base/time.js';
-import { type DriverError, hasCode } from '../session/driver-error.js';
 import type { Bind, Patch } from '../session/patch.js';
 import {
   absentRow,
   bytesOf,
-  type RowChange,
-  nameOf,
-  type StatementResult,
+  type Columns,
+  lookUp,
   type Row,
   rowAfter,
+  type RowChange,
+  toRow,
+  type WriteResult,
 } from '../session/rows.js';
 import {
-  among,
+  CHECK_LOGIN,
+  type DriverError,
+  type Fault,
   type ReplicaSigns,
   type ServerSigns,
-  Session,
-  type TableFault,
+  SqlSession,
 } from '../session/session.js';
-import { MySqlClient } from './client.js';
-import { CLOCK, hex, MySqlStatements, NOW, TIME } from './statements.js';
-
-export interface MySqlSettings {
-  readonly driver: typeof mysql;
-  readonly login: () => mysql.ConnectionOptions;
-  readonly statements: MySqlStatements;
-  /** How many milliseconds a statement waits for a locked row. */
-  readonly lockTimeout: number;
-}
+import type { MySqlClient } from './client.js';
+import { CLOCK, hex, isUpdate, MySqlStatements, NOW, TIME } from './statements.js';
 
 type Origin = Buffer | string | null;
-type Columns = [
-  Buffer,
-  version: number,
-  stamp: number,
-  queue: Buffer | string,
-  now: number,
-  Origin,
-];
 type Setting = [name: string, value: string];
 type Switch = number | string;
 
-const LOST_RACE = ['ER_LOCK_DEADLOCK', 'ER_CHECKREAD'];
-
+const FAULTS: Record<string, Fault> = {
+  ER_NO_SUCH_TABLE: 'missing',
+  // A user without rights is not told whether the table exists.
+  ER_TABLEACCESS_DENIED_ERROR: 'missing',
+  ER_BAD_FIELD_ERROR: 'wrong shape',
+  ER_KEY_DOES_NOT_EXITS: 'wrong shape',
+  ER_LOCK_DEADLOCK: 'lost race',
+  ER_CHECKREAD: 'lost race',
+  ER_LOCK_WAIT_TIMEOUT: 'blocked',
+};
 /** A login, database or right is wrong. */
-export function isRefusal({ code = '' }: DriverError): boolean {
-  return /ACCESS_DENIED|BAD_DB|HOST_NOT_PRIVILEGED|SECURE_TRANSPORT|AUTH_/.test(code);
+const REFUSAL = /ACCESS_DENIED|BAD_DB|HOST_NOT_PRIVILEGED|SECURE_TRANSPORT|AUTH_/;
+
+export const NO_PUBLIC_KEY = 'PUBLIC_KEY_RETRIEVAL_NOT_ALLOWED';
+const CURES: Record<string, string> = {
+  [NO_PUBLIC_KEY]:
+    'Add sslmode=verify-full to the URL (with sslrootcert=FILE for a private authority), or allowPublicKeyRetrieval=true on a network that you trust.',
+  ER_HOST_IS_BLOCKED: 'Have an administrator run TRUNCATE performance_schema.host_cache.',
+  ER_BINLOG_STMT_MODE_AND_ROW_ENGINE: 'Set binlog_format to ROW or MIXED.',
+};
+
+export function cureFor({ code = '' }: DriverError): string | undefined {
+  return CURES[code] ?? (REFUSAL.test(code) ? CHECK_LOGIN : undefined);
 }
 
 /** One connection to MySQL or MariaDB. */
-export class MySqlSession extends Session {
-  private readonly client: MySqlClient;
-  private readonly sql: MySqlStatements;
+export class MySqlSession extends SqlSession {
+  /** Each kind of change has a statement of its own, which commits by itself. */
+  protected readonly savesInParts = true;
   /** Whether the server has replicas of a kind that needs no binary log. */
   private clustered = false;
   /** The origin that it last saw, and so expects to see again. */
   private origin = '';
 
   constructor(
-    private readonly settings: MySqlSettings,
-    onEnd: () => void,
+    private readonly client: MySqlClient,
+    private readonly sql: MySqlStatements,
+    /** How many milliseconds a statement waits for a locked row. */
+    private readonly lockTimeout: number,
   ) {
-    super(settings.statements.table, TIME);
-    this.sql = settings.statements;
-    this.client = new MySqlClient(settings.driver, settings.login(), onEnd);
+    super(sql.table, TIME);
   }
 
   async open(): Promise<void> {
@@ -83,17 +87,24 @@ export class MySqlSession extends Session {
   async replicas(): Promise<ReplicaSigns> {
     type Results = [[[logs: Switch, Origin]], Setting[]];
     const [[[logs, origin]], [connections]] = await this.client.run<Results>(
-      ...this.sql.replicas(),
+      `SELECT @@log_bin, ${this.sql.origin} AS origin`,
+      // MariaDB counts the replicas that have connected since it started. MySQL does not.
+      `SHOW GLOBAL STATUS LIKE 'Slave_connections'`,
     );
     const possible = this.clustered || (isOn(logs) && connections?.[1] !== '0');
     return { possible, origin: (this.origin = String(origin ?? '')) };
   }
 
   async signs(): Promise<ServerSigns> {
-    const tableWasUsed = (await this.client.ifOffered(this.sql.tableWasUsed())) === 1;
+    const tableWasUsed = (await this.client.ifOffered(this.sql.tableWasUsed)) === 1;
     type Results = [[[now: number, id: number]], Setting[], Setting[], Setting[]];
     const [[[time, id]], ids, [galera], stops] = await this.client.run<Results>(
-      ...this.sql.signs(),
+      `SELECT ${NOW}, @@server_id`,
+      `SHOW GLOBAL VARIABLES WHERE Variable_name IN ('server_id', 'server_uuid')`,
+      `SHOW GLOBAL STATUS LIKE 'wsrep_cluster_state_uuid'`,
+      // A replica is promoted by stopping its replication, which the server counts.
+      `SHOW GLOBAL STATUS WHERE Value > 0 AND Variable_name IN
+        ('Com_stop_slave', 'Com_stop_all_slaves', 'Com_slave_stop', 'Com_replica_stop')`,
     );
     // The nodes of a Galera cluster commit together, so they count as one server.
     const identity = galera?.[1] || ids.map(([, value]) => value).join('/');
@@ -101,61 +112,7 @@ export class MySqlSession extends Session {
   }
 
   async flagTableAsUsed(): Promise<void> {
-    await this.client.ifOffered(this.sql.flagTableAsUsed());
-  }
-
-  async write(changes: readonly RowChange[]): Promise<StatementResult[]> {
-    try {
-      const sole = changes.length === 1 ? changes[0] : undefined;
-      // A lone update would not show its row, which would cost another round trip.
-      const outcome =
-        sole && (sole.expected === 0 || sole.queue === '') && (await this.writeOne(sole));
-      return outcome ? [outcome] : await this.writeAll(changes);
-    } catch (error) {
-      // The statements before the one that failed have committed.
-      return unsaved(error, changes, changes.length > 1);
-    }
-  }
-
-  /** In a transaction, so that nobody changes a row again before the look at it. */
-  async swap(changes: readonly RowChange[]): Promise<boolean[]> {
-    try {
-      const outcome = changes.length === 1 && (await this.writeOne(changes[0]!));
-      if (outcome) return [outcome.maybeSaved];
-      // Only a look beforehand tells this delete from a rival's.
-      const deletes = changes.some(({ queue }) => queue === '');
-      const look = this.sql.find(changes, 0);
-      const statements = [
-        ...(deletes ? [`${look} FOR UPDATE`] : []),
-        ...this.statementsFor(changes),
-      ];
-      const results = await this.client.run('START TRANSACTION', ...statements, look, 'COMMIT');
-      const before = index(deletes ? (results[1] as Columns[]) : []);
-      const afterwards = index(results.at(-2) as Columns[]);
-      return changes.map(({ name, expected, version, queue }) => {
-        return queue === ''
-          ? before(name).version === expected
-          : afterwards(name).version === version;
-      });
-    } catch (error) {
-      const outcomes = unsaved(error, changes, false);
-      await this.client.run('ROLLBACK');
-      return outcomes.map(() => false);
-    }
-  }
-
-  async patch(patches: readonly Patch[]): Promise<StatementResult[]> {
-    try {
-      type Results = [mysql.ResultSetHeader, Columns[]];
-      const [result, rows] = await this.client.run<Results>(
-        this.sql.patch(patches),
-        this.sql.find(patches),
-      );
-      const rowOf = index(rows);
-      return patches.map(({ name }) => ({ maybeSaved: result.affectedRows > 0, row: rowOf(name) }));
-    } catch (error) {
-      return unsaved(error, patches, false);
-    }
+    await this.client.ifOffered(this.sql.flagTableAsUsed);
   }
 
   close(): void {
@@ -164,11 +121,13 @@ export class MySqlSession extends Session {
 
   protected async probe(): Promise<void> {
     await this.ping();
-    await this.client.run(...this.sql.dryRun());
-  }
-
-  protected find(names: readonly string[]): Promise<Row[]> {
-    return this.select((bind) => among(names, bind));
+    // These need every right and column that the other statements do, and touch no row.
+    await this.client.run(
+      `INSERT INTO ${this.table} (name, version, stamp, queue) SELECT '', 0, 0, '' FROM DUAL WHERE FALSE`,
+      `UPDATE ${this.table} FORCE INDEX (PRIMARY) SET stamp = 0 WHERE FALSE`,
+      `DELETE FROM ${this.table} WHERE FALSE`,
+      this.sql.select('FALSE'),
+    );
   }
 
   protected async select(clauses: (bind: Bind) => string, length?: number): Promise<Row[]> {
@@ -182,11 +141,27 @@ export class MySqlSession extends Session {
     return this.client.run(statement);
   }
 
-  protected faultOf(error: DriverError): TableFault {
-    if (hasCode(error, 'ER_BAD_FIELD_ERROR', 'ER_KEY_DOES_NOT_EXITS')) return 'wrong shape';
-    // A user without rights is not told whether the table exists.
-    if (hasCode(error, 'ER_NO_SUCH_TABLE', 'ER_TABLEACCESS_DENIED_ERROR')) return 'missing';
-    return isRefusal(error) ? 'no right' : undefined;
+  protected faultOf({ code = '' }: DriverError): Fault | undefined {
+    return FAULTS[code] ?? (REFUSAL.test(code) ? 'no right' : undefined);
+  }
+
+  protected async writeRows(
+    changes: readonly RowChange[],
+    certain: boolean,
+  ): Promise<WriteResult[]> {
+    const lone = changes.length === 1 ? changes[0] : undefined;
+    // A lone update would not show its row, which would cost an edit another round trip.
+    const result = lone && (certain || !isUpdate(lone)) && (await this.writeOne(lone));
+    if (result) return [result];
+    return certain ? this.writeInTransaction(changes) : this.writeAll(changes);
+  }
+
+  protected async patchRows(patches: readonly Patch[]): Promise<WriteResult[]> {
+    type Results = [mysql.ResultSetHeader, Columns[]];
+    const statements = [this.sql.patch(patches), this.sql.find(patches)];
+    const [{ affectedRows }, rows] = await this.client.run<Results>(...statements);
+    const rowOf = index(rows);
+    return patches.map(({ name }) => ({ maybeSaved: affectedRows > 0, row: rowOf(name) }));
   }
 
   /** Overrides the server's defaults, and refuses a server on which a lock would not be safe. */
@@ -197,7 +172,7 @@ export class MySqlSession extends Session {
       'SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED',
       `SET SESSION autocommit = 1, time_zone = '+00:00', sql_mode = 'STRICT_ALL_TABLES',
          sql_safe_updates = 0, sql_select_limit = 1000000, completion_type = 0,
-         innodb_lock_wait_timeout = ${Math.ceil(this.settings.lockTimeout / 1000)}`,
+         innodb_lock_wait_timeout = ${Math.ceil(this.lockTimeout / 1000)}`,
       `SELECT SLEEP(0.001) + ${CLOCK} <> ${NOW}, @@innodb_flush_log_at_trx_commit IN (1, 3)`,
       `SHOW GLOBAL STATUS LIKE 'Uptime'`,
       `SHOW GLOBAL VARIABLES WHERE Variable_name IN ('wsrep_on', 'aurora_version')`,
@@ -212,8 +187,8 @@ export class MySqlSession extends Session {
     if (!durable) this.nonDurableSince = now() - Math.max(0, Number(uptime) - 1) * 1000;
   }
 
-  /** Exact, and `undefined` if the server will not prepare the statement. */
-  private async writeOne(change: RowChange): Promise<StatementResult | undefined> {
+  /** Certain, and `undefined` if the server will not prepare the statement. */
+  private async writeOne(change: RowChange): Promise<WriteResult | undefined> {
     const { expected, version, lasts = 0 } = change;
     const [name, queue] = [bytesOf(change.name), Buffer.from(change.queue)];
     const { sql, origin } = this;
@@ -231,14 +206,14 @@ export class MySqlSession extends Session {
   }
 
   /** One round trip: a statement for each kind of change, and then a look at what they left. */
-  private async writeAll(changes: readonly RowChange[]): Promise<StatementResult[]> {
+  private async writeAll(changes: readonly RowChange[]): Promise<WriteResult[]> {
     const kept = changes.filter(({ queue }) => queue !== '');
     const deletes = changes.length - kept.length;
     const look = kept.length > 0 ? [this.sql.find(kept)] : [];
-    const results = await this.client.run(...this.statementsFor(changes), ...look);
+    const results = await this.client.run(...this.sql.write(changes), ...look);
     const count = (): number => (results.shift() as mysql.ResultSetHeader).affectedRows;
     const deleted = deletes > 0 ? count() : 0;
-    const updated = kept.some(({ expected }) => expected !== 0) ? count() : 0;
+    const updated = kept.some(isUpdate) ? count() : 0;
     const rowOf = index(kept.length > 0 ? (results.at(-1) as Columns[]) : []);
 
     return changes.map(({ name, expected, queue }) => {
@@ -247,27 +222,32 @@ export class MySqlSession extends Session {
     });
   }
 
-  private statementsFor(changes: readonly RowChange[]): string[] {
-    const deletes = changes.filter(({ queue }) => queue === '');
-    const updates = changes.filter(({ expected, queue }) => expected !== 0 && queue !== '');
-    const inserts = changes.filter(({ expected }) => expected === 0);
-    return [
-      deletes.length > 0 && this.sql.delete(deletes),
-      updates.length > 0 && this.sql.update(updates),
-      inserts.length > 0 && this.sql.insert(inserts),
-    ].filter((statement) => statement !== false);
+  /** A count does not say which rows were changed. Here nobody changes one again before the look at it. */
+  private async writeInTransaction(changes: readonly RowChange[]): Promise<WriteResult[]> {
+    // Only a look beforehand tells this delete from a rival's.
+    const deletes = changes.some(({ queue }) => queue === '');
+    const look = this.sql.find(changes, 0);
+    const statements = [
+      ...(deletes ? [`${look} FOR UPDATE`] : []),
+      ...this.sql.write(changes),
+      look,
+    ];
+    const results = await this.client
+      .run('START TRANSACTION', ...statements, 'COMMIT')
+      .catch(async (error: DriverError) => {
+        // After any other error, the pool closes the connection.
+        const fault = this.faultOf(error);
+        if (fault === 'lost race' || fault === 'blocked') await this.client.run('ROLLBACK');
+        throw error;
+      });
+    const before = index(deletes ? (results[1] as Columns[]) : []);
+    const afterwards = index(results.at(-2) as Columns[]);
+    return changes.map(({ name, expected, version, queue }) => {
+      const made =
+        queue === '' ? before(name).version === expected : afterwards(name).version === version;
+      return { maybeSaved: made, row: undefined };
+    });
   }
-}
-
-/** The outcomes of a statement that was rolled back for another session's sake. */
-function unsaved(
-  error: unknown,
-  writes: readonly unknown[],
-  maybeSaved: boolean,
-): StatementResult[] {
-  const blocked = hasCode(error, 'ER_LOCK_WAIT_TIMEOUT');
-  if (!blocked && !hasCode(error, ...LOST_RACE)) throw error;
-  return writes.map(() => ({ maybeSaved, row: undefined, blocked }));
 }
 
 function isOn(setting: Switch): boolean {
@@ -275,17 +255,5 @@ function isOn(setting: Switch): boolean {
 }
 
 function index(result: readonly Columns[]): (name: string) => Row {
-  const rows = new Map(result.map(toRow).map((row) => [row.name, row]));
-  return (name) => rows.get(name) ?? absentRow(name);
-}
-
-function toRow([name, version, stamp, queue, now, origin]: Columns): Row {
-  return {
-    name: nameOf(name),
-    version,
-    stamp,
-    queue: queue.toString(),
-    now,
-    origin: String(origin ?? ''),
-  };
+  return lookUp(result.map(toRow));
 }

@@ -25,7 +25,8 @@ export class MySqlStatements {
   readonly insertOne: string;
   readonly updateOne: string;
   readonly deleteOne: string;
-  private readonly usedFlags: string[];
+  readonly tableWasUsed: string;
+  readonly flagTableAsUsed: string;
 
   /** `fullName` has the database in it, as named locks belong to the whole server. */
   constructor(
@@ -40,7 +41,9 @@ export class MySqlStatements {
     this.updateOne = `UPDATE ${table} SET version = ?, queue = ?, stamp = ${CLOCK} + ? WHERE name = ? AND version = ?`;
     this.deleteOne = `DELETE FROM ${table} WHERE name = ? AND version = ?`;
     const stem = `distributed-lock:${numberOf(fullName)}`;
-    this.usedFlags = Array.from({ length: USED_FLAGS }, (_, at) => `'${stem}:${at}'`);
+    const flags = Array.from({ length: USED_FLAGS }, (_, at) => `'${stem}:${at}'`);
+    this.tableWasUsed = `SELECT COALESCE(${flags.map((lock) => `IS_USED_LOCK(${lock})`).join()}) IS NOT NULL`;
+    this.flagTableAsUsed = `SELECT ${flags.map((lock) => `GET_LOCK(${lock}, 0)`).join(' OR ')}`;
   }
 
   /** Binary, as every text collation takes some different keys for the same. */
@@ -53,16 +56,6 @@ export class MySqlStatements {
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC`;
   }
 
-  /** These need every right and column that the others do, and touch no row. */
-  dryRun(): string[] {
-    return [
-      `INSERT INTO ${this.table} (name, version, stamp, queue) SELECT '', 0, 0, '' FROM DUAL WHERE FALSE`,
-      `UPDATE ${this.table} FORCE INDEX (PRIMARY) SET stamp = 0 WHERE FALSE`,
-      `DELETE FROM ${this.table} WHERE FALSE`,
-      this.select('FALSE'),
-    ];
-  }
-
   select(clauses: string, length?: number): string {
     const text = length === undefined ? 'queue' : length === 0 ? `''` : `LEFT(queue, ${length})`;
     return `SELECT name, version, stamp, ${text} AS queue, ${NOW} AS now, ${this.origin} AS origin FROM ${this.table} WHERE ${clauses}`;
@@ -72,12 +65,28 @@ export class MySqlStatements {
     return this.select(amongRows(rows), length);
   }
 
+  patch(patches: readonly Patch[]): string {
+    return `UPDATE ${this.table} FORCE INDEX (PRIMARY) ${patchSql(patches, hex, TIME)}`;
+  }
+
+  /** A statement for each kind of change that there is: deletes, updates and then inserts. */
+  write(changes: readonly RowChange[]): string[] {
+    const deletes = changes.filter(({ queue }) => queue === '');
+    const updates = changes.filter(isUpdate);
+    const inserts = changes.filter(({ expected }) => expected === 0);
+    return [
+      deletes.length > 0 && this.delete(deletes),
+      updates.length > 0 && this.update(updates),
+      inserts.length > 0 && this.insert(inserts),
+    ].filter((statement) => statement !== false);
+  }
+
   /**
    * Lists each row twice. The first inserts it and the second stamps it, so the clock is read when
    * the row is already ours. Any earlier, and a whole grant and release could still come between,
    * with a later token. Other rows are left as they are: no committed row has a stamp of 0.
    */
-  insert(changes: readonly RowChange[]): string {
+  private insert(changes: readonly RowChange[]): string {
     const rows = changes.map(({ name, version, queue, lasts = 0 }) => {
       const bytes = hex(bytesOf(name));
       return `(${bytes}, ${version}, 0, ${hex(queue)}), (${bytes}, 0, ${lasts}, '')`;
@@ -88,7 +97,7 @@ export class MySqlStatements {
 
   // No two rows have one version, so it also says which change is meant for a row. Without the
   // hint, a small table would be scanned, and the statement would wait for unrelated rows.
-  update(changes: readonly RowChange[]): string {
+  private update(changes: readonly RowChange[]): string {
     const expected = changes.map((change) => change.expected).join();
     const each = (value: (change: RowChange) => string | number): string =>
       `CASE version ${changes.map((change) => `WHEN ${change.expected} THEN ${value(change)}`).join(' ')} END`;
@@ -98,41 +107,14 @@ export class MySqlStatements {
       WHERE ${amongRows(changes)} AND version IN (${expected})`;
   }
 
-  delete(changes: readonly RowChange[]): string {
+  private delete(changes: readonly RowChange[]): string {
     return `DELETE ${this.table} FROM ${this.table} FORCE INDEX (PRIMARY)
       WHERE ${amongRows(changes)} AND version IN (${changes.map(({ expected }) => expected).join()})`;
   }
+}
 
-  patch(patches: readonly Patch[]): string {
-    return `UPDATE ${this.table} FORCE INDEX (PRIMARY) ${patchSql(patches, hex, TIME)}`;
-  }
-
-  /** A replica is promoted by stopping its replication, which the server counts. */
-  signs(): string[] {
-    return [
-      `SELECT ${NOW}, @@server_id`,
-      `SHOW GLOBAL VARIABLES WHERE Variable_name IN ('server_id', 'server_uuid')`,
-      `SHOW GLOBAL STATUS LIKE 'wsrep_cluster_state_uuid'`,
-      `SHOW GLOBAL STATUS WHERE Value > 0 AND Variable_name IN
-        ('Com_stop_slave', 'Com_stop_all_slaves', 'Com_slave_stop', 'Com_replica_stop')`,
-    ];
-  }
-
-  /** MariaDB counts the replicas that have connected since it started. MySQL does not. */
-  replicas(): string[] {
-    return [
-      `SELECT @@log_bin, ${this.origin} AS origin`,
-      `SHOW GLOBAL STATUS LIKE 'Slave_connections'`,
-    ];
-  }
-
-  tableWasUsed(): string {
-    return `SELECT COALESCE(${this.usedFlags.map((lock) => `IS_USED_LOCK(${lock})`).join()}) IS NOT NULL`;
-  }
-
-  flagTableAsUsed(): string {
-    return `SELECT ${this.usedFlags.map((lock) => `GET_LOCK(${lock}, 0)`).join(' OR ')}`;
-  }
+export function isUpdate({ expected, queue }: RowChange): boolean {
+  return expected !== 0 && queue !== '';
 }
 
 function amongRows(rows: readonly { readonly name: string }[]): string {

@@ -1,7 +1,6 @@
 import { systemClock } from '../../../base/clock.js';
 import { sleep, within } from '../../../base/time.js';
 import type { StoreContext } from '../../../core/store/contract.js';
-import type { Hints } from '../session/dialect.js';
 import type { PostgresClient } from './client.js';
 
 const RECONNECT_PAUSE = 1000;
@@ -15,7 +14,8 @@ export function channelOf(owner: string): string {
 export function listen(
   createClient: (onEnd: () => void) => PostgresClient,
   { owner, timeout }: StoreContext,
-  hints: Hints,
+  onHint: (ticketId: string) => void,
+  onListening: (listening: boolean) => void,
 ): () => void {
   const stopped = new AbortController();
   let connection: AbortController | undefined;
@@ -29,8 +29,8 @@ export function listen(
       await bound(client.connect());
       // Behind a pooler, LISTEN would succeed and then deliver to whoever has the session next.
       if (!client.direct) return;
-      await bound(client.listen(channelOf(owner), (ticketId) => hints.hint(ticketId)));
-      hints.listening(true);
+      await bound(client.listen(channelOf(owner), onHint));
+      onListening(true);
       for (;;) {
         await sleep(systemClock, timeout, ended.signal);
         // A silent link looks like a quiet one.
@@ -46,7 +46,7 @@ export function listen(
       try {
         return await listenOnce((connection = new AbortController()));
       } catch {
-        hints.listening(false);
+        onListening(false);
         await sleep(systemClock, RECONNECT_PAUSE, stopped.signal);
       }
     }

@@ -1,40 +1,52 @@
 import { ownerOf } from '../../../core/store/ticket-id.js';
-import { CHECK_LOGIN, type DriverError, hasCode } from '../session/driver-error.js';
 import { type Bind, type Patch, patchSql } from '../session/patch.js';
 import {
   bytesOf,
-  type RowChange,
-  nameOf,
-  type StatementResult,
+  type Columns,
   type Row,
   rowAfter,
+  type RowChange,
+  toRow,
+  type WriteResult,
 } from '../session/rows.js';
 import {
+  CHECK_LOGIN,
+  type DriverError,
+  type Fault,
+  numberOf,
   type ReplicaSigns,
   type ServerSigns,
-  Session,
-  type TableFault,
+  SqlSession,
   twoServers,
 } from '../session/session.js';
 import type { PostgresClient } from './client.js';
 import { channelOf } from './listener.js';
-import { IDENTITY, PROMOTED, PostgresStatements, TIME } from './statements.js';
+import { NOW, PostgresStatements, STARTED, TIME } from './statements.js';
 
 type Origin = string | null;
-type Columns = [name: string, version: string, stamp: string, queue: string, now: string, Origin];
 
 const MOST_VALUES_PREPARED = 32;
+/** The first half of the key of the advisory lock that says that a table was used. */
+const USED_FLAG = 0x6c6f636b;
 
-const UNDEFINED_TABLE = '42P01';
-/** Undefined column, operator or function, wrong type, and no primary key. */
-const WRONG_SHAPE = ['42703', '42883', '42804', '42P10'];
-/** Another instance created the table at the same moment. */
-const ALREADY_CREATED = ['23505', '42P07', '42710'];
-/** Serialization failure and deadlock. */
-const LOST_RACE = ['40001', '40P01'];
+/** A promoted replica has its primary's system identifier, and the next timeline. */
+const IDENTITY = `
+  SELECT system_identifier || '/' || left(pg_walfile_name(pg_current_wal_lsn()), 8), ${STARTED}
+  FROM pg_control_system()`;
+const PROMOTED = `SELECT pg_last_wal_receive_lsn() IS NOT NULL, ${STARTED}`;
+
+const FAULTS: [codes: string[], Fault][] = [
+  [['42P01'], 'missing'],
+  // Undefined column, operator or function, wrong type, and no primary key.
+  [['42703', '42883', '42804', '42P10'], 'wrong shape'],
+  // Another instance created the table at the same moment.
+  [['23505', '42P07', '42710'], 'just created'],
+  // Serialization failure and deadlock.
+  [['40001', '40P01'], 'lost race'],
+  [['55P03'], 'blocked'],
+];
 /** A setting is unknown, has a bad value, is misspelled, or cannot be set by a client. */
 const BAD_SETTING = ['42704', '22023', '42601', '55P02'];
-const LOCK_TIMEOUT = '55P03';
 /** A function is missing, closed to this user, or of no use on this kind of server. */
 const NOT_OFFERED = /^(42|0A|55000|XX)/;
 
@@ -48,7 +60,9 @@ export function cureFor({ code = '', message }: DriverError): string | undefined
 }
 
 /** One connection to PostgreSQL. Nothing depends on session state, so a pooler may stand between. */
-export class PostgresSession extends Session {
+export class PostgresSession extends SqlSession {
+  protected readonly savesInParts = false;
+
   constructor(
     private readonly client: PostgresClient,
     private readonly sql: PostgresStatements,
@@ -59,7 +73,9 @@ export class PostgresSession extends Session {
 
   async open(): Promise<void> {
     // No timeout ends a wait for a standby, so each retry would leave another process behind.
-    if (await this.client.connect(this.sql.stalledFor(this.timeout))) {
+    const stalled = `EXISTS (SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep'
+      AND query_start < now() - interval '${this.timeout} ms' AND strpos(query, '${this.table}') > 0)`;
+    if (await this.client.connect(stalled)) {
       throw new Error('the database is waiting for a synchronous standby, and commits nothing');
     }
     if (this.client.direct) await this.tune();
@@ -70,13 +86,23 @@ export class PostgresSession extends Session {
     return this.probe();
   }
 
+  /** A standby may also follow through a slot that is idle for now, the archive, or Aurora's storage. */
   async replicas(): Promise<ReplicaSigns> {
-    const row = await this.ifOffered<[string, Origin]>(this.sql.replicas(), true);
+    const query = `SELECT EXISTS (SELECT FROM pg_stat_replication) OR EXISTS (SELECT FROM pg_replication_slots)
+      OR current_setting('archive_mode') <> 'off' OR to_regproc('aurora_version') IS NOT NULL,
+      ${this.sql.origin}`;
+    const row = await this.ifOffered<[string, Origin]>(query, true);
     return { possible: row?.[0] !== 'f', origin: row?.[1] ?? '' };
   }
 
+  /** `TRUNCATE` gives a table another file. The start time serves where there is no `IDENTITY`. */
   async signs(): Promise<ServerSigns> {
-    const [signs] = await this.client.query<[string, string, string]>(this.sql.signs());
+    const oid = `'${this.table}'::regclass::oid`;
+    const [signs] = await this.client.query<[string, string, string]>(`
+      SELECT ${STARTED}, ${NOW}, pg_relation_filenode(${oid}) <> ${oid} OR EXISTS (
+        SELECT FROM pg_locks JOIN pg_database ON database = pg_database.oid
+        WHERE datname = current_database() AND locktype = 'advisory'
+          AND classid = ${USED_FLAG} AND objid = ${numberOf(this.table)} AND objsubid = 2)`);
     const [started, now, used] = signs!;
     const identity = (await this.askSameServer(IDENTITY, started)) ?? started;
     const promoted = (await this.askSameServer(PROMOTED, started)) === 't';
@@ -85,36 +111,7 @@ export class PostgresSession extends Session {
   }
 
   async flagTableAsUsed(): Promise<void> {
-    await this.execute(this.sql.flagTableAsUsed());
-  }
-
-  async write(changes: readonly RowChange[]): Promise<StatementResult[]> {
-    try {
-      const sole = changes.length === 1 ? changes[0] : undefined;
-      return sole && !sole.wake?.length
-        ? [await this.writeOne(sole)]
-        : await this.writeAll(changes);
-    } catch (error) {
-      return unsaved(error, changes);
-    }
-  }
-
-  async swap(changes: readonly RowChange[]): Promise<boolean[]> {
-    return (await this.write(changes)).map(({ maybeSaved }) => maybeSaved);
-  }
-
-  async patch(patches: readonly Patch[]): Promise<StatementResult[]> {
-    const values: unknown[] = wakeValues(patches);
-    const statement = this.sql.patch(patchSql(patches, binder(values), TIME));
-    // The small patches of a key that changes hands come in only a few shapes.
-    const common = patches.length === 1 && values.length <= MOST_VALUES_PREPARED;
-    try {
-      const rows = (await this.client.query<Columns>(statement, values, common)).map(toRow);
-      const saved = new Map(rows.map((row) => [row.name, row]));
-      return patches.map(({ name }) => ({ maybeSaved: saved.has(name), row: saved.get(name) }));
-    } catch (error) {
-      return unsaved(error, patches);
-    }
+    await this.execute(`SELECT pg_try_advisory_lock_shared(${USED_FLAG}, ${numberOf(this.table)})`);
   }
 
   close(): void {
@@ -125,7 +122,7 @@ export class PostgresSession extends Session {
     await this.write([]);
   }
 
-  protected find(names: readonly string[]): Promise<Row[]> {
+  protected override find(names: readonly string[]): Promise<Row[]> {
     return this.rows(this.sql.read, [names.map(bytesOf)], true);
   }
 
@@ -138,14 +135,28 @@ export class PostgresSession extends Session {
     return this.client.query(statement);
   }
 
-  protected faultOf(error: DriverError): TableFault {
-    if (hasCode(error, UNDEFINED_TABLE)) return 'missing';
-    if (hasCode(error, ...WRONG_SHAPE)) return 'wrong shape';
-    if (hasCode(error, ...ALREADY_CREATED)) return 'just created';
-    return cureFor(error) ? 'no right' : undefined;
+  protected faultOf(error: DriverError): Fault | undefined {
+    const fault = FAULTS.find(([codes]) => codes.includes(error.code ?? ''))?.[1];
+    return fault ?? (cureFor(error) ? 'no right' : undefined);
   }
 
-  private async writeOne(change: RowChange): Promise<StatementResult> {
+  /** Every statement returns the rows that it wrote, so its results are always certain. */
+  protected writeRows(changes: readonly RowChange[]): Promise<WriteResult[]> {
+    const lone = changes.length === 1 && !changes[0]!.wake?.length;
+    return lone ? this.writeOne(changes[0]!) : this.writeAll(changes);
+  }
+
+  protected async patchRows(patches: readonly Patch[]): Promise<WriteResult[]> {
+    const values: unknown[] = wakeValues(patches);
+    const statement = this.sql.patch(patchSql(patches, binder(values), TIME));
+    // The small patches of a key that changes hands come in only a few shapes.
+    const common = patches.length === 1 && values.length <= MOST_VALUES_PREPARED;
+    const rows = (await this.client.query<Columns>(statement, values, common)).map(toRow);
+    const saved = new Map(rows.map((row) => [row.name, row]));
+    return patches.map(({ name }) => ({ maybeSaved: saved.has(name), row: saved.get(name) }));
+  }
+
+  private async writeOne(change: RowChange): Promise<WriteResult[]> {
     const { expected, version, queue, lasts = 0, mayBeLost = false } = change;
     const name = bytesOf(change.name);
     const run = (statement: string, ...values: unknown[]): Promise<[string, Origin][]> => {
@@ -156,10 +167,10 @@ export class PostgresSession extends Session {
       : expected === 0
         ? run(this.sql.insertOne, version, queue, lasts)
         : run(this.sql.updateOne, version, queue, lasts, expected));
-    return outcomeOf(change, saved?.[0], saved?.[1]);
+    return [resultOf(change, saved?.[0], saved?.[1])];
   }
 
-  private async writeAll(changes: readonly RowChange[]): Promise<StatementResult[]> {
+  private async writeAll(changes: readonly RowChange[]): Promise<WriteResult[]> {
     const deletes = changes.some(({ queue }) => queue === '');
     const values = [
       changes.map(({ name }) => bytesOf(name)),
@@ -176,7 +187,7 @@ export class PostgresSession extends Session {
     const stamps = new Map(saved.map(([version, stamp]) => [Number(version), stamp]));
     return changes.map((change) => {
       const stamp = stamps.get(change.queue === '' ? change.expected : change.version);
-      return outcomeOf(change, stamp, saved[0]?.[2]);
+      return resultOf(change, stamp, saved[0]?.[2]);
     });
   }
 
@@ -186,7 +197,7 @@ export class PostgresSession extends Session {
       try {
         return (await this.client.query<Columns>(statement, values, common)).map(toRow);
       } catch (error) {
-        if (!hasCode(error, ...LOST_RACE)) throw error;
+        if (this.faultOf(error as DriverError) !== 'lost race') throw error;
       }
     }
   }
@@ -218,7 +229,7 @@ export class PostgresSession extends Session {
       return (await this.client.query<Answer>(query, [], common))[0];
     } catch (error) {
       const { code = '' } = error as DriverError;
-      if (code === UNDEFINED_TABLE || !NOT_OFFERED.test(code)) throw error;
+      if (this.faultOf(error as DriverError) === 'missing' || !NOT_OFFERED.test(code)) throw error;
       return undefined;
     }
   }
@@ -242,25 +253,7 @@ function wakeValues(writes: readonly (RowChange | Patch)[]): unknown[] {
 }
 
 /** The statement returns a stamp for each change that it has made. */
-function outcomeOf(change: RowChange, stamp: string | undefined, origin?: Origin): StatementResult {
+function resultOf(change: RowChange, stamp: string | undefined, origin?: Origin): WriteResult {
   if (stamp === undefined) return { maybeSaved: false, row: undefined };
   return { maybeSaved: true, row: rowAfter(change, Number(stamp), origin ?? '') };
-}
-
-/** The outcomes of a statement that was rolled back for another session's sake. */
-function unsaved(error: unknown, writes: readonly unknown[]): StatementResult[] {
-  const blocked = hasCode(error, LOCK_TIMEOUT);
-  if (!blocked && !hasCode(error, ...LOST_RACE)) throw error;
-  return writes.map(() => ({ maybeSaved: false, row: undefined, blocked }));
-}
-
-function toRow([name, version, stamp, queue, now, origin]: Columns): Row {
-  return {
-    name: nameOf(Buffer.from(name, 'hex')),
-    version: Number(version),
-    stamp: Number(stamp),
-    queue,
-    now: Number(now),
-    origin: origin ?? '',
-  };
 }

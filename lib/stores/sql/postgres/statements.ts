@@ -1,24 +1,13 @@
 // What the store says to PostgreSQL.
 import type { StatementTime } from '../session/patch.js';
 import { bytesOf, MARKER } from '../session/rows.js';
-import { numberOf } from '../session/session.js';
 
 /** When the statement began, and when this very expression is reached. */
-const NOW = `(SELECT (extract(epoch FROM statement_timestamp()) * 1000000)::bigint)`;
+export const NOW = `(SELECT (extract(epoch FROM statement_timestamp()) * 1000000)::bigint)`;
 const CLOCK = `(extract(epoch FROM clock_timestamp()) * 1000000)::bigint`;
-const STARTED = `extract(epoch FROM pg_postmaster_start_time())`;
+export const STARTED = `extract(epoch FROM pg_postmaster_start_time())`;
 
 export const TIME: StatementTime = { microseconds: NOW, milliseconds: `(${NOW} / 1000 + 1)` };
-
-/** The first half of the key of the advisory lock that says that a table was used. */
-const USED_FLAG = 0x6c6f636b;
-
-/** A promoted replica has its primary's system identifier, and the next timeline. */
-export const IDENTITY = `
-  SELECT system_identifier || '/' || left(pg_walfile_name(pg_current_wal_lsn()), 8), ${STARTED}
-  FROM pg_control_system()`;
-
-export const PROMOTED = `SELECT pg_last_wal_receive_lsn() IS NOT NULL, ${STARTED}`;
 
 /** A grant that a crash forgets would be given twice. */
 const DURABLE = `CASE WHEN current_setting('synchronous_commit') = 'off'
@@ -32,7 +21,7 @@ export class PostgresStatements {
   readonly insertOne: string;
   readonly updateOne: string;
   readonly deleteOne: string;
-  private readonly origin: string;
+  readonly origin: string;
   /** Behind a pooler there is no session to set this in. It is read when a wait begins. */
   private readonly waitLimited: string;
 
@@ -76,32 +65,6 @@ export class PostgresStatements {
   patch(clauses: string): string {
     return `WITH saved AS (UPDATE ${this.table} ${clauses} AND ${this.waitLimited} RETURNING *)
       SELECT ${this.columns()}, ${afterSaving(1)} FROM saved`;
-  }
-
-  /** `TRUNCATE` gives a table another file. The start time serves where there is no `IDENTITY`. */
-  signs(): string {
-    const oid = `'${this.table}'::regclass::oid`;
-    return `SELECT ${STARTED}, ${NOW}, pg_relation_filenode(${oid}) <> ${oid} OR EXISTS (
-      SELECT FROM pg_locks JOIN pg_database ON database = pg_database.oid
-      WHERE datname = current_database() AND locktype = 'advisory'
-        AND classid = ${USED_FLAG} AND objid = ${numberOf(this.table)} AND objsubid = 2)`;
-  }
-
-  /** A standby may also follow through a slot that is idle for now, the archive, or Aurora's storage. */
-  replicas(): string {
-    return `SELECT EXISTS (SELECT FROM pg_stat_replication) OR EXISTS (SELECT FROM pg_replication_slots)
-      OR current_setting('archive_mode') <> 'off' OR to_regproc('aurora_version') IS NOT NULL,
-      ${this.origin}`;
-  }
-
-  flagTableAsUsed(): string {
-    return `SELECT pg_try_advisory_lock_shared(${USED_FLAG}, ${numberOf(this.table)})`;
-  }
-
-  /** Whether a write to the table has been waiting this long for a synchronous standby. */
-  stalledFor(milliseconds: number): string {
-    return `EXISTS (SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep'
-      AND query_start < now() - interval '${milliseconds} ms' AND strpos(query, '${this.table}') > 0)`;
   }
 
   private columns(length?: number): string {

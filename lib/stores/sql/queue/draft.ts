@@ -1,17 +1,16 @@
 import type { TicketRecord, TicketRequest, TicketStatus } from '../../../core/store/contract.js';
 import { countGranted } from '../../../core/store/grant-rule.js';
 import { ownerOf } from '../../../core/store/ticket-id.js';
-import { statusOf, type StoredTicket, TicketQueue } from '../../../core/store/ticket-queue.js';
+import { statusOf, TicketQueue } from '../../../core/store/ticket-queue.js';
 import { MOST_PER_PATCH, type Patch, type Replacement } from '../session/patch.js';
-import { resolve, type SavedQueue, type SavedTicket } from '../session/queue-format.js';
+import {
+  decode,
+  encode,
+  resolve,
+  type SavedQueue,
+  type SqlTicket,
+} from '../session/queue-format.js';
 import { type RowChange, newVersion, type Row } from '../session/rows.js';
-
-export interface SqlTicket extends StoredTicket {
-  /** Which of its owner's batches last leased it. Negative for a reservation. */
-  batch?: number | null;
-  /** What the row has for it, unless it is new. */
-  readonly saved?: SavedTicket;
-}
 
 /** By ticket id: the ends of leases that were renewed outside the row, in milliseconds. */
 export type Leases = ReadonlyMap<string, number>;
@@ -41,20 +40,10 @@ export class Draft {
   ) {
     const tokenBase = Math.max(row.stamp, saved.floor);
     const writtenAt = Math.ceil(row.stamp / 1000);
-    const all = saved.tickets.map((ticket): SqlTicket => {
-      const [id, limit, state, token, since, expires, batch] = ticket;
-      const renewed = batch! < 0 ? 0 : (leases?.get(id) ?? 0);
-      return {
-        id,
-        limit: limit ?? Infinity,
-        state,
-        token: resolve(token, tokenBase),
-        since: resolve(since, writtenAt),
-        expires: Math.max(resolve(expires, writtenAt), renewed),
-        batch,
-        saved: ticket,
-      };
-    });
+    const all = saved.tickets.map((ticket) => decode(ticket, tokenBase, writtenAt));
+    for (const ticket of all) {
+      if (!ticket.reserved) ticket.expires = Math.max(ticket.expires, leases?.get(ticket.id) ?? 0);
+    }
     // A patch cannot know whom it grants, and leaves that to the grant rule.
     for (const ticket of all.slice(0, countGranted(all))) {
       if (ticket.state === 'waiting') ticket.state = 'granted';
@@ -62,7 +51,7 @@ export class Draft {
     const isLive = ({ expires }: SqlTicket): boolean => expires * 1000 > row.now;
     this.dropped = all.filter((ticket) => !isLive(ticket));
     this.sinceExpiry = this.dropped
-      .filter((ticket) => ticket.state !== 'waiting' && !isReserved(ticket))
+      .filter(({ state, reserved }) => state !== 'waiting' && !reserved)
       .reduce((least, { expires }) => Math.min(least, this.time - expires), Infinity);
     this.edited = this.dropped.length > 0 || (all.length === 0 && row.version !== 0);
     this.floor = tokenBase + saved.issued;
@@ -89,6 +78,11 @@ export class Draft {
     return this.dropped.length + this.touched.size + this.issued;
   }
 
+  /** Milliseconds from when the row was seen until the first of these tickets expires. */
+  untilFirstEnd(tickets: readonly SqlTicket[]): number {
+    return tickets.reduce((first, { expires }) => Math.min(first, expires), Infinity) - this.time;
+  }
+
   find(ticketId: string): SqlTicket | undefined {
     return this.tickets.find(({ id }) => id === ticketId);
   }
@@ -97,7 +91,7 @@ export class Draft {
   apply(request: TicketRequest, ttl: number, batch: number): TicketStatus {
     const { action, ticket, ifFree } = request;
     const known = this.find(ticket.id);
-    if (known && action === 'remove') return this.remove(known, ticket);
+    if (known && action === 'remove') return this.remove(known);
     if (known) return this.renew(known, ttl, batch);
     if (action !== 'queue') return { state: 'gone' };
     if (ifFree && countGranted([...this.tickets, ticket]) <= this.tickets.length) {
@@ -107,6 +101,12 @@ export class Draft {
     this.tickets.at(-1)!.batch = batch;
     this.edited = true;
     return status;
+  }
+
+  remove(ticket: SqlTicket): TicketStatus {
+    this.dropped.push(ticket);
+    this.edited = true;
+    return this.queue.apply({ action: 'remove', ticket: { ...ticket, key: '' } }, 0, () => 0);
   }
 
   /** Revokes the granted tickets, and returns how many there are. */
@@ -119,7 +119,7 @@ export class Draft {
   /** Makes a ticket a reservation that ends at this time. */
   reserve(ticket: SqlTicket, ends: number): void {
     ticket.expires = ends;
-    ticket.batch = -Math.abs(ticket.batch ?? 1);
+    ticket.reserved = true;
     this.touch(ticket);
   }
 
@@ -127,7 +127,8 @@ export class Draft {
   wakeBehind(dropped: readonly SqlTicket[]): void {
     const before = Math.max(0, countGranted([...dropped, ...this.tickets]) - dropped.length);
     for (const ticket of this.tickets.slice(before, countGranted(this.tickets))) {
-      if (ticket.saved?.[2] !== 'waiting') continue;
+      const [, , savedState] = ticket.saved ?? [];
+      if (savedState !== 'waiting') continue;
       ticket.since = 0;
       this.queue.changed.add(ticket);
       this.edited = true;
@@ -135,16 +136,15 @@ export class Draft {
   }
 
   records(): TicketRecord[] {
-    return this.tickets.map((ticket) => {
-      const { id, limit, token, since, state, expires } = ticket;
+    return this.tickets.map(({ id, limit, token, since, state, expires, reserved }) => {
       const record = { id, limit, token, state, since: resolve(since, this.time) };
-      return isReserved(ticket) ? { ...record, reservedUntil: expires } : record;
+      return reserved ? { ...record, reservedUntil: expires } : record;
     });
   }
 
   /** The compare-and-swap that saves it on behalf of `owner`. */
   toChange(owner: string, lowestToken = 0): RowChange {
-    const tickets = this.tickets.map(toSaved);
+    const tickets = this.tickets.map(encode);
     const saved: SavedQueue = {
       floor: Math.max(this.floor, lowestToken),
       issued: this.issued,
@@ -155,7 +155,7 @@ export class Draft {
       expected: this.row.version,
       version: newVersion(),
       queue: tickets.length > 0 ? JSON.stringify(saved) : '',
-      mayBeLost: tickets.length === 0 && !this.dropped.some(isReserved),
+      mayBeLost: tickets.length === 0 && !this.dropped.some(({ reserved }) => reserved),
       wake: this.wokenBesides(owner),
     };
   }
@@ -171,17 +171,17 @@ export class Draft {
       room -= taken.length;
       return taken;
     };
-    const replace = (ticket: SqlTicket): Replacement => [ticket.saved!, toSaved(ticket)];
+    const replace = (ticket: SqlTicket): Replacement => [ticket.saved!, encode(ticket)];
     const removals = this.dropped.map(({ saved }): Replacement => [saved!, undefined]);
-    const granted = [...this.queue.changed].filter((one: SqlTicket) => {
-      return one.saved && !this.touched.has(one);
-    });
+    const granted = [...this.queue.changed].filter(
+      (one: SqlTicket) => one.saved && !this.touched.has(one),
+    );
     const fresh = this.tickets.filter(({ saved }) => !saved);
     return {
       name: this.row.name,
       version: newVersion(),
       required: take([...removals, ...[...this.touched].map(replace)]),
-      added: take(fresh).map((ticket) => toSaved({ ...ticket, state: 'waiting' })),
+      added: take(fresh).map((ticket) => encode({ ...ticket, state: 'waiting' })),
       lowestToken,
       optional: take(granted).map(replace),
       wake: this.wokenBesides(owner),
@@ -189,21 +189,15 @@ export class Draft {
   }
 
   private renew(ticket: SqlTicket, ttl: number, batch: number): TicketStatus {
-    const reserved = isReserved(ticket);
-    const lasts = reserved && ticket.expires > this.time + ttl;
+    const alreadyRenewed = ticket.batch === batch;
+    const outlastsLease = ticket.reserved && ticket.expires > this.time + ttl;
     this.queue.changed.delete(ticket);
-    if (ticket.state !== 'revoked' && Math.abs(ticket.batch ?? 0) !== batch && !lasts) {
+    if (ticket.state !== 'revoked' && !alreadyRenewed && !outlastsLease) {
       ticket.expires = ttl;
-      ticket.batch = reserved ? -batch : batch;
+      ticket.batch = batch;
       this.touch(ticket);
     }
     return statusOf(ticket);
-  }
-
-  private remove(known: SqlTicket, ticket: TicketRequest['ticket']): TicketStatus {
-    this.dropped.push(known);
-    this.edited = true;
-    return this.queue.apply({ action: 'remove', ticket }, 0, () => 0);
   }
 
   private touch(ticket: SqlTicket): void {
@@ -214,20 +208,4 @@ export class Draft {
   private wokenBesides(owner: string): string[] {
     return this.woken.filter((id) => ownerOf(id) !== owner);
   }
-}
-
-export function isReserved({ batch }: SqlTicket): boolean {
-  return batch! < 0;
-}
-
-function toSaved({
-  id,
-  limit,
-  state,
-  token,
-  since,
-  expires,
-  batch = null,
-}: SqlTicket): SavedTicket {
-  return [id, limit, state, token, since, expires, batch];
 }

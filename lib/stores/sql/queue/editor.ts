@@ -1,48 +1,14 @@
+import { systemClock } from '../../../base/clock.js';
+import { RequestBatcher } from '../../../base/request-batcher.js';
 import { now } from '../../../base/time.js';
 import type { StoreContext } from '../../../core/store/contract.js';
-import { ownerOf } from '../../../core/store/ticket-id.js';
-import { MOST_PER_PATCH } from '../session/patch.js';
-import { byName, type StatementResult, type Row } from '../session/rows.js';
-import type { Session } from '../session/session.js';
+import { byName } from '../session/rows.js';
 import type { Lane } from '../table/lane.js';
-import { StuckRows } from '../table/stuck-rows.js';
 import type { Table } from '../table/table.js';
-import { Draft, type SqlTicket } from './draft.js';
+import { Draft } from './draft.js';
+import type { Edit } from './edit.js';
 import type { Queues } from './queues.js';
-
-/** The most tickets in a queue that is rewritten whole although others use it. */
-const FEW = 8;
-
-/** Something to do to one key's queue. */
-export interface Edit {
-  readonly name: string;
-  /** What the row probably holds. A wrong guess costs a round trip, and nothing else. */
-  readonly guess: Draft | undefined;
-  /** Whether the guess is only moments old. */
-  readonly fresh?: boolean;
-  /** Called on the row as it is, again and again, until it leaves a draft unedited. */
-  apply(draft: Draft): void;
-  /** The last draft was saved, or may have been. */
-  maybeSaved(): void;
-  /** This row cannot be edited now, though others can. */
-  fail(error: Error): void;
-}
-
-interface EditState {
-  readonly name: string;
-  readonly edit: Edit;
-  /** What to edit next or, while `stale`, what was edited last. */
-  draft: Draft | undefined;
-  stale: boolean;
-  /** The row, if the last write showed it. */
-  row: Row | undefined;
-  guessed: boolean;
-  /** Whether another writer has been seen at work on the row. */
-  contended: boolean;
-  /** The tickets that its last patch took out. */
-  dropped: readonly SqlTicket[] | undefined;
-  done: boolean;
-}
+import { StuckRows } from './stuck-rows.js';
 
 /**
  * Saves edits so that no client ever holds a row lock: by compare-and-swap where this instance has
@@ -50,6 +16,16 @@ interface EditState {
  */
 export class Editor {
   private readonly stuck = new StuckRows();
+  private readonly firstRounds = new RequestBatcher(systemClock, {
+    concurrency: 1,
+    send: async (edits: Edit[]) => {
+      for (const edit of edits) {
+        if (this.isLate(edit)) edit.fail(new Error('the database is too far behind'));
+      }
+      await this.round(edits, this.table.records);
+      return edits;
+    },
+  });
 
   constructor(
     private readonly table: Table,
@@ -57,162 +33,80 @@ export class Editor {
     private readonly context: StoreContext,
   ) {}
 
+  /** Carries out edits of different rows, all in each statement. */
+  async edit(edits: readonly Edit[], lane: Lane): Promise<void> {
+    while (edits.some(({ done }) => !done)) await this.round(edits, lane);
+  }
+
   /**
-   * Carries out edits of different rows, all in each statement. An edit is done when the row,
-   * as the database confirms it, needs no more of it.
+   * Makes an edit that is not safe to repeat, as of a reservation. Those that come together share a
+   * read and a commit. One that loses a race there goes on alone, as only a lone patch is certain.
    */
-  async edit(edits: readonly Edit[], lane: Lane, askedAt = now()): Promise<void> {
-    const deadline = askedAt + this.context.timeout;
-    for (let open = edits.map(begin).sort(byName); open.length > 0;) {
-      if (open.some(({ stale }) => stale)) await this.refresh(open, lane);
-      let edited = open.filter((state) => !state.done && advance(state));
-      if (this.stuck.suspectsAny) edited = await this.withoutStuck(edited, lane);
-      if (edited.length > 0) await this.save(edited, lane, deadline);
-      open = open.filter(({ done }) => !done);
-    }
-  }
-
-  /** Makes one edit. `change` runs until a write of its draft is saved, and its result counts. */
-  async editOne<T>(
-    name: string,
-    change: (draft: Draft) => T,
-    onSaved: (draft: Draft) => void,
-  ): Promise<T> {
-    let last!: Draft;
-    let result!: T;
-    let saved = false;
-    let failure: Error | undefined;
-    const edit: Edit = {
-      name,
-      guess: undefined,
-      apply(draft) {
-        last = draft;
-        if (!saved) result = change(draft);
-      },
-      maybeSaved() {
-        // A larger edit may take several patches.
-        saved = last.changes <= MOST_PER_PATCH;
-        onSaved(last);
-      },
-      fail: (error) => (failure = error),
-    };
+  async editOnce<T>(edit: Edit<T>): Promise<T> {
+    edit.once = true;
+    await this.firstRounds.ask(edit, edit.name);
     await this.edit([edit], this.table.records);
-    if (failure) throw failure;
-    return result;
+    if (edit.error) throw edit.error;
+    return edit.result;
   }
 
-  private async refresh(open: readonly EditState[], lane: Lane): Promise<void> {
-    const stale = open.filter((state) => state.stale);
-    const unseen = stale.filter(({ row }) => !row || !this.table.marker.knows(row));
+  /** Reads the rows, changes them and writes them. */
+  private async round(edits: readonly Edit[], lane: Lane): Promise<void> {
+    const open = edits.filter(({ done }) => !done).sort(byName);
+    const stale = open.filter(({ guessing }) => !guessing);
+    if (stale.length > 0) await this.refresh(stale, lane);
+
+    let edited = open.filter((edit) => !edit.done && edit.apply());
+    if (this.stuck.suspectsAny) {
+      await this.stuck.failAmong(edited, lane);
+      edited = edited.filter(({ done }) => !done);
+    }
+    const confirming = this.table.confirmExpiries(edited.map(({ draft }) => draft!.sinceExpiry));
+    if (confirming) await confirming;
+
+    const patches: Edit[] = [];
+    const swaps: Edit[] = [];
+    for (const edit of edited) (edit.needsPatch() ? patches : swaps).push(edit);
+    if (patches.length > 0) await this.write(patches, lane, true);
+    if (swaps.length > 0) await this.write(swaps, lane, false);
+  }
+
+  private async refresh(edits: readonly Edit[], lane: Lane): Promise<void> {
+    const unseen = edits.filter(({ row }) => !row || !this.table.marker.knows(row));
     const names = unseen.map(({ name }) => name);
     for (const [at, row] of (await lane.read(names)).entries()) unseen[at]!.row = row;
-    const rows = stale.map(({ row }) => row!);
-    const leases = stale.map(({ draft }) => draft?.leases);
+    const rows = edits.map(({ row }) => row!);
+    const leases = edits.map(({ draft }) => draft?.leases);
     for (const [at, loaded] of (await this.queues.load(rows, lane, leases)).entries()) {
-      if (loaded instanceof Draft) stale[at]!.draft = loaded;
-      else fail(stale[at]!, loaded);
+      if (loaded instanceof Draft) edits[at]!.draft = loaded;
+      else edits[at]!.fail(loaded);
     }
   }
 
-  private async withoutStuck(edited: EditState[], lane: Lane): Promise<EditState[]> {
-    const errors = await this.stuck.among(edited, lane);
-    for (const state of edited) {
-      const error = errors.get(state.name);
-      if (error) fail(state, error);
-    }
-    return edited.filter(({ done }) => !done);
-  }
-
-  private async save(edited: EditState[], lane: Lane, deadline: number): Promise<void> {
+  private async write(edits: readonly Edit[], lane: Lane, patched: boolean): Promise<void> {
     const { owner, timeout } = this.context;
-    const { marker } = this.table;
-    const confirming = this.table.confirmExpiries(edited.map(({ draft }) => draft!));
-    if (confirming) await confirming;
-    const patched = new Set(edited.filter((state) => this.needsPatch(state)));
-    const swapped = edited.filter((state) => !patched.has(state));
-    const write = async (
-      states: readonly EditState[],
-      statement: (session: Session, drafts: Draft[]) => Promise<StatementResult[]>,
-    ): Promise<void> => {
-      const drafts = states.map(({ draft }) => draft!);
-      let startedAt = Infinity;
-      const outcomes = await lane
-        .use(async (session) => {
-          // The core has given up by now, and may already have removed a ticket that this would add.
-          return (startedAt = now()) < deadline ? statement(session, drafts) : undefined;
-        })
-        .catch((error: unknown) => {
-          // MySQL waits for a row in whole seconds, which a short timeout cuts off.
-          if (now() - startedAt >= timeout / 2) this.stuck.suspect(states);
-          throw error;
-        });
-      if (!outcomes) throw new Error(`no write got through within ${timeout} ms`);
-      if (outcomes[0]!.blocked) this.stuck.suspect(states);
-      for (const [at, state] of states.entries()) {
-        const { maybeSaved, row } = outcomes[at]!;
-        state.row = row;
-        state.contended = true;
-        state.dropped = maybeSaved && patched.has(state) ? drafts[at]!.dropped : undefined;
-        if (maybeSaved) state.edit.maybeSaved();
-      }
-    };
-    if (patched.size > 0) {
-      await write([...patched], (session, all) =>
-        session.patch(all.map((d) => d.toPatch(owner, marker.lowestToken))),
-      );
-    }
-    if (swapped.length > 0) {
-      await write(swapped, (session, all) =>
-        session.write(all.map((d) => d.toChange(owner, marker.lowestToken))),
-      );
-    }
+    let startedAt = Infinity;
+    const results = await lane
+      .use(async (session) => {
+        startedAt = now();
+        // The core has given up by now, and may already have removed a ticket that this would add.
+        if (edits.every((edit) => this.isLate(edit))) return undefined;
+        const { lowestToken } = this.table.marker;
+        if (patched) return session.patch(edits.map((e) => e.draft!.toPatch(owner, lowestToken)));
+        const changes = edits.map(({ draft }) => draft!.toChange(owner, lowestToken));
+        return session.write(changes, { certain: edits[0]!.once });
+      })
+      .catch((error: unknown) => {
+        // MySQL waits for a row in whole seconds, which a short timeout cuts off.
+        if (now() - startedAt >= timeout / 2) this.stuck.suspect(edits);
+        throw error;
+      });
+    if (!results) throw new Error(`no write got through within ${timeout} ms`);
+    if (results[0]!.blocked) this.stuck.suspect(edits);
+    for (const [at, edit] of edits.entries()) edit.wrote(results[at]!, patched);
   }
 
-  private needsPatch({ draft, contended, edit }: EditState): boolean {
-    const { row, saved, tickets, dropped, changes } = draft!;
-    if (row.version === 0 || (tickets.length === 0 && dropped.length === 0)) return false;
-    const shared = new Set([...tickets, ...dropped].map(({ id }) => ownerOf(id))).size > 1;
-    // While a mutex's few waiters stand still, the swap that hands it over costs far less than a patch.
-    const calm =
-      edit.fresh &&
-      row.version > 0 &&
-      tickets.length <= FEW &&
-      tickets.every(({ limit }) => limit === 1);
-    const wanted = contended || (shared && !calm && changes <= MOST_PER_PATCH);
-    // A patch finds tickets by their text, so the row has to be spelled as the store spells it.
-    return wanted && JSON.stringify(saved) === row.queue;
+  private isLate({ askedAt }: Edit): boolean {
+    return now() >= askedAt + this.context.timeout;
   }
-}
-
-function begin(edit: Edit): EditState {
-  const { name, guess: draft } = edit;
-  const guessed = draft !== undefined;
-  return {
-    name,
-    edit,
-    draft,
-    guessed,
-    stale: !guessed,
-    row: undefined,
-    contended: false,
-    dropped: undefined,
-    done: false,
-  };
-}
-
-/** Applies the edit, and says whether that left something to save. */
-function advance(state: EditState): boolean {
-  const draft = state.draft!;
-  if (state.dropped?.length) draft.wakeBehind(state.dropped);
-  state.edit.apply(draft);
-  state.done = !draft.edited && !state.guessed;
-  state.guessed = false;
-  state.stale = true;
-  state.row = undefined;
-  return draft.edited;
-}
-
-function fail(state: EditState, error: Error): void {
-  state.done = true;
-  state.edit.fail(error);
 }

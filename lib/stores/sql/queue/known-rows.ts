@@ -1,10 +1,9 @@
 import { ownerOf } from '../../../core/store/ticket-id.js';
 import { absentRow } from '../session/rows.js';
 import { Draft } from './draft.js';
+import { type Change, Edit } from './edit.js';
 
 const NO_TICKETS = { floor: 0, issued: 0, tickets: [] };
-/** A process's turn at a key is over within so many milliseconds. */
-const ONE_TURN = 20;
 
 /** The rows that hold this instance's tickets, so that changing one needs no read first. */
 export class KnownRows {
@@ -16,24 +15,20 @@ export class KnownRows {
     private readonly ttl: number,
   ) {}
 
-  /** A key without a ticket of ours is most likely free. */
-  guess(name: string, time: number): Draft | undefined {
+  /** An edit that begins with a guess at its row. A key without a ticket of ours is most likely free. */
+  edit<T>(name: string, askedAt: number, change: Change<T>): Edit<T> {
     const known = this.rows.get(name);
-    if (!known) return new Draft(absentRow(name), NO_TICKETS);
+    if (!known) return new Edit(name, askedAt, change, new Draft(absentRow(name), NO_TICKETS));
     const { row, saved, leases } = known.draft;
-    return time < known.goodUntil ? new Draft(row, saved, leases) : undefined;
-  }
-
-  /** Whether a row was seen so lately that others have most likely not changed it since. */
-  isFresh(name: string, time: number): boolean {
-    return time - (this.rows.get(name)?.seenAt ?? -Infinity) < ONE_TURN;
+    const guess = askedAt < known.goodUntil ? new Draft(row, saved, leases) : undefined;
+    return new Edit(name, askedAt, change, guess, known.seenAt);
   }
 
   /** Keeps a row until a ticket in it may have expired, which only the database can confirm. */
   remember(draft: Draft, askedAt: number): void {
     const { row, tickets, edited } = draft;
     if (tickets.some(({ id }) => ownerOf(id) === this.owner)) {
-      const left = Math.min(this.ttl, untilFirstEnd(draft, tickets));
+      const left = Math.min(this.ttl, draft.untilFirstEnd(tickets));
       this.rows.set(row.name, {
         draft,
         seenAt: askedAt,
@@ -58,9 +53,4 @@ export class KnownRows {
       if (goodUntil < time - this.ttl) this.rows.delete(name);
     }
   }
-}
-
-/** Milliseconds from the reading of a draft until the first of these tickets expires. */
-export function untilFirstEnd({ time }: Draft, tickets: Draft['tickets']): number {
-  return tickets.reduce((first, { expires }) => Math.min(first, expires), Infinity) - time;
 }

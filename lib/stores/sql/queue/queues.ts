@@ -2,12 +2,11 @@ import { chunks } from '../../../base/split-by-size.js';
 import { quote } from '../../../base/text.js';
 import { countGranted } from '../../../core/store/grant-rule.js';
 import { closeHead, parseQueue } from '../session/queue-format.js';
-import { PAGE, pagesWith, type Range, type Row } from '../session/rows.js';
+import { EXPIRING, PAGE, pagesWith, type Row } from '../session/rows.js';
 import type { WantedRow } from '../session/session.js';
-import { EXPIRING, overwrite } from '../table/expiring.js';
 import type { Lane } from '../table/lane.js';
 import type { Table } from '../table/table.js';
-import { Draft, isReserved, type Leases } from './draft.js';
+import { Draft, type Leases } from './draft.js';
 
 /** A ticket takes 70 to 190 bytes, so a head has all the holders and a few waiters. */
 const HEAD_BYTES_PER_HOLDER = 192;
@@ -29,9 +28,8 @@ export class Queues {
 
   async *list(prefix: string): AsyncIterable<Draft[]> {
     const { reader } = this.table;
-    const page = (range: Range, size: number): Promise<Row[]> =>
-      reader.use((session) => session.page(range, size));
-    for await (const rows of pagesWith(prefix, page)) {
+    const pages = pagesWith(prefix, (range) => reader.use((session) => session.page(range)));
+    for await (const rows of pages) {
       yield (await this.load(rows, reader)).filter((loaded) => loaded instanceof Draft);
     }
   }
@@ -46,7 +44,7 @@ export class Queues {
     const overdue = loaded.flatMap((one) => (one instanceof Draft ? one.dropped : []));
     if (overdue.length === 0) return loaded;
 
-    const ids = overdue.filter((ticket) => !isReserved(ticket)).map(({ id }) => id);
+    const ids = overdue.filter(({ reserved }) => !reserved).map(({ id }) => id);
     const leaseRows = await lane.read(ids.map(leaseName));
     const ends = new Map(ids.map((id, at) => [id, Math.ceil(leaseRows[at]!.stamp / 1000)]));
     return loaded.map((one) => {
@@ -78,7 +76,7 @@ export class Queues {
 
   /** Extends the leases of waiting tickets without touching their queues. Says which it did. */
   renewOutside(ticketIds: readonly string[], ttl: number): Promise<boolean[]> {
-    return overwrite(this.table.writers, ticketIds.map(leaseName), String(ttl), ttl);
+    return this.table.writers.overwrite(ticketIds.map(leaseName), String(ttl), ttl);
   }
 }
 

@@ -2,15 +2,13 @@ import { LockStoreError } from '../../../base/errors.js';
 import type { ReservationStatus, ReservationStore, Ticket } from '../../../core/store/contract.js';
 import { describePause } from '../../../core/store/pause.js';
 import type { Marker } from '../table/marker.js';
-import { type Draft, isReserved } from './draft.js';
-
-/** Edits a key's queue once, and resolves to what `change` said of the draft that was saved. */
-export type EditKey = <T>(key: string, change: (draft: Draft) => T) => Promise<T>;
+import type { Change } from './edit.js';
 
 /** A reservation is a ticket with a long lease, which nobody has to renew. */
 export class SqlReservations implements ReservationStore {
   constructor(
-    private readonly edit: EditKey,
+    /** Edits a key's queue once, and resolves to what `change` said of the draft that was saved. */
+    private readonly edit: <T>(key: string, change: Change<T>) => Promise<T>,
     private readonly marker: Marker,
   ) {}
 
@@ -34,9 +32,9 @@ export class SqlReservations implements ReservationStore {
   shorten(wanted: Ticket, from: number, to: number): Promise<boolean> {
     return this.edit(wanted.key, (draft) => {
       const ticket = draft.find(wanted.id);
-      if (!ticket || !isReserved(ticket) || ticket.expires !== from) return false;
+      if (!ticket?.reserved || ticket.expires !== from) return false;
       if (to > draft.time) draft.reserve(ticket, Math.min(from, to));
-      else draft.apply({ action: 'remove', ticket: wanted }, 0, 0);
+      else draft.remove(ticket);
       return true;
     });
   }

@@ -1,8 +1,12 @@
 import { clearTimeout, now, setTimeout } from '../../../base/time.js';
-import type { StoreContext } from '../../../core/store/contract.js';
+import type { StoreContext, TicketRequest, TicketStatus } from '../../../core/store/contract.js';
 import { statusOf } from '../../../core/store/ticket-queue.js';
-import type { Hints } from '../session/dialect.js';
-import type { Draft } from './draft.js';
+import type { Dialect } from '../session/session.js';
+import type { Lane } from '../table/lane.js';
+import type { Table } from '../table/table.js';
+import { Draft } from './draft.js';
+import type { KnownRows } from './known-rows.js';
+import type { Queues } from './queues.js';
 
 /** Bounds on the pause between polls, in milliseconds. */
 const SHORTEST_PAUSE = 1;
@@ -18,7 +22,7 @@ const PAUSE_PER_KEY = 0.1;
 const CROWD = 16;
 
 /** A ticket of this instance's that has not been told of a grant. */
-export interface WatchedTicket {
+interface WatchedTicket {
   readonly name: string;
   /** Whether it was waiting in a crowd when its queue was last seen. */
   inCrowd: boolean;
@@ -34,74 +38,97 @@ interface Watch {
   holders: number;
 }
 
-export interface WatcherSource {
-  /** Whether the store grants nothing for now. */
-  readonly paused: () => boolean;
-  /** The queues, or their fronts unless `whole`. Those that cannot be read are left out. */
-  readonly look: (names: string[], whole: boolean) => Promise<Draft[]>;
-}
-
 /**
  * Finds out when waiting tickets are granted. It polls all their rows in one query: often while a
  * queue moves and a ticket is near its front, seldom otherwise, and not at all while hints come.
  */
-export class Watcher implements Hints {
+export class Watcher {
   /** By the row's name. */
-  private readonly watches = new Map<string, Watch>();
+  private readonly rows = new Map<string, Watch>();
   /** By the ticket's id. */
   private readonly waiters = new Map<string, WatchedTicket>();
   private readonly hinted = new Set<string>();
+  private stopListening: (() => void) | undefined;
   private hintsCome = false;
+  private closed = false;
   private reading = false;
   private timer: NodeJS.Timeout | undefined;
   private due = Infinity;
 
   constructor(
+    private readonly table: Table,
+    private readonly queues: Queues,
+    private readonly known: KnownRows,
+    private readonly dialect: Dialect,
     private readonly context: StoreContext,
-    private readonly source: WatcherSource,
   ) {}
 
   /** The ticket has just been renewed in its queue, and still waits. */
   watch(name: string, ticketId: string): void {
-    const watch = this.watches.get(name) ?? {
+    if (this.closed) return;
+    const watch = this.rows.get(name) ?? {
       tickets: new Set(),
       front: undefined,
       movedAt: 0,
       holders: 1,
     };
     watch.tickets.add(ticketId);
-    this.watches.set(name, watch);
+    this.rows.set(name, watch);
     this.waiters.set(ticketId, { name, inCrowd: false, renewedOutside: false });
+    this.stopListening ??= this.dialect.listen?.(this.hint.bind(this), this.listening.bind(this));
   }
 
-  get busy(): boolean {
-    return this.waiters.size > 0;
-  }
-
-  waiter(ticketId: string): WatchedTicket | undefined {
-    return this.waiters.get(ticketId);
-  }
-
-  /** The most holders that any of these queues had when last seen. */
-  mostHolders(names: readonly string[]): number {
-    return names.reduce((most, name) => Math.max(most, this.watches.get(name)?.holders ?? 0), 0);
+  watches(ticketId: string): boolean {
+    return this.waiters.has(ticketId);
   }
 
   unwatch(ticketId: string): void {
     const name = this.waiters.get(ticketId)?.name;
     if (name === undefined) return;
     this.waiters.delete(ticketId);
-    const { tickets } = this.watches.get(name)!;
+    const { tickets } = this.rows.get(name)!;
     tickets.delete(ticketId);
-    if (tickets.size === 0) this.watches.delete(name);
-    if (this.watches.size === 0) this.stopTimer();
+    if (tickets.size === 0) this.rows.delete(name);
+    if (this.rows.size === 0) this.stopTimer();
+  }
+
+  renewsInCrowd({ action, ticket }: TicketRequest): boolean {
+    return action === 'renew' && this.waiters.get(ticket.id)?.inCrowd === true;
+  }
+
+  /** Answers the renewals of those tickets that a look at their queue's front shows to be waiting. */
+  async renewOutside(
+    requests: readonly TicketRequest[],
+    answers: Map<TicketRequest, TicketStatus>,
+  ): Promise<void> {
+    const wanted = new Map<string, string[]>();
+    for (const { ticket } of requests) {
+      const { name } = this.waiters.get(ticket.id)!;
+      wanted.set(name, [...(wanted.get(name) ?? []), ticket.id]);
+    }
+    const heads = await this.heads(wanted, this.table.writers);
+    for (const head of heads.values()) this.observe(head);
+
+    const waiting = requests.flatMap((request) => {
+      const waiter = this.waiters.get(request.ticket.id);
+      const head = waiter?.inCrowd && heads.get(waiter.name);
+      if (!head) return [];
+      waiter.renewedOutside = true;
+      return { request, head };
+    });
+    if (waiting.length === 0) return;
+    const ids = waiting.map(({ request }) => request.ticket.id);
+    const renewed = await this.queues.renewOutside(ids, this.context.ttl);
+    for (const [at, { request, head }] of waiting.entries()) {
+      if (renewed[at]) answers.set(request, waitingIn(head));
+    }
   }
 
   /** Passes on what a queue or its front says of the watched tickets, and plans the next poll by it. */
   observe({ row, tickets, edited }: Draft): void {
-    const watch = this.watches.get(row.name);
+    const watch = this.rows.get(row.name);
     // Paused tickets are asked about by the core.
-    if (!watch || this.source.paused()) return;
+    if (!watch || this.table.marker.pause) return;
     const time = now();
     const waiting = tickets.filter(({ state }) => state === 'waiting').length;
     watch.holders = tickets.length - waiting;
@@ -125,15 +152,10 @@ export class Watcher implements Hints {
         this.context.notify(ticket.id, statusOf(ticket));
       }
     }
-    this.pollWithin(pauseAfter(time - watch.movedAt, Math.min(nearest, ahead)));
+    if (!this.hintsCome) this.pollAfter(pauseAfter(time - watch.movedAt, Math.min(nearest, ahead)));
   }
 
-  listening(listening: boolean): void {
-    this.hintsCome = listening;
-    // This covers whatever happened while nobody listened.
-    this.pollAll();
-  }
-
+  /** One of this instance's tickets may have been granted or revoked. */
   hint(ticketId: string): void {
     const waiter = this.waiters.get(ticketId);
     // It is a holder's, or the answer that says that it waits is still on its way.
@@ -142,19 +164,32 @@ export class Watcher implements Hints {
     void this.poll();
   }
 
-  close(): void {
-    this.watches.clear();
-    this.waiters.clear();
-    this.stopTimer();
+  /** Stops listening unless a ticket waits, and says whether it has. */
+  rest(): boolean {
+    if (this.waiters.size > 0) return false;
+    this.stopListening?.();
+    this.stopListening = undefined;
+    this.hintsCome = false;
+    return true;
   }
 
-  private pollWithin(pause: number): void {
-    if (!this.hintsCome) this.pollAfter(pause);
+  close(): void {
+    this.closed = true;
+    this.rows.clear();
+    this.waiters.clear();
+    this.stopTimer();
+    this.rest();
+  }
+
+  private listening(listening: boolean): void {
+    this.hintsCome = listening;
+    // This covers whatever happened while nobody listened.
+    this.pollAll();
   }
 
   private pollAfter(pause: number): void {
-    if (this.watches.size === 0) return;
-    const delay = Math.max(pause, this.watches.size * PAUSE_PER_KEY);
+    if (this.rows.size === 0) return;
+    const delay = Math.max(pause, this.rows.size * PAUSE_PER_KEY);
     const due = now() + delay;
     if (due >= this.due) return;
     clearTimeout(this.timer);
@@ -166,7 +201,7 @@ export class Watcher implements Hints {
   }
 
   private pollAll(): void {
-    for (const name of this.watches.keys()) this.hinted.add(name);
+    for (const name of this.rows.keys()) this.hinted.add(name);
     void this.poll();
   }
 
@@ -177,7 +212,7 @@ export class Watcher implements Hints {
       const names = [...this.hinted];
       this.hinted.clear();
       try {
-        for (const draft of await this.source.look(names, this.hintsCome)) this.observe(draft);
+        for (const draft of await this.look(names)) this.observe(draft);
       } catch {
         // The waiters' renewals report an outage.
         this.pollAfter(PAUSE_AFTER_FAILURE);
@@ -186,10 +221,34 @@ export class Watcher implements Hints {
     this.reading = false;
   }
 
+  /** The queues, or when polling only their fronts. Those that cannot be read are left out. */
+  private async look(names: string[]): Promise<Draft[]> {
+    const askedAt = now();
+    const wanted = new Map(this.hintsCome ? [] : names.map((name) => [name, []]));
+    const heads = await this.heads(wanted, this.table.reader);
+    const others = await this.queues.read(names.filter((name) => !heads.has(name)));
+    const drafts = [...heads.values(), ...others.filter((loaded) => loaded instanceof Draft)];
+    for (const draft of drafts) this.known.remember(draft, askedAt);
+    return drafts;
+  }
+
+  private heads(wanted: Map<string, string[]>, lane: Lane): Promise<Map<string, Draft>> {
+    let holders = 0;
+    for (const name of wanted.keys())
+      holders = Math.max(holders, this.rows.get(name)?.holders ?? 0);
+    return this.queues.heads([...wanted], holders, lane);
+  }
+
   private stopTimer(): void {
     clearTimeout(this.timer);
     this.due = Infinity;
   }
+}
+
+/** Grants are pushed or polled for, so the core need only ask when a holder may have expired. */
+export function waitingIn(draft: Draft): TicketStatus {
+  const holders = draft.tickets.filter(({ state }) => state !== 'waiting');
+  return { state: 'waiting', pollAfter: draft.untilFirstEnd(holders) + 1 };
 }
 
 /** The pause before the next poll of a queue that has stood still so long, with so many waiters ahead. */

@@ -35,10 +35,31 @@ export interface StatementTime {
   readonly milliseconds: string;
 }
 
-const ISSUED_AT = `position(',"issued":' IN queue)`;
-const TICKETS_AT = `position(',"tickets":' IN queue)`;
-const FLOOR = `CAST(substring(queue FROM 10 FOR ${ISSUED_AT} - 10) AS DECIMAL(20))`;
-const ISSUED = `CAST(substring(queue FROM ${ISSUED_AT} + 10 FOR ${TICKETS_AT} - ${ISSUED_AT} - 10) AS DECIMAL(20))`;
+// The databases share no JSON functions, so a patch edits the text. This one removes the holder a_1,
+// grants b_1, and adds c_1. Each ticket is [id, limit, state, token, since, expires, batch], and NOW
+// is the database's clock. The row's stamp stays, so the new times cannot be offsets from it.
+//
+//   before  {"floor":0,"issued":2,"tickets":[
+//             ["a_1",1,"granted",1,0,9000,1],
+//             ["b_1",1,"waiting",2,0,9000,1]]}
+//   after   {"floor":0,"issued":TOKEN - STAMP,"tickets":[
+//             ["b_1",1,"granted",STAMP + 2,NOW,STAMP_IN_MS + 9000,1],
+//             ["c_1",1,"waiting",TOKEN,NOW,NOW + 9000,1]]}
+
+/** The texts that stand before the row's two numbers and its tickets. */
+const LABELS = { floor: '{"floor":', issued: ',"issued":', tickets: ',"tickets":' };
+
+function placeOf(label: string): string {
+  return `position('${label}' IN queue)`;
+}
+
+/** The number in the row's text that begins at `start` and ends before `next`. */
+function numberAt(start: string, next: string): string {
+  return `CAST(substring(queue FROM ${start} FOR ${placeOf(next)} - (${start})) AS DECIMAL(20))`;
+}
+
+const FLOOR = numberAt(`${LABELS.floor.length + 1}`, LABELS.issued);
+const ISSUED = numberAt(`${placeOf(LABELS.issued)} + ${LABELS.issued.length}`, LABELS.tickets);
 const TOKEN_BASE = `greatest(stamp, ${FLOOR})`;
 
 /** The `SET` and `WHERE` of one statement that makes all the patches. Both databases read it alike. */
@@ -67,10 +88,12 @@ function newText(patch: Patch, bind: Bind, time: StatementTime): string {
   const { required, optional, added, lowestToken } = patch;
   const moment = (value: number): string =>
     isOffset(value) ? `${time.milliseconds} + ${bind(value)}` : bind(value);
-  const ticketText = (ticket: SavedTicket, token = bind(ticket[3])): string => {
-    const start = bind(`${JSON.stringify(ticket.slice(0, 3)).slice(0, -1)},`);
-    const end = bind(`,${JSON.stringify(ticket[6])}],`);
-    return `concat(${start}, ${token}, ',', ${moment(ticket[4])}, ',', ${moment(ticket[5])}, ${end})`;
+  /** The ticket's JSON and a comma, with the numbers that only the database knows filled in. */
+  const ticketText = (ticket: SavedTicket, tokenSql?: string): string => {
+    const [id, limit, state, token, since, expires, batch] = ticket;
+    const start = bind(`${JSON.stringify([id, limit, state]).slice(0, -1)},`);
+    const numbers = [tokenSql ?? bind(token), moment(since), moment(expires)];
+    return `concat(${start}, ${numbers.join(`, ',', `)}, ${bind(`,${batch}],`)})`;
   };
 
   // With a comma after every ticket, the last one is no special case.
@@ -82,9 +105,11 @@ function newText(patch: Patch, bind: Bind, time: StatementTime): string {
     // The clock counts too, as the row may be a replica's old copy that lacks later tokens.
     const last = `greatest(${TOKEN_BASE} + ${ISSUED}, ${time.microseconds}, ${bind(lowestToken)})`;
     const tickets = added.map((ticket, at) => ticketText(ticket, `${last} + ${at + 1}`));
-    const issued = `concat(',"issued":', ${last} - ${TOKEN_BASE} + ${added.length})`;
+    const issued = `concat('${LABELS.issued}', ${last} - ${TOKEN_BASE} + ${added.length})`;
     text = `replace(${text}, ']}', concat(${tickets.join()}, ']}'))`;
-    text = `concat(left(queue, ${ISSUED_AT} - 1), ${issued}, substring(${text} FROM ${TICKETS_AT}))`;
+    const floor = `left(queue, ${placeOf(LABELS.issued)} - 1)`;
+    text = `concat(${floor}, ${issued}, substring(${text} FROM ${placeOf(LABELS.tickets)}))`;
   }
+  // The last comma goes again.
   return `replace(${text}, ',]}', ']}')`;
 }

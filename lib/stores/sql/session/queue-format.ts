@@ -1,5 +1,6 @@
 // The JSON in the `queue` column of a key's row. Instances of different versions share it.
 import type { TicketRecord } from '../../../core/store/contract.js';
+import type { StoredTicket } from '../../../core/store/ticket-queue.js';
 
 export interface SavedQueue {
   /** The highest token from before the row was last written whole. */
@@ -21,6 +22,15 @@ export type SavedTicket = [
   batch: number | null,
 ];
 
+/** A ticket, decoded. The times and token of one that an edit has changed may be offsets. */
+export interface SqlTicket extends StoredTicket {
+  /** Which of its owner's batches last leased it. */
+  batch?: number | undefined;
+  reserved?: boolean;
+  /** What the row has for it, unless it is new. */
+  readonly saved?: SavedTicket;
+}
+
 /** Above any lease or count of tickets, and below any time or token since 1973. */
 const LARGEST_OFFSET = 1e11;
 
@@ -31,6 +41,27 @@ export function isOffset(value: number): boolean {
 
 export function resolve(value: number, base: number): number {
   return isOffset(value) ? base + value : value;
+}
+
+/** Its token counts from `tokenBase`, and its times from `writtenAt`, where they are offsets. */
+export function decode(saved: SavedTicket, tokenBase: number, writtenAt: number): SqlTicket {
+  const [id, limit, state, token, since, expires, batch] = saved;
+  return {
+    id,
+    limit: limit ?? Infinity,
+    state,
+    token: resolve(token, tokenBase),
+    since: resolve(since, writtenAt),
+    expires: resolve(expires, writtenAt),
+    batch: typeof batch === 'number' ? Math.abs(batch) : undefined,
+    reserved: (batch ?? 0) < 0,
+    saved,
+  };
+}
+
+export function encode(ticket: SqlTicket): SavedTicket {
+  const { id, limit, state, token, since, expires, batch, reserved } = ticket;
+  return [id, limit, state, token, since, expires, reserved ? -(batch ?? 1) : (batch ?? null)];
 }
 
 /** `undefined` for a text that the store cannot have written. */

@@ -7,6 +7,8 @@ import { randomBytes } from 'node:crypto';
  */
 export const APART = '\xff';
 export const MARKER = `${APART}marker`;
+/** Starts the name of every row whose stamp says when it expires. The sweep deletes it then. */
+export const EXPIRING = `${APART}/`;
 /** The most rows that one statement reads. */
 export const PAGE = 1000;
 
@@ -43,8 +45,8 @@ export interface RowChange {
 }
 
 /** What came of a write. */
-export interface StatementResult {
-  /** `false` when it certainly changed nothing. Exact for a sole update or delete. */
+export interface WriteResult {
+  /** `false` when it certainly changed nothing. `true` is sure only for a `certain` write or a lone patch. */
   readonly maybeSaved: boolean;
   /** The row afterwards, where that is known without another round trip. */
   readonly row: Row | undefined;
@@ -86,8 +88,32 @@ export function bytesOf(name: string): Buffer {
   return Buffer.from(name, name.startsWith(APART) ? 'latin1' : 'utf8');
 }
 
-export function nameOf(bytes: Buffer): string {
-  return bytes.toString(bytes[0] === 255 ? 'latin1' : 'utf8');
+/** A row as either driver returns it. A name that is text is in hex. */
+export type Columns = [
+  name: Buffer | string,
+  version: number | string,
+  stamp: number | string,
+  queue: Buffer | string,
+  now: number | string,
+  origin: Buffer | string | null,
+];
+
+export function toRow([name, version, stamp, queue, now, origin]: Columns): Row {
+  const bytes = typeof name === 'string' ? Buffer.from(name, 'hex') : name;
+  return {
+    name: bytes.toString(bytes[0] === 255 ? 'latin1' : 'utf8'),
+    version: Number(version),
+    stamp: Number(stamp),
+    queue: queue.toString(),
+    now: Number(now),
+    origin: String(origin ?? ''),
+  };
+}
+
+/** Finds each of these rows by its name. Any other is absent. */
+export function lookUp(rows: readonly Row[]): (name: string) => Row {
+  const found = new Map(rows.map((row) => [row.name, row]));
+  return (name) => found.get(name) ?? absentRow(name);
 }
 
 /** The rows whose names start with `prefix`. No name has the byte 255 after its first. */
@@ -104,10 +130,10 @@ export function after(name: string): Buffer {
 /** All the rows whose names start with `prefix`, a page at a time. */
 export async function* pagesWith(
   prefix: string,
-  read: (range: Range, size: number) => Promise<Row[]>,
+  read: (range: Range) => Promise<Row[]>,
 ): AsyncIterable<Row[]> {
   for (let range = startingWith(prefix); ;) {
-    const rows = await read(range, PAGE);
+    const rows = await read(range);
     yield rows;
     if (rows.length < PAGE) return;
     range = { ...range, from: after(rows.at(-1)!.name) };

@@ -2,9 +2,7 @@ import { watch } from '../../../base/abort.js';
 import { systemClock } from '../../../base/clock.js';
 import { LockConfigError } from '../../../base/errors.js';
 import { now, sleep, within } from '../../../base/time.js';
-import type { Dialect } from './dialect.js';
-import type { DriverError } from './driver-error.js';
-import type { Session } from './session.js';
+import type { Dialect, DriverError, SqlSession } from './session.js';
 
 /** Node's and the drivers' words for a server that has no TLS or is not to be trusted. */
 const TLS_REFUSED = /certificate|does not support (SSL|secure)/i;
@@ -18,21 +16,7 @@ const REST_AFTER_REFUSAL = 1000;
 /** A server takes a moment to free the place of a connection that has closed. */
 const FREED_AFTER = 50;
 
-export type Work<T> = (session: Session) => Promise<T>;
-
-export interface PoolSettings {
-  readonly dialect: Dialect;
-  readonly timeout: number;
-  /** Closes the pool, and fails all its work. */
-  readonly signal: AbortSignal;
-  /** Runs on each new session before any other work. */
-  prepare(session: Session, startedAt: number): Promise<void>;
-}
-
-interface SessionRequest {
-  resolve(session: Session): void;
-  reject(error: unknown): void;
-}
+export type Work<T> = (session: SqlSession) => Promise<T>;
 
 /**
  * The store's own connections. Unlike the drivers' pools, it cuts a connection that does not answer
@@ -40,16 +24,24 @@ interface SessionRequest {
  */
 export class SessionPool {
   /** The one that was used last comes last. */
-  private idle: { readonly session: Session; readonly since: number }[] = [];
-  private readonly busy = new Set<Session>();
+  private idle: { readonly session: SqlSession; readonly since: number }[] = [];
+  private readonly busy = new Set<SqlSession>();
   /** Those that may be used again. */
-  private sound = new WeakSet<Session>();
-  private readonly waiting: SessionRequest[] = [];
+  private sound = new WeakSet<SqlSession>();
+  private readonly waiting: { resolve(session: SqlSession): void; reject(error: unknown): void }[] =
+    [];
   private opening = 0;
   private restUntil = 0;
 
-  constructor(private readonly settings: PoolSettings) {
-    watch(settings.signal, { cancel: () => this.retire() });
+  constructor(
+    private readonly dialect: Dialect,
+    private readonly timeout: number,
+    /** Closes the pool, and fails all its work. */
+    private readonly signal: AbortSignal,
+    /** Runs on each new session before any other work. */
+    private readonly prepare: (session: SqlSession, startedAt: number) => Promise<void>,
+  ) {
+    watch(signal, { cancel: () => this.retire() });
   }
 
   /** Whether work could start now, without connecting first. */
@@ -65,7 +57,7 @@ export class SessionPool {
     const session = this.takeIdle() ?? (await this.next());
     const startedAt = now();
     try {
-      const result = await this.bound(this.settings.timeout, work(session));
+      const result = await this.bound(this.timeout, work(session));
       this.release(session);
       return result;
     } catch (error) {
@@ -92,14 +84,14 @@ export class SessionPool {
     this.closeIdle();
   }
 
-  private takeIdle(): Session | undefined {
+  private takeIdle(): SqlSession | undefined {
     const session = this.idle.pop()?.session;
     if (session) this.busy.add(session);
     return session;
   }
 
   /** A new connection, or one that becomes free first. */
-  private next(): Promise<Session> {
+  private next(): Promise<SqlSession> {
     return new Promise((resolve, reject) => {
       this.waiting.push({ resolve, reject });
       this.grow();
@@ -124,7 +116,7 @@ export class SessionPool {
     }
   }
 
-  private release(session: Session): void {
+  private release(session: SqlSession): void {
     this.busy.delete(session);
     if (!this.sound.has(session)) {
       session.close();
@@ -134,16 +126,15 @@ export class SessionPool {
     this.waiting.shift()?.resolve(this.takeIdle()!);
   }
 
-  private async open(): Promise<Session> {
-    const { dialect, timeout, signal } = this.settings;
+  private async open(): Promise<SqlSession> {
     const startedAt = now();
-    let session: Session | undefined;
+    let session: SqlSession | undefined;
     try {
-      signal.throwIfAborted();
-      session = dialect.createSession(() => this.discard(session!));
+      this.signal.throwIfAborted();
+      session = this.dialect.createSession(() => this.discard(session!));
       this.sound.add(session);
-      const prepared = session.open().then(() => this.settings.prepare(session!, startedAt));
-      await this.bound(timeout * TIMEOUTS_PER_LOGIN, prepared);
+      const prepared = session.open().then(() => this.prepare(session!, startedAt));
+      await this.bound(this.timeout * TIMEOUTS_PER_LOGIN, prepared);
       return session;
     } catch (error) {
       session?.close();
@@ -152,7 +143,7 @@ export class SessionPool {
   }
 
   private bound<T>(timeout: number, work: Promise<T>): Promise<T> {
-    return within(timeout, work, systemClock, this.settings.signal);
+    return within(timeout, work, systemClock, this.signal);
   }
 
   private closeIdle(count = Infinity): void {
@@ -160,7 +151,7 @@ export class SessionPool {
   }
 
   /** A server's last word does not close the socket, which would keep the process alive. */
-  private discard(session: Session): void {
+  private discard(session: SqlSession): void {
     this.sound.delete(session);
     if (!this.idle.some((other) => other.session === session)) return;
     this.idle = this.idle.filter((other) => other.session !== session);
@@ -174,7 +165,7 @@ export class SessionPool {
         `No trusted TLS connection to the lock database: ${error.message}. Name the server's authority with sslrootcert=FILE in the URL, or use sslmode=no-verify to encrypt without checking, or sslmode=disable.`,
       );
     }
-    const cure = this.settings.dialect.cureFor(error);
+    const cure = this.dialect.cureFor(error);
     if (cure === undefined) return error;
     const cause = error.message.replace(/\.$/, '');
     return new LockConfigError(`The lock database refused the store: ${cause}. ${cure}`);

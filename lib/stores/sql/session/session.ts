@@ -1,17 +1,41 @@
 import { createHash } from 'node:crypto';
 import { LockConfigError } from '../../../base/errors.js';
 import { messageOf } from '../../../base/text.js';
-import type { DriverError } from './driver-error.js';
 import type { Bind, Patch, StatementTime } from './patch.js';
 import { startOfTicket } from './queue-format.js';
 import {
-  absentRow,
   bytesOf,
-  type RowChange,
-  type StatementResult,
+  lookUp,
+  PAGE,
   type Range,
   type Row,
+  type RowChange,
+  type WriteResult,
 } from './rows.js';
+
+/** The fields by which the drivers tell their errors apart. */
+export interface DriverError extends Error {
+  readonly code?: string;
+}
+
+export const CHECK_LOGIN =
+  'Check the user, password and database name, and that the user may SELECT, INSERT, UPDATE and DELETE in the lock table.';
+
+/** All that differs between databases. */
+export interface Dialect {
+  /** `onEnd` is called when the connection breaks. */
+  createSession(onEnd: () => void): SqlSession;
+  /** For an error that is due to the configuration, so that retrying is of no use: what to do. */
+  cureFor(error: DriverError): string | undefined;
+  /**
+   * Names this instance's tickets that may have been granted or revoked, and says whether such hints
+   * are coming, until the function that it returns is called.
+   */
+  listen?(
+    onHint: (ticketId: string) => void,
+    onListening: (listening: boolean) => void,
+  ): () => void;
+}
 
 /** What a server shows of itself and of the lock table's past. */
 export interface ServerSigns {
@@ -36,16 +60,20 @@ export interface ReplicaSigns {
   readonly origin: string;
 }
 
-/** What an error in using or creating the table means. */
-export type TableFault = 'missing' | 'wrong shape' | 'just created' | 'no right' | undefined;
+/** What an error says of the table, or of a statement that was rolled back for another's sake. */
+export type Fault =
+  'missing' | 'wrong shape' | 'just created' | 'no right' | 'lost race' | 'blocked';
 
 /** A row, and the ids of tickets that it has to contain. */
 export type WantedRow = readonly [name: string, ticketIds: readonly string[]];
 
 /** One connection of the store's own. Every call commits by itself. */
-export abstract class Session {
+export abstract class SqlSession {
   /** For a server that may lose commits in a crash: the latest time, by `now()`, of its start. */
   nonDurableSince: number | undefined;
+
+  /** Whether a batch of changes may be partly saved when it fails, unless it is `certain`. */
+  protected abstract readonly savesInParts: boolean;
 
   protected constructor(
     /** Quoted. */
@@ -61,33 +89,43 @@ export abstract class Session {
   abstract signs(): Promise<ServerSigns>;
   /** Makes `tableWasUsed` true for as long as this connection lasts, even if the table is dropped. */
   abstract flagTableAsUsed(): Promise<void>;
-  /** Tries each change by itself, in order of name. Losing a race or a deadlock is no error. */
-  abstract write(changes: readonly RowChange[]): Promise<StatementResult[]>;
-  /** Like `write`, but says for certain whether each change was made. */
-  abstract swap(changes: readonly RowChange[]): Promise<boolean[]>;
-  abstract patch(patches: readonly Patch[]): Promise<StatementResult[]>;
   /** Ends the connection without waiting for the server. */
   abstract close(): void;
 
   /** Fails unless this session could write to the table. It changes nothing. */
   protected abstract probe(): Promise<void>;
-  /** Those of the named rows that exist. */
-  protected abstract find(names: readonly string[]): Promise<Row[]>;
   /** `clauses` makes what follows `WHERE`. Each row's text is cut to `length` bytes. */
   protected abstract select(clauses: (bind: Bind) => string, length?: number): Promise<Row[]>;
   protected abstract execute(statement: string): Promise<unknown>;
-  protected abstract faultOf(error: DriverError): TableFault;
+  protected abstract faultOf(error: DriverError): Fault | undefined;
+  protected abstract writeRows(
+    changes: readonly RowChange[],
+    certain: boolean,
+  ): Promise<WriteResult[]>;
+  protected abstract patchRows(patches: readonly Patch[]): Promise<WriteResult[]>;
+
+  /**
+   * Tries each change by itself. They come in order of name. With `certain`, which may cost more, each
+   * result says for certain whether its change was made.
+   */
+  write(changes: readonly RowChange[], { certain = false } = {}): Promise<WriteResult[]> {
+    const inParts = this.savesInParts && !certain && changes.length > 1;
+    return this.writeRows(changes, certain).catch((error) => this.unsaved(error, changes, inParts));
+  }
+
+  patch(patches: readonly Patch[]): Promise<WriteResult[]> {
+    return this.patchRows(patches).catch((error) => this.unsaved(error, patches, false));
+  }
 
   /** One row for each name, in order. */
   async read(names: readonly string[]): Promise<Row[]> {
-    const found = new Map((await this.find(names)).map((row) => [row.name, row]));
-    return names.map((name) => found.get(name) ?? absentRow(name));
+    return names.map(lookUp(await this.find(names)));
   }
 
-  page({ from, before, idleFor }: Range, size: number, length?: number): Promise<Row[]> {
+  page({ from, before, idleFor }: Range, length?: number): Promise<Row[]> {
     const idle = idleFor === undefined ? '' : `AND stamp <= ${this.time.microseconds} - ${idleFor}`;
     return this.select((bind) => {
-      return `name >= ${bind(from)} AND name < ${bind(before)} ${idle} ORDER BY name LIMIT ${size}`;
+      return `name >= ${bind(from)} AND name < ${bind(before)} ${idle} ORDER BY name LIMIT ${PAGE}`;
     }, length);
   }
 
@@ -122,6 +160,11 @@ export abstract class Session {
     return others.length > 0 ? this.select((bind) => among(others, bind), 0) : [];
   }
 
+  /** Those of the named rows that exist. */
+  protected find(names: readonly string[]): Promise<Row[]> {
+    return this.select((bind) => among(names, bind));
+  }
+
   /** Probes the table, and creates it with `statement` if it is missing. */
   protected async prepareTable(statement: string): Promise<void> {
     try {
@@ -139,6 +182,17 @@ export abstract class Session {
       });
       await this.probe();
     }
+  }
+
+  /** Losing a race or a deadlock is no error, and neither is giving up the wait for a row. */
+  private unsaved(
+    error: DriverError,
+    writes: readonly unknown[],
+    maybeSaved: boolean,
+  ): WriteResult[] {
+    const fault = this.faultOf(error);
+    if (fault !== 'lost race' && fault !== 'blocked') throw error;
+    return writes.map(() => ({ maybeSaved, row: undefined, blocked: fault === 'blocked' }));
   }
 }
 

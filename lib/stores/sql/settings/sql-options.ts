@@ -1,12 +1,10 @@
 import * as v from 'valibot';
 import { LockConfigError } from '../../../base/errors.js';
 import { parseOptions } from '../../../base/parse-options.js';
-import { parseSafety, type Safety } from '../../shared-options.js';
+import { parseSafety, type Safety, safetyOptions, secret } from '../../shared-options.js';
 import { parseSqlUrl, type SqlUrl } from './sql-url.js';
 
 const DEFAULT_TABLE = 'distributed_locks';
-/** The drivers' settings that may hold a credential. */
-const CREDENTIALS = /^(user|password\w*|ssl|connectionString)$/;
 
 // In lower case only: the databases disagree on whether case matters, and with themselves when a
 // name is quoted, so two spellings could be two tables.
@@ -15,14 +13,12 @@ const tableName = v.config(
   { message: 'a name or schema.name, each of up to 63 ASCII letters, digits and "_"' },
 );
 
-// `url`, `pool` and `dataSource` are checked by hand, as a schema's message would repeat a password.
 const sqlOptions = v.strictObject({
-  url: v.optional(v.unknown()),
-  pool: v.optional(v.unknown()),
-  dataSource: v.optional(v.unknown()),
+  url: secret,
+  pool: secret,
+  dataSource: secret,
   table: v.optional(tableName),
-  throwaway: v.optional(v.unknown()),
-  failover: v.optional(v.unknown()),
+  ...safetyOptions.entries,
 });
 
 /** A store's options, checked. It has a URL, a pool or a data source. */
@@ -31,7 +27,7 @@ export interface SqlOptions extends Safety {
   readonly pool: unknown;
   readonly dataSource: unknown;
   readonly table: string;
-  /** The options as they were given. */
+  /** The options as they were given, but for those that cannot be copied to another thread. */
   readonly given: object;
 }
 
@@ -49,20 +45,6 @@ export function parseSqlOptions(options: unknown, schemes: readonly string[]): S
   return { url: parsed, pool, dataSource, table, given: { url, ...given }, ...safety };
 }
 
-/** Options for the same store in another thread, which `pool` gives the login if no URL does. */
-export function portableOptions({ url, given }: SqlOptions, pool: object): object {
-  return url ? given : { ...given, pool };
-}
-
-/**
- * A pool's password may be changed while the application runs. Its address is not followed, as the
- * locks that are held would stay behind.
- */
-export function withCurrentCredentials<Login extends object>(first: Login, current: Login): Login {
-  const changed = Object.entries(current).filter(([name]) => CREDENTIALS.test(name));
-  return { ...first, ...Object.fromEntries(changed) };
-}
-
 /** A table's name that is safe to put in a statement. */
 export function parseTable(table: string | undefined): string {
   return parseOptions(sqlOptions, { table }).table ?? DEFAULT_TABLE;
@@ -73,9 +55,4 @@ export function quoteTable(table: string, mark: string): string {
     .split('.')
     .map((part) => `${mark}${part}${mark}`)
     .join('.');
-}
-
-/** How long a statement waits for a locked row: short enough to retry the rest of its batch in time. */
-export function lockTimeoutFor(timeout: number): number {
-  return Math.ceil(timeout / 8);
 }

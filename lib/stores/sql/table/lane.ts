@@ -1,8 +1,8 @@
 import { chunks } from '../../../base/split-by-size.js';
 import { now } from '../../../base/time.js';
-import { PAGE, type Row } from '../session/rows.js';
+import { byName, changeOf, PAGE, type Row, type RowChange } from '../session/rows.js';
 import type { SessionPool, Work } from '../session/session-pool.js';
-import type { Session } from '../session/session.js';
+import type { SqlSession } from '../session/session.js';
 import type { Marker } from './marker.js';
 
 /** One kind of work's share of the pool, so that no kind holds up another. */
@@ -41,7 +41,23 @@ export class Lane {
     return rows;
   }
 
-  private async readChecked(session: Session, names: readonly string[]): Promise<Row[]> {
+  /** Makes the changes in the order that avoids deadlocks, and returns those that were made. */
+  async swap(changes: readonly RowChange[]): Promise<Set<RowChange>> {
+    if (changes.length === 0) return new Set();
+    const sorted = changes.toSorted(byName);
+    const results = await this.use((session) => session.write(sorted, { certain: true }));
+    return new Set(sorted.filter((_, at) => results[at]!.maybeSaved));
+  }
+
+  /** Gives rows that have one writer this text, for `keep` milliseconds. Says for each whether it did. */
+  async overwrite(names: readonly string[], text: string, keep: number): Promise<boolean[]> {
+    const rows = await this.use((session) => session.read(names));
+    const changes = rows.map((row) => changeOf(row, text, keep * 1000));
+    const made = await this.swap(changes);
+    return changes.map((change) => made.has(change));
+  }
+
+  private async readChecked(session: SqlSession, names: readonly string[]): Promise<Row[]> {
     for (;;) {
       const rows = await session.read(names);
       if (rows.every((row) => this.marker.knows(row))) return rows;

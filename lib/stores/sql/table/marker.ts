@@ -4,9 +4,13 @@ import { now } from '../../../base/time.js';
 import type { StoreContext } from '../../../core/store/contract.js';
 import { type Pause, pauseFor } from '../../../core/store/pause.js';
 import type { Safety } from '../../shared-options.js';
-import { changeOf, MARKER, type Row } from '../session/rows.js';
-import { type ServerSigns, type Session, twoServers } from '../session/session.js';
-import { type NamespaceTtl, ttlsInUse } from './instances.js';
+import { changeOf, EXPIRING, MARKER, pagesWith, type Row } from '../session/rows.js';
+import { type ServerSigns, type SqlSession, twoServers } from '../session/session.js';
+
+/** Each instance that may have a lease keeps a row here, whose text is its `ttl`. */
+export const INSTANCES = `${EXPIRING}instance/`;
+
+type NamespaceTtl = [namespace: string, ttl: number];
 
 /** The text of the marker's row. */
 const markerText = v.pipe(
@@ -75,7 +79,7 @@ export class Marker {
   }
 
   /** Checks a new connection's server, before any other work is done on it. */
-  async checkServer(session: Session): Promise<void> {
+  async checkServer(session: SqlSession): Promise<void> {
     if (session.nonDurableSince !== undefined) {
       const uptime = now() - session.nonDurableSince;
       const { throwaway } = this.options;
@@ -89,14 +93,14 @@ export class Marker {
   }
 
   /** Brings `replicated` up to date, here and in the marker. It mostly takes one query. */
-  async lookForReplicas(session: Session): Promise<void> {
+  async lookForReplicas(session: SqlSession): Promise<void> {
     const { possible, origin } = await session.replicas();
     this.replicated ||= possible;
     if (!this.trusts(origin)) await this.check(session);
   }
 
   /** Reads the marker, and writes a new one if it is missing or names another server. */
-  async check(session: Session): Promise<void> {
+  async check(session: SqlSession): Promise<void> {
     for (;;) {
       const row = (await session.read([MARKER]))[0]!;
       if (this.trusts(row.origin)) return;
@@ -106,7 +110,7 @@ export class Marker {
       if (isDeepStrictEqual(wanted, found)) return this.adopt(row, wanted);
       // An amended marker keeps its stamp, so that the pause does not start again.
       const lasts = wanted.since === found?.since ? row.stamp - row.now : 0;
-      await session.swap([changeOf(row, JSON.stringify(wanted), lasts)]);
+      await session.write([changeOf(row, JSON.stringify(wanted), lasts)]);
     }
   }
 
@@ -119,7 +123,7 @@ export class Marker {
 
   /** What the marker ought to say. */
   private async judge(
-    session: Session,
+    session: SqlSession,
     row: Row,
     found: MarkerContent | undefined,
   ): Promise<MarkerContent> {
@@ -211,4 +215,15 @@ export class Marker {
 /** When a marker's pause begins. Its writer may have stalled, and the table been wiped again. */
 function startOf({ stamp }: Row, { since }: MarkerContent): number {
   return Math.max(since, stamp / 1000);
+}
+
+/** Expired rows count too, as a replica may not have heard that they were renewed. */
+async function ttlsInUse(session: SqlSession): Promise<NamespaceTtl[]> {
+  const ttls: NamespaceTtl[] = [];
+  for await (const rows of pagesWith(INSTANCES, (range) => session.page(range))) {
+    for (const { name, queue } of rows) {
+      ttls.push([name.slice(INSTANCES.length, name.lastIndexOf('/')), Number(queue) || 0]);
+    }
+  }
+  return ttls;
 }

@@ -8,8 +8,7 @@ import {
   type RecordStore,
   type StoredRecord,
 } from '../../../core/store/records.js';
-import { absentRow, type RowChange, changeOf, type Row } from '../session/rows.js';
-import { EXPIRING, isLive, swapAll } from './expiring.js';
+import { absentRow, type RowChange, changeOf, EXPIRING, type Row } from '../session/rows.js';
 import type { Table } from './table.js';
 
 /** Values of up to this many characters share a statement. MySQL takes 16 MB, and gets them in hex. */
@@ -62,7 +61,7 @@ export class SqlRecords implements RecordStore {
       const text = keep === 0 ? '' : `${version} ${value}`;
       tried.set(changeOf(rows[at]!, text, keep * 1000), change);
     }
-    const saved = await swapAll(this.table.records, [...tried.keys()]);
+    const saved = await this.table.records.swap([...tried.keys()]);
     for (const change of saved) made.add(tried.get(change)!);
     return [...tried.values()].filter((change) => !made.has(change));
   }
@@ -77,7 +76,7 @@ export class SqlRecords implements RecordStore {
 }
 
 function recordOf(row: Row): StoredRecord | undefined {
-  if (!isLive(row)) return undefined;
+  if (row.stamp <= row.now) return undefined;
   const space = row.queue.indexOf(' ');
   return { version: row.queue.slice(0, space), value: row.queue.slice(space + 1) };
 }

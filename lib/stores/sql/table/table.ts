@@ -1,9 +1,8 @@
 import { now, within } from '../../../base/time.js';
 import type { StoreContext } from '../../../core/store/contract.js';
 import type { Safety } from '../../shared-options.js';
-import type { Dialect } from '../session/dialect.js';
 import { SessionPool } from '../session/session-pool.js';
-import type { Session } from '../session/session.js';
+import type { Dialect, SqlSession } from '../session/session.js';
 import { AddressCheck } from './address-check.js';
 import { InstanceRow } from './instances.js';
 import { Lane } from './lane.js';
@@ -40,15 +39,16 @@ export class Table {
       this.pool.retire();
       this.instance.doubt();
     });
-    const prepare = async (session: Session, startedAt: number): Promise<void> => {
+    const prepare = async (session: SqlSession, startedAt: number): Promise<void> => {
       await this.marker.checkServer(session);
       this.address?.connected(startedAt);
     };
-    this.pool = new SessionPool({ dialect, timeout, prepare, signal: this.closing.signal });
-    this.instance = new InstanceRow(this.pool, context);
-    this.writers = new Lane(this.pool, writers, timeout, this.marker);
-    this.reader = new Lane(this.pool, 1, timeout, this.marker);
-    this.records = new Lane(this.pool, 2, timeout, this.marker);
+    this.pool = new SessionPool(dialect, timeout, this.closing.signal, prepare);
+    const lane = (size: number): Lane => new Lane(this.pool, size, timeout, this.marker);
+    this.instance = new InstanceRow(lane(Infinity), context);
+    this.writers = lane(writers);
+    this.reader = lane(1);
+    this.records = lane(2);
     if (!options.checked) return;
     const longestBreak = addressTrustedFor(ttl) + 1.5 * upkeepInterval(ttl);
     this.address = new AddressCheck(this.pool, this.marker, ttl, longestBreak);
@@ -84,11 +84,8 @@ export class Table {
    * What to wait for before expired holders are taken out. One may have stopped renewing here
    * because it has followed the address to a new primary, where it still holds the key.
    */
-  confirmExpiries(drafts: readonly { readonly sinceExpiry: number }[]): Promise<void> | undefined {
-    const latest = drafts.reduce(
-      (least, { sinceExpiry }) => Math.min(least, sinceExpiry),
-      Infinity,
-    );
+  confirmExpiries(expiredAgo: readonly number[]): Promise<void> | undefined {
+    const latest = Math.min(...expiredAgo);
     return latest === Infinity ? undefined : this.address?.confirmSince(now() - latest);
   }
 

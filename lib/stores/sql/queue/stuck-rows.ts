@@ -1,7 +1,8 @@
 import { systemClock } from '../../../base/clock.js';
 import { quote } from '../../../base/text.js';
 import { now, sleep } from '../../../base/time.js';
-import type { Lane } from './lane.js';
+import type { Lane } from '../table/lane.js';
+import type { Edit } from './edit.js';
 
 /** A row that stays locked and unchanged for this many milliseconds is not merely in demand. */
 const STILL_FOR = 30;
@@ -26,31 +27,33 @@ export class StuckRows {
   }
 
   /** A statement on these rows was held up. */
-  suspect(rows: readonly { readonly name: string }[]): void {
+  suspect(edits: readonly Edit[]): void {
     const seenAt = now();
     for (const [name, suspect] of this.suspects) {
       if (suspect.seenAt < seenAt - REMEMBERED_FOR) this.suspects.delete(name);
     }
-    for (const { name } of rows) this.suspects.set(name, { version: undefined, seenAt });
+    for (const { name } of edits) this.suspects.set(name, { version: undefined, seenAt });
   }
 
-  /** An error for each of these rows that is stuck, by name. */
-  async among(rows: readonly { readonly name: string }[], lane: Lane): Promise<Map<string, Error>> {
-    const errors = new Map<string, Error>();
-    let names = rows.map(({ name }) => name).filter((name) => this.suspects.has(name));
-    for (let look = 0; look < 2 && names.length > 0; look++) {
+  /** Fails those of the edits whose rows are stuck. */
+  async failAmong(edits: readonly Edit[], lane: Lane): Promise<void> {
+    let doubtful = edits.filter(({ name }) => this.suspects.has(name));
+    for (let look = 0; look < 2 && doubtful.length > 0; look++) {
       if (look > 0) await sleep(systemClock, STILL_FOR);
-      const before = new Map(names.map((name) => [name, this.suspects.get(name)?.version]));
+      const names = doubtful.map(({ name }) => name);
+      const before = names.map((name) => this.suspects.get(name)?.version);
       for (const name of names) this.suspects.delete(name);
       const locked = await lane.use((session) => session.lockedRows(names));
       for (const { name, version } of locked) {
+        const at = names.indexOf(name);
         this.suspects.set(name, { version, seenAt: now() });
-        if (before.get(name) === version) errors.set(name, stuck(name));
+        if (before[at] === version) doubtful[at]!.fail(stuck(name));
       }
-      names = locked.map(({ name }) => name).filter((name) => !errors.has(name));
+      doubtful = doubtful.filter(
+        ({ name, done }) => !done && locked.some((row) => row.name === name),
+      );
     }
-    for (const name of names) this.suspects.delete(name);
-    return errors;
+    for (const { name } of doubtful) this.suspects.delete(name);
   }
 }
 
