@@ -106,7 +106,7 @@ export class OnceRequest {
     return { response: this.changes };
   }
 
-  replay(head: ResponseHead = {}): void {
+  replay({ response: head }: Entry): void {
     const { response, raw } = this;
     if (raw.headersSent) return;
     for (const [name, value] of Object.entries({ ...head, 'Idempotent-Replayed': 'true' })) {

@@ -39,14 +39,6 @@ export interface OnceHost {
   runsInARow: number;
 }
 
-/** An answer that has more to it than the result. */
-export interface Replayable {
-  /** What is stored beside the result of the call's own run. */
-  fieldsFor(result: unknown): Entry;
-  /** Gets that back, when the call is answered by another's run. */
-  replay(response: Entry['response']): void;
-}
-
 export interface RunOptions {
   readonly keep: number;
   readonly fingerprint?: unknown;
@@ -57,8 +49,8 @@ export interface RunOptions {
   readonly keepsOnRollback?: boolean;
   /** Whether the key is the library's own, with no caller's value in it that could be missing. */
   readonly trustsKey?: boolean;
-  /** The HTTP request that the call answers. */
-  readonly request?: Replayable | undefined;
+  /** The HTTP request that the call answers. It has more to store than the result, and to replay. */
+  readonly request?: { fieldsFor(result: unknown): Entry; replay(entry: Entry): void } | undefined;
 }
 
 /** The record of a finished run, and the number of the newest call when the store was asked. */
@@ -67,7 +59,7 @@ export interface FoundResult {
   readonly asOf: number;
 }
 
-/** One call: it finds a kept result, gets one from whoever is running the body, or runs it itself. */
+/** One call, in five steps: read, lock, mark, run and store. Any look that finds a result ends it. */
 export class OnceCall implements Exits<Lock>, MarkedCall {
   readonly locker: Locker;
   readonly records: Records;
@@ -77,15 +69,15 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
   readonly fingerprint: Fingerprint | undefined;
   readonly method: object | undefined;
   readonly deadline: Deadline;
+  /** A result that the callers behind this one may be able to share. */
   found: FoundResult | undefined;
   /** Whether it answers with what its own body returned, rather than with a copy. */
   givesOriginal = false;
-  private readonly keepsOnRollback: boolean;
-  private readonly request: Replayable | undefined;
   /** Its place among this process's calls. */
   private readonly number: number;
-  /** The key's record when the call began. */
-  private first: StoredRecord | undefined | 'unread' | 'unknown' = 'unread';
+  private firstRead: 'skipped' | 'failed' | 'answered' = 'skipped';
+  /** The version of the key's record at that read. */
+  private firstVersion: string | undefined;
   /** The key's record at the latest look. */
   private seen: StoredRecord | undefined;
   /** Settles once a result that is stored in the background needs the lock no longer. */
@@ -96,8 +88,9 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
     readonly key: string,
     private readonly body: Body,
     readonly settings: CallSettings,
-    { keep, fingerprint, method, keepsOnRollback = false, request }: RunOptions,
+    private readonly options: RunOptions,
   ) {
+    const { keep, fingerprint, method } = options;
     this.locker = host.locker;
     this.records = host.locker.records(FEATURE);
     this.marks = host.marks;
@@ -105,20 +98,21 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
     this.keep = keep;
     this.fingerprint = fingerprint === undefined ? undefined : new Fingerprint(fingerprint);
     this.method = method;
-    this.keepsOnRollback = keepsOnRollback;
-    this.request = request;
     this.number = ++host.calls;
     this.deadline = new Deadline(host.locker, settings);
   }
 
+  // 1. Read
+
   /** Resolves to a copy of the kept result or, if there is none, to what `otherwise` gives. */
   async readFirst(timeLeft: number, otherwise: (call: this) => Promise<unknown>): Promise<unknown> {
     try {
-      const record = await this.deadline.tryOnce(this.read(), timeLeft);
-      this.first = this.seen = this.withOwnResult(record);
+      this.see(await this.deadline.tryOnce(this.records.read(this.name), timeLeft));
+      this.firstRead = 'answered';
+      this.firstVersion = this.seen?.version;
     } catch {
       // The lock waits out an outage, or else gives the right error for it.
-      this.first = 'unknown';
+      this.firstRead = 'failed';
     }
     const { seen } = this;
     if (seen && isKept(seen)) return this.copyFrom(seen);
@@ -130,10 +124,11 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
 
   /** A call must not get a result that was forgotten, or meant for others, before it began. */
   mayShare({ record, asOf }: FoundResult): boolean {
-    const { first } = this;
     const { running, overlapOnly } = entryOf(record);
     if (running || this.number > asOf) return false;
-    return !overlapOnly || (typeof first !== 'string' && first?.version !== record.version);
+    const endedSinceFirstRead =
+      this.firstRead === 'answered' && this.firstVersion !== record.version;
+    return !overlapOnly || endedSinceFirstRead;
   }
 
   copyFrom(record: StoredRecord): unknown {
@@ -141,139 +136,27 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
     this.host.runsInARow = 0;
     const entry = entryOf(record);
     const copy = copyOf(entry, this.key);
-    this.request?.replay(entry.response);
+    this.options.request?.replay(entry);
     return copy;
   }
 
-  /** Asks once for the lock, unless a run is known to be under way. */
-  async waitOrRun(lookFirst: boolean): Promise<unknown> {
-    const { locker, key, settings, deadline } = this;
-    if (lookFirst && (await this.lookOnce())) return this.copyFrom(this.found!.record);
-    if (this.seen ? !isRunning(this.seen) : this.first !== 'unknown') {
-      const firstTry = settings.wait === 0 ? settings : withoutBusyDetails(settings);
-      // With a wait of 0, a silent store could keep the call for longer than it has.
-      const wait = deadline.left < LONGEST_REQUEST ? Math.min(1, deadline.lockWait) : 0;
-      const lock = await locker.enter(key, { ...firstTry, wait }).catch((error: unknown) => {
-        const passing = error instanceof LockBusyError || error instanceof LockStoreError;
-        if (!passing || deadline.left === 0) throw error;
-      });
-      if (lock) return await this.runUnder(Promise.resolve(lock));
-    }
-    const wait = (): Promise<unknown> => this.waitForRun();
-    return await (this.first === 'unread' ? this.readFirst(deadline.left, wait) : wait());
-  }
-
   /**
-   * Behind another instance's run it waits for a shared lock, so that all instances wake together.
-   * Only if that run left no result do they queue one by one.
+   * Reads the record again, and resolves to it if it has a result for this call. Under a lock, it
+   * waits out an outage. A read that was given up may still be answered, and then changes nothing.
    */
-  private async waitForRun(): Promise<unknown> {
-    const { locker, key } = this;
-    const reading = { ...this.remaining(), limit: Infinity, release: 'background' } as const;
-    const share = await locker.acquire(key, reading);
-    const ready = await this.lookOnce();
-    void share.release();
-    return ready ? this.copyFrom(this.found!.record) : await this.queue();
+  private async look(lock?: Lock): Promise<StoredRecord | undefined> {
+    const { deadline } = this;
+    const asOf = this.host.calls;
+    const read = (): Promise<StoredRecord | undefined> => this.records.read(this.name);
+    const record = this.see(await (lock ? deadline.retry(read, lock) : deadline.tryOnce(read())));
+    if (record && this.mayShare({ record, asOf })) this.found = { record, asOf };
+    return this.found?.record;
   }
 
-  /** Waits for the exclusive lock. */
-  queue(): Promise<unknown> {
-    const { locker, key } = this;
-    return this.runUnder(locker.enter(key, this.remaining()));
-  }
-
-  /** The caller need not wait for a store that fails, but other callers must. */
-  takeOver(result: unknown, lock: Lock): Promise<unknown> | undefined {
-    if (!this.storing) return undefined;
-    void this.storing.then(() => lock.end());
-    return promised(() => Promise.resolve(resultOf(lock, result)));
-  }
-
-  private runUnder(taking: Promise<Lock>): Promise<unknown> {
-    return runUnder(taking, (lock) => this.runUnlessDone(lock), this);
-  }
-
-  private async runUnlessDone(lock: Lock): Promise<unknown> {
-    const { key, body, marks } = this;
-    if (marks.get(key)?.encloses(lock)) {
-      this.givesOriginal = true;
-      return await body(lock);
-    }
-    lock.keepKeysUntilEnd();
-    const mark = new RunMark(this, lock);
-    const placed = await this.placeUnlessDone(mark, lock).catch((error: unknown) => {
-      // The write may have got through all the same.
-      void mark.withdraw();
-      throw error;
-    });
-    if (!placed) return this.copyFrom(this.found!.record);
-    mark.begin();
-
-    let result: unknown;
-    try {
-      lock.assertHeld();
-      this.host.runsInARow++;
-      result = await body(lock);
-    } catch (error) {
-      await mark.withdraw();
-      throw error;
-    }
-    // A body that heard of the loss may have stopped halfway. Its caller gets a `LockLostError`.
-    if (lock.watched && !lock.held) return mark.withdraw().then(() => result);
-    return this.record(mark, result);
-  }
-
-  /** Resolves to `false` if it finds a result instead. */
-  private async placeUnlessDone(mark: RunMark, lock: Lock): Promise<boolean> {
-    const { locker, deadline } = this;
-    const { clock } = locker;
-    const place = (): Promise<boolean> => mark.place(this.seen?.version);
-    const look = (): Promise<boolean> => this.look(() => deadline.retry(() => this.read(), lock));
-    if (this.first === 'unread') {
-      // One try only, as a store that refuses writes may still have the result.
-      if (await deadline.tryOnce(place()).catch(() => false)) return true;
-      if (await look()) return false;
-    } else if (isRunning(this.seen) && (await look())) {
-      return false;
-    }
-
-    const grace = Math.min(locker.ttl / 2, LONGEST_GRACE, Math.max(deadline.left, FIRST_ANSWER));
-    const graceEnds = clock.now() + grace;
-    for (let tries = 1; ; tries++) {
-      const left = graceEnds - clock.now();
-      if (left > 0 && this.seen?.version !== mark.version && this.resultMayFollow()) {
-        await sleep(clock, Math.min(left, backoff(tries, grace / 10, clock)));
-      } else if (await deadline.retry(place, lock)) {
-        return true;
-      }
-      if (await look()) return false;
-    }
-  }
-
-  /** A mark with no lock behind it is that of a crash, or of a run that an outage has cut off. */
-  private resultMayFollow(): boolean {
-    const state = this.seen && this.ownMark(this.seen)?.state;
-    return isRunning(this.seen) && state !== 'withdrawn' && state !== 'uncommitted';
-  }
-
-  /** Stores the result, and resolves to what the caller gets. */
-  private async record(mark: RunMark, result: unknown): Promise<unknown> {
-    const { key, keepsOnRollback } = this;
-    const entry = await mark.finish(result, this.request?.fieldsFor(result));
-    if (mark.transaction) {
-      this.storing = mark.storeAfterCommit(keepsOnRollback);
-    } else {
-      const asOf = this.host.calls;
-      const { firstTry, done } = mark.store();
-      const made = await firstTry;
-      if (made) this.found = { record: mark.result!, asOf };
-      if (made === undefined) this.storing = done;
-    }
-    const refusal = refusalOf(entry, key);
-    if (!refusal) return copyOf(entry, key);
-    logError(refusal);
-    this.givesOriginal = true;
-    return result;
+  /** A result that this process has yet to store stands in for its mark. */
+  private see(record: StoredRecord | undefined): StoredRecord | undefined {
+    const own = isRunning(record) ? this.ownMark(record!) : undefined;
+    return (this.seen = own?.showsResult && isKept(own.result!) ? own.result : record);
   }
 
   private differsFrom(record: StoredRecord): boolean {
@@ -298,32 +181,138 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
     return mark?.version === version ? mark : undefined;
   }
 
-  private read(): Promise<StoredRecord | undefined> {
-    return this.records.read(this.name);
-  }
+  // 2. Lock
 
-  /** A result that this process has yet to store stands in for its mark. */
-  private withOwnResult(record: StoredRecord | undefined): StoredRecord | undefined {
-    const own = isRunning(record) ? this.ownMark(record!) : undefined;
-    return own?.showsResult && isKept(own.result!) ? own.result : record;
+  /** Asks once for the lock, unless that seems to be of no use. Otherwise it waits for the holder. */
+  async waitOrRun(lookFirst: boolean): Promise<unknown> {
+    const { locker, key, settings, deadline } = this;
+    const found = lookFirst && (await this.look().catch(() => undefined));
+    if (found) return this.copyFrom(found);
+
+    const storeSeemsDown = this.firstRead === 'failed' && !this.seen;
+    if (!storeSeemsDown && !isRunning(this.seen)) {
+      const firstTry = settings.wait === 0 ? settings : withoutBusyDetails(settings);
+      // With a wait of 0, a silent store could keep the call for longer than it has.
+      const wait = deadline.left < LONGEST_REQUEST ? Math.min(1, deadline.lockWait) : 0;
+      const lock = await locker.enter(key, { ...firstTry, wait }).catch((error: unknown) => {
+        const passing = error instanceof LockBusyError || error instanceof LockStoreError;
+        if (!passing || deadline.left === 0) throw error;
+      });
+      if (lock) return await runUnder(Promise.resolve(lock), (held) => this.run(held), this);
+    }
+    const wait = (): Promise<unknown> => this.waitForRun();
+    return await (this.firstRead === 'skipped' ? this.readFirst(deadline.left, wait) : wait());
   }
 
   /**
-   * Reads the record, and says whether it has a result for this call. A read that was given up may
-   * still be answered, so only what `ask` resolves to counts.
+   * Behind another instance's run it waits for a shared lock, so that all instances wake together.
+   * Only if that run left no result do they queue one by one.
    */
-  private async look(ask: () => Promise<StoredRecord | undefined>): Promise<boolean> {
-    const asOf = this.host.calls;
-    const record = (this.seen = this.withOwnResult(await ask()));
-    if (record && this.mayShare({ record, asOf })) this.found = { record, asOf };
-    return this.found !== undefined;
+  private async waitForRun(): Promise<unknown> {
+    const { locker, key, settings, deadline } = this;
+    const shared = { wait: deadline.lockWait, limit: Infinity, release: 'background' } as const;
+    const share = await locker.acquire(key, { ...settings, ...shared });
+    const found = await this.look().catch(() => undefined);
+    void share.release();
+    return found ? this.copyFrom(found) : await this.queue();
   }
 
-  private lookOnce(): Promise<boolean> {
-    return this.look(() => this.deadline.tryOnce(this.read())).catch(() => false);
+  /** Waits for the exclusive lock. */
+  queue(): Promise<unknown> {
+    const taking = this.locker.enter(this.key, { ...this.settings, wait: this.deadline.lockWait });
+    return runUnder(taking, (lock) => this.run(lock), this);
   }
 
-  private remaining(): CallSettings {
-    return { ...this.settings, wait: this.deadline.lockWait };
+  // 3. Mark
+
+  /** Writes the mark, unless it finds a result. Then it resolves to that. */
+  private async place(mark: RunMark, lock: Lock): Promise<StoredRecord | undefined> {
+    const { locker, deadline } = this;
+    const { clock } = locker;
+    const write = (): Promise<boolean> => mark.place(this.seen?.version);
+    const unread = this.firstRead === 'skipped';
+    // One try only, as a store that refuses writes may still have the result.
+    if (unread && (await deadline.tryOnce(write()).catch(() => false))) return undefined;
+    let found = unread || isRunning(this.seen) ? await this.look(lock) : undefined;
+
+    const grace = Math.min(locker.ttl / 2, LONGEST_GRACE, Math.max(deadline.left, FIRST_ANSWER));
+    const graceEnds = clock.now() + grace;
+    for (let tries = 1; !found; tries++) {
+      const left = graceEnds - clock.now();
+      if (left > 0 && this.seen?.version !== mark.version && this.resultMayFollow()) {
+        await sleep(clock, Math.min(left, backoff(tries, grace / 10, clock)));
+      } else if (await deadline.retry(write, lock)) {
+        return undefined;
+      }
+      found = await this.look(lock);
+    }
+    return found;
+  }
+
+  /** A mark with no lock behind it is that of a crash, or of a run that an outage has cut off. */
+  private resultMayFollow(): boolean {
+    const state = this.seen && this.ownMark(this.seen)?.state;
+    return isRunning(this.seen) && state !== 'withdrawn' && state !== 'uncommitted';
+  }
+
+  // 4. Run
+
+  private async run(lock: Lock): Promise<unknown> {
+    const { key, body, marks } = this;
+    if (marks.get(key)?.encloses(lock)) {
+      this.givesOriginal = true;
+      return await body(lock);
+    }
+    lock.keepKeysUntilEnd();
+    const mark = new RunMark(this, lock);
+    const found = await this.place(mark, lock).catch((error: unknown) => {
+      // The write may have got through all the same.
+      void mark.withdraw();
+      throw error;
+    });
+    if (found) return this.copyFrom(found);
+    mark.begin();
+
+    let result: unknown;
+    try {
+      lock.assertHeld();
+      this.host.runsInARow++;
+      result = await body(lock);
+    } catch (error) {
+      await mark.withdraw();
+      throw error;
+    }
+    // A body that heard of the loss may have stopped halfway. Its caller gets a `LockLostError`.
+    if (lock.watched && !lock.held) return mark.withdraw().then(() => result);
+    return this.store(mark, result);
+  }
+
+  // 5. Store
+
+  /** Resolves to what the caller gets. */
+  private async store(mark: RunMark, result: unknown): Promise<unknown> {
+    const { request, keepsOnRollback = false } = this.options;
+    const entry = await mark.finish(result, request?.fieldsFor(result));
+    if (mark.transaction) {
+      this.storing = mark.storeAfterCommit(keepsOnRollback);
+    } else {
+      const asOf = this.host.calls;
+      const { firstTry, done } = mark.store();
+      const made = await firstTry;
+      if (made) this.found = { record: mark.result!, asOf };
+      if (made === undefined) this.storing = done;
+    }
+    const refusal = refusalOf(entry, this.key);
+    if (!refusal) return copyOf(entry, this.key);
+    logError(refusal);
+    this.givesOriginal = true;
+    return result;
+  }
+
+  /** `runUnder` calls it. The caller need not wait for a store that fails, but other callers must. */
+  takeOver(result: unknown, lock: Lock): Promise<unknown> | undefined {
+    if (!this.storing) return undefined;
+    void this.storing.then(() => lock.end());
+    return promised(() => Promise.resolve(resultOf(lock, result)));
   }
 }
