@@ -2,8 +2,7 @@ import type { ApplicationConfig, DiscoveryService } from '@nestjs/core';
 import { anyNeedsRequest, declarationsOf } from './decorators/declarations.js';
 import type { Host, LockRuntime } from './lock-runtime.js';
 import { handlersOf } from './method.js';
-import { bindInterceptor } from './transports/bind-interceptor.js';
-import { LockInterceptor } from './transports/lock.interceptor.js';
+import { bindInterceptor, LockInterceptor } from './transports/lock.interceptor.js';
 import { documentConflict } from './transports/swagger.js';
 
 export function hostOf(discovery: DiscoveryService): Host {

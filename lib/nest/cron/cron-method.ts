@@ -1,7 +1,6 @@
 import * as v from 'valibot';
 import { LockConfigError } from '../../base/errors.js';
 import type { MethodSite } from '../method.js';
-import type { CronOptions } from './cron-job.js';
 
 /** The option that names a `@Cron` method's job. */
 export interface CronNameOptions {
@@ -25,6 +24,13 @@ export const cronNameOptions = {
 };
 
 const DECLARED = Symbol('methods that run once for each tick');
+
+export interface CronOptions {
+  readonly cronTime: unknown;
+  readonly name?: string;
+  readonly timeZone?: string;
+  readonly utcOffset?: number;
+}
 
 /** What `@Cron` was given. Read it late, since a `@Cron` above our decorator is applied after it. */
 export function cronOptionsOf(owner: object, property: string | symbol): CronOptions | undefined {

@@ -14,7 +14,6 @@ import { borrowing } from '../../core/reentry/streams.js';
 import { withoutBusyDetails } from '../../core/special-calls.js';
 import { contextOfArguments } from '../../core/transactions/arguments.js';
 import { contexts } from '../../core/transactions/context.js';
-import type { TemplateRules } from '../keys/key-template.js';
 import { atOnce, compileKeys, type KeySource, labelOf } from '../keys/method-keys.js';
 import type { LockRuntime } from '../lock-runtime.js';
 import type { Method, MethodSite } from '../method.js';
@@ -26,13 +25,14 @@ import { type AsyncMethodDecorator, type StartCall, wrapMethod } from './wrap-me
 type Schema = v.StrictObjectSchema<v.ObjectEntries, undefined>;
 
 /** What sets one decorator apart. The rest is the same for all of them. */
-export interface DecoratorPlan<Options extends Schema> extends TemplateRules {
+export interface DecoratorPlan<Options extends Schema> {
   /** As in `'@Locked'`. */
   readonly name: string;
   /** The options that it takes. Those of a lock call among them become `call.settings`. */
   readonly schema: Options;
   /** The user's key. If the property is left out, `call.keys()` is the method's name. */
   readonly key?: KeySource;
+  readonly refuseEmptyValues?: boolean;
   /** The user's options: an object, or a function of the arguments. */
   readonly options: unknown;
   /** Runs at start-up, and throws if the store cannot serve the decorator. */
@@ -70,7 +70,8 @@ class DecoratedMethod<Options extends Schema> implements Decorated {
     this.label = labelOf(plan.key, site).slice(0, MAX_LABEL);
     const fixed = typeof plan.options === 'function' ? undefined : this.parse(plan.options);
     this.fixed = fixed;
-    this.keysOf = 'key' in plan ? compileKeys(plan.key!, site, plan) : () => site.name;
+    this.keysOf =
+      'key' in plan ? compileKeys(plan.key!, site, plan.refuseEmptyValues) : () => site.name;
     this.run = plan.prepare(site);
 
     const waits = 'ifBusy' in plan.schema.entries;

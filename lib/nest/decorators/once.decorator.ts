@@ -1,8 +1,19 @@
 import * as v from 'valibot';
+import { LockConfigError } from '../../base/errors.js';
 import { FEATURE } from '../../patterns/once/entry.js';
 import { type OnceOptions, onceOptions } from '../../patterns/once/once.js';
-import { type CronOnceOptions, onceForEachTick } from '../cron/cron-once.js';
+import { type ExclusiveOptions, exclusiveOptions } from '../../patterns/options.js';
+import {
+  CronMethod,
+  type CronNameOptions,
+  cronNameOptions,
+  cronOptionsOf,
+} from '../cron/cron-method.js';
+import { jobOf } from '../cron/cron-scheduler.js';
+import { runOncePerTick } from '../cron/once-per-tick.js';
+import { jobKey } from '../cron/tick.js';
 import type { KeySource } from '../keys/method-keys.js';
+import type { MethodSite } from '../method.js';
 import { OnceRoute } from '../transports/once-route.js';
 import { makeDecorator } from './make-decorator.js';
 import type { MethodCall } from './method-call.js';
@@ -13,10 +24,8 @@ import {
   type WaitingOptions,
   waitingOptions,
 } from './options.js';
-import { runOnce } from './run-once.js';
-import type { AsyncMethodDecorator } from './wrap-method.js';
-
-export type { CronOnceOptions };
+import { isStream } from './streams.js';
+import { type AsyncMethodDecorator, wrapMethod } from './wrap-method.js';
 
 /** Options for `@Once` with a key. */
 export interface OnceDecoratorOptions<Mode extends BusyMode = BusyMode, Fallback = unknown>
@@ -33,6 +42,14 @@ const keyedSchema = v.strictObject({
   fingerprint: v.optional(v.function('a function of the arguments')),
   ...waitingOptions,
 });
+
+/** Options for `@Once` on a `@Cron` method. `wait` has no bound by default. */
+export interface CronOnceOptions<Mode extends BusyMode = BusyMode, Fallback = unknown>
+  extends CronNameOptions, ExclusiveOptions, WaitingOptions<Mode, Fallback> {}
+
+const cronSchema = v.strictObject({ ...cronNameOptions, ...exclusiveOptions, ...waitingOptions });
+
+const EXAMPLE = `@Once('webhook:#<args.id>', { keep: '3d' })`;
 
 /**
  * Runs the method once for each key across all instances. Every other call, at the same time or
@@ -93,4 +110,78 @@ function runForKey(
       request,
     }),
   );
+}
+
+/** `@Once` with no key. */
+function onceForEachTick(options: object | null): AsyncMethodDecorator {
+  if (options && 'keep' in options) {
+    return wrapMethod('@Once', () => {
+      throw new Error(`"keep" needs a key, as in ${EXAMPLE}. A @Cron method needs neither.`);
+    });
+  }
+  return makeDecorator({
+    name: '@Once',
+    schema: cronSchema,
+    options,
+    check: ({ locker }, site) => {
+      assertScheduled(site);
+      locker.records(FEATURE);
+    },
+    prepare: (site) => {
+      const cron = CronMethod.declare(site, options!);
+      return (call) => {
+        assertScheduled(site);
+        return runOnce(call, (body) => runJob(cron, call, body));
+      };
+    },
+  });
+}
+
+function runJob(
+  cron: CronMethod,
+  call: MethodCall<{ wait?: number | undefined }>,
+  body: () => Promise<unknown>,
+): Promise<unknown> {
+  const { instance, args, runtime, options, decorated } = call;
+  const job = jobOf(cron, call);
+  // The scheduler passes a function at most. Another run's result is no answer to other arguments.
+  const hasArguments = args.some((arg) => arg !== undefined && typeof arg !== 'function');
+  const tick =
+    job?.firedTick() ?? (hasArguments ? undefined : job?.tickNear(runtime.locker.clock.date()));
+  // The other instances stand by for as long as the run takes, in case it crashes.
+  const settings = { ...call.settings, wait: options.wait ?? Infinity };
+  if (tick) return runOncePerTick(runtime, tick, body, settings, decorated.wrapped);
+  const key = jobKey(cron.nameOf(instance as object));
+  if (hasArguments) return runtime.locker.withLock(key, body, settings);
+  return runtime.once.run(key, body, settings, {
+    keep: 0,
+    method: decorated.wrapped,
+    trustsKey: true,
+  });
+}
+
+function assertScheduled({ target, property }: MethodSite): void {
+  if (cronOptionsOf(target, property)) return;
+  throw new LockConfigError(
+    `@Once() without a key only works on a @Cron method. Give it a key and "keep", as in ${EXAMPLE}.`,
+  );
+}
+
+/** Gives the method's body to `start`, which runs it or finds an earlier result. */
+function runOnce(
+  call: MethodCall,
+  start: (body: () => Promise<unknown>) => Promise<unknown>,
+): Promise<unknown> {
+  let began = false;
+  const outcome = start(async () => {
+    began = true;
+    const result = await call.invoke();
+    if (!isStream(result)) return result;
+    // Its work has not started, so this must not count as a run.
+    throw new LockConfigError(
+      `${call.decorated.site.title}: a stream cannot be kept. Return lastValueFrom(stream) instead.`,
+    );
+  });
+  if (!call.handlesBusy) return outcome;
+  return outcome.catch((error: unknown) => (began ? Promise.reject(error) : call.ifRefused(error)));
 }

@@ -20,19 +20,14 @@ const VALUE_ADVICE =
 const BINARY_ADVICE = `Different ids would share one key. Use a key function that calls toString('hex').`;
 const EMPTY_ADVICE = 'All callers that leave it empty would share one key.';
 
-/** What a decorator asks of the values in its templates. */
-export interface TemplateRules {
-  readonly refuseEmptyValues?: boolean;
-}
-
 /** Checks templates against their method, and returns the function that fills them in. */
 export function compileTemplates(
   templates: string | readonly string[],
   site: MethodSite,
-  rules: TemplateRules,
+  refuseEmpty: boolean,
 ): (instance: unknown, args: unknown[]) => LockKeys {
   parseKeys(templates);
-  const fills = [templates].flat().map((template) => compile(template, site, rules));
+  const fills = [templates].flat().map((template) => compile(template, site, refuseEmpty));
   const [only] = fills;
   if (only && fills.length === 1) return (_, args) => only(args);
   return (_, args) => fills.map((fill) => fill(args));
@@ -41,7 +36,7 @@ export function compileTemplates(
 function compile(
   template: string,
   site: MethodSite,
-  rules: TemplateRules,
+  refuseEmpty: boolean,
 ): (args: unknown[]) => string {
   // Text and placeholders alternate, starting and ending with text.
   const pieces = template.split(PLACEHOLDER);
@@ -68,7 +63,7 @@ function compile(
     for (const slot of slots) {
       const value = read(args, slot.steps);
       const text = textOf(value);
-      const fault = faultOf(value, text, rules);
+      const fault = faultOf(value, text, refuseEmpty);
       if (fault) {
         const message = `${site.title}: ${slot.placeholder} is ${fault}`;
         // A misspelt property looks like a bad request. Once is enough, or clients could fill the log.
@@ -114,10 +109,10 @@ function textOf(value: unknown): string | undefined {
 function faultOf(
   value: unknown,
   text: string | undefined,
-  rules: TemplateRules,
+  refuseEmpty: boolean,
 ): string | undefined {
   if (text === undefined) return `${describe(value)}. ${VALUE_ADVICE}`;
-  if (text === '' && rules.refuseEmptyValues) return `empty. ${EMPTY_ADVICE}`;
+  if (text === '' && refuseEmpty) return `empty. ${EMPTY_ADVICE}`;
   if (typeof value === 'object' && BINARY.test(text)) return `binary data. ${BINARY_ADVICE}`;
   return undefined;
 }

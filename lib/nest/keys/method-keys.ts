@@ -2,7 +2,7 @@ import { types } from 'node:util';
 import { LockConfigError } from '../../base/errors.js';
 import type { LockKeys } from '../../core/keys.js';
 import type { MethodSite } from '../method.js';
-import { compileTemplates, type TemplateRules } from './key-template.js';
+import { compileTemplates } from './key-template.js';
 
 /** A template such as `'stock:#<args.id>'`, several, or a function of the method's arguments. */
 export type KeySource<Args extends unknown[] = never[]> =
@@ -11,8 +11,8 @@ export type KeySource<Args extends unknown[] = never[]> =
 /** Gives the keys of one call. */
 export type KeysOf = (instance: unknown, args: unknown[]) => LockKeys;
 
-export function compileKeys(source: KeySource, site: MethodSite, rules: TemplateRules): KeysOf {
-  if (typeof source !== 'function') return compileTemplates(source, site, rules);
+export function compileKeys(source: KeySource, site: MethodSite, refuseEmpty = false): KeysOf {
+  if (typeof source !== 'function') return compileTemplates(source, site, refuseEmpty);
   return (instance, args) => atOnce(source.apply(instance, args as never[]), 'key', site);
 }
 

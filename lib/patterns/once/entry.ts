@@ -60,28 +60,23 @@ export function isRunning(record: StoredRecord | undefined): boolean {
   return record !== undefined && entryOf(record).running === true;
 }
 
-/** An entry, and the record's value that it makes. */
-export interface Encoded {
-  readonly entry: Entry;
-  readonly json: string;
-}
-
-/** The entry of a run that returned `value`, with `fields` added. It never rejects. */
+/** The entry of a run that returned `value`, with `fields` added, and its JSON. It never rejects. */
 export async function encodeResult(
   value: unknown,
   fields: Entry,
   maxValueBytes: number,
-): Promise<Encoded> {
-  const encode = (entry: Entry): Encoded => ({ entry, json: JSON.stringify(entry) });
-  if (fields.refused) return encode(fields);
+): Promise<{ entry: Entry; json: string }> {
+  if (fields.refused) return { entry: fields, json: JSON.stringify(fields) };
   const limit = maxValueBytes - ROOM_FOR_FIELDS;
   try {
-    const encoded = encode({ ...finished(await withoutInstances(value, limit)), ...fields });
-    if (Buffer.byteLength(encoded.json) > maxValueBytes) throw tooLarge(limit);
-    return encoded;
+    const entry = { ...finished(await withoutInstances(value, limit)), ...fields };
+    const json = JSON.stringify(entry);
+    if (Buffer.byteLength(json) > maxValueBytes) throw tooLarge(limit);
+    return { entry, json };
   } catch (error) {
     const { response: _response, ...rest } = fields;
-    return encode({ refused: messageOf(error).slice(-500), ...rest });
+    const entry = { refused: messageOf(error).slice(-500), ...rest };
+    return { entry, json: JSON.stringify(entry) };
   }
 }
 
