@@ -1,7 +1,8 @@
 import { hash } from 'node:crypto';
 import type { Clock } from '../base/clock.js';
+import { LONGEST_TIMER } from '../base/parse-options.js';
 import { RequestBatcher } from '../base/request-batcher.js';
-import { sleep } from '../base/time.js';
+import { within } from '../base/time.js';
 import type { StoreConnection } from './store/contract.js';
 import type { RecordChange, StoredRecord } from './store/records.js';
 import { ticketId } from './store/ticket-id.js';
@@ -42,7 +43,7 @@ export class Records {
   private readonly batchers = new Map<number, Batchers>();
   /** How long the values of the latest read were, on average. */
   private usualLength = 0;
-  private unfinished = 0;
+  private readonly unfinished = new Set<Promise<unknown>>();
   private serial = 0;
 
   constructor(
@@ -70,14 +71,19 @@ export class Records {
 
   /** Makes shutdown wait for work that no held lock stands for. */
   finishBeforeShutdown(work: Promise<unknown>): void {
-    const finished = (): number => this.unfinished--;
-    this.unfinished++;
+    const finished = (): boolean => this.unfinished.delete(work);
+    this.unfinished.add(work);
     work.then(finished, finished);
   }
 
   /** Waits for such work, until `deadline` on the monotonic clock at most. */
   async drain(deadline: number): Promise<void> {
-    while (this.unfinished > 0 && this.clock.now() < deadline) await sleep(this.clock, 5);
+    const { clock, unfinished } = this;
+    // Work may start more work before it ends.
+    while (unfinished.size > 0 && clock.now() < deadline) {
+      const all = Promise.allSettled(unfinished);
+      await within(Math.min(deadline - clock.now(), LONGEST_TIMER), all, clock).catch(() => {});
+    }
   }
 
   private async readAll(names: string[]): Promise<(StoredRecord | undefined)[]> {
