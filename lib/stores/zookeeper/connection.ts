@@ -1,4 +1,6 @@
 import { Periodic } from '../../base/periodic.js';
+import { singleFlight } from '../../base/promises.js';
+import { endOfTick } from '../../base/time.js';
 import type {
   KeyRecord,
   ReservationStatus,
@@ -31,7 +33,7 @@ export class ZooKeeperConnection implements StoreConnection {
   readonly records: ZooKeeperRecords;
   readonly reservations: ReservationStore = {
     extend: (ticket, duration) => this.extend(ticket, duration),
-    shorten: async (...change) => this.main.reservations.shorten(await this.link(), ...change),
+    shorten: async (...change) => this.main.reservations.shorten(await this.gather(), ...change),
   };
 
   private readonly tokenMemory = { highest: 0 };
@@ -126,13 +128,16 @@ export class ZooKeeperConnection implements StoreConnection {
     return this.main.session.ready();
   }
 
+  /** The changes to reservations of one pass of the event loop go on together, and share transactions. */
+  private readonly gather = singleFlight(() => endOfTick().then(() => this.link()));
+
   /** The session keeps a ticket, and can renew it, until it is known to be reserved. */
   private async extend(ticket: Ticket, duration: number): Promise<ReservationStatus> {
     const session = this.sessionOf(ticket);
     const node = session?.nodes.get(ticket.id);
     this.usesReservations = true;
     if (node) node.reservation = this.namespace.layout.reservationOf(ticket);
-    const status = await this.main.reservations.extend(await this.link(), ticket, duration);
+    const status = await this.main.reservations.extend(await this.gather(), ticket, duration);
     if (node && status.state === 'granted') session?.forget(node);
     return status;
   }
