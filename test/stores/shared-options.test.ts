@@ -1,4 +1,5 @@
 import { expect, it } from 'vitest';
+import { RedisQuorumStore, RedisStore } from '../../lib/stores/redis/index.js';
 import { parseSafety } from '../../lib/stores/shared-options.js';
 
 it('keeps every check unless told otherwise', () => {
@@ -26,3 +27,20 @@ it.each([
 ])('refuses %j', (given, message) => {
   expect(() => parseSafety(given)).toThrow(message);
 });
+
+const url = 'redis://:s3cret@127.0.0.1';
+
+it.each([
+  [RedisStore, { url, throwawy: true }, /Unknown lock option "throwawy"/],
+  [RedisStore, { url: new URL(url) }, /either \{ url \} or \{ client \}/],
+  [RedisStore, { client: url }, /must be an ioredis/],
+  [RedisStore, url, /must be one object/],
+  [RedisQuorumStore, { urls: [url, url, url], throwawy: true }, /Unknown lock option "throwawy"/],
+  [RedisQuorumStore, { urls: url }, /must be arrays/],
+])(
+  'says what is wrong with the options %# of a Redis store, and shows no password',
+  (Store, options, message) => {
+    expect(() => new Store(options as never)).toThrow(message);
+    expect(() => new Store(options as never)).not.toThrow(/s3cret/);
+  },
+);

@@ -99,8 +99,9 @@ export class SqlConnection implements StoreConnection {
 
     for (const [place, ofKey] of [...byKey.values()].entries()) {
       const edit = edits[place]!;
-      for (const [at, request] of ofKey.entries())
+      for (const [at, request] of ofKey.entries()) {
         answers.set(request, this.answer(request, edit, at));
+      }
       this.conclude(edit);
     }
     return requests.map((request) => answers.get(request)!);

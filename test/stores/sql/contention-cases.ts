@@ -141,6 +141,27 @@ export function contentionCases(database: Database) {
     expect(await batchOf(client, 'renew', keys)).toEqual(granted);
   });
 
+  it('fails only the reservation whose row a foreign transaction keeps locked', async () => {
+    const { table, raw } = ownTable(database);
+    const client = await raw();
+    const keys = ['a', 'b', 'c'];
+    await batchOf(client, 'queue', keys);
+    const stranger = await database.createPool(server.url).take();
+    onTestFinished(() => stranger.release());
+    await stranger.query('BEGIN');
+    await stranger.query(`SELECT 1 FROM ${table} WHERE name = 'lock/b' FOR UPDATE`);
+
+    const extend = (key: string, at: number) =>
+      client.connection.reservations!.extend(client.ticket(at, key), 1e6);
+    const granted = { value: { state: 'granted' } };
+    const failed = { reason: { message: expect.stringMatching(/"lock\/b".*locked/) } };
+    for (let round = 0; round < 2; round++) {
+      expect(await Promise.allSettled(keys.map(extend))).toMatchObject([granted, failed, granted]);
+    }
+    await stranger.query('ROLLBACK');
+    expect(await extend('b', 1)).toMatchObject(granted.value);
+  });
+
   it.each(['{"floor":', 'null', '{"floor":0,"issued":0,"tickets":[7]}'])(
     'fails only the key whose row holds %s',
     async (text) => {

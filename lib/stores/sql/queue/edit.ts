@@ -59,7 +59,7 @@ export class Edit<T = unknown> {
     return draft.edited;
   }
 
-  /** A compare-and-swap costs the server far less than a patch, so it is tried where it may win. */
+  /** A compare-and-swap costs less than a patch, so it is tried where it may win. */
   needsPatch(): boolean {
     const { row, saved, tickets, dropped, changes } = this.draft!;
     if (row.version === 0 || (tickets.length === 0 && dropped.length === 0)) return false;
@@ -87,6 +87,7 @@ export class Edit<T = unknown> {
     this.error = error;
   }
 
+  /** Whether others may have changed the row. A mutex's few waiters stand still during a turn. */
   private mayLose(): boolean {
     const { row, tickets, dropped } = this.draft!;
     if (new Set([...tickets, ...dropped].map(({ id }) => ownerOf(id))).size < 2) return false;

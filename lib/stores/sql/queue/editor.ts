@@ -92,8 +92,9 @@ export class Editor {
         // The core has given up by now, and may already have removed a ticket that this would add.
         if (edits.every((edit) => this.isLate(edit))) return undefined;
         const { lowestToken } = this.table.marker;
-        if (patched) return session.patch(edits.map((e) => e.draft!.toPatch(owner, lowestToken)));
-        const changes = edits.map(({ draft }) => draft!.toChange(owner, lowestToken));
+        const drafts = edits.map(({ draft }) => draft!);
+        if (patched) return session.patch(drafts.map((one) => one.toPatch(owner, lowestToken)));
+        const changes = drafts.map((one) => one.toChange(owner, lowestToken));
         return session.write(changes, { certain: edits[0]!.once });
       })
       .catch((error: unknown) => {
