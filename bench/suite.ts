@@ -27,6 +27,13 @@ export interface Workload extends Row {
   readonly seconds?: number | undefined;
   /** A new key for every call, one key for all, or 1,000 keys of which a few get most calls. */
   readonly keys: 'fresh' | 'hot' | 'skewed';
+  /**
+   * Each call takes several contended keys in place of one: two of `accounts`, the hot key and one
+   * other, or up to four skewed ones.
+   */
+  readonly several?: 'transfer' | 'hot-account' | 'cart';
+  /** How many accounts the transfers are among. Default: 1,000. */
+  readonly accounts?: number;
   /** The server with the counter that a contended body reads and writes. Default: Redis. */
   readonly data?: DataKind;
   /** Whether contenders that merge waiting calls take part. */
@@ -94,8 +101,11 @@ export type DataKind = 'redis' | SqlKind;
 export interface Counters {
   read(slot: number): Promise<number>;
   write(slot: number, value: number): Promise<unknown>;
+  /** These two take one round trip each, however many slots there are. */
+  readAll(slots: readonly number[]): Promise<number[]>;
+  writeAll(slots: readonly number[], values: readonly number[]): Promise<unknown>;
   /** Changes the number of a semaphore's holders in one step, and resolves to it. Only on Redis. */
-  readonly countHolders?: (change: number) => Promise<number>;
+  readonly countHolders?: (slot: number, change: number) => Promise<number>;
   /** The sum of all counters. */
   total(): Promise<number>;
   close(): Promise<unknown>;
@@ -132,14 +142,16 @@ export interface Client {
   readonly lockAll?: (keys: string[], body: Body) => Promise<unknown>;
   /** Adds one to a counter in a way of its own, in place of `lock` around the usual body. */
   readonly increment?: (key: string, slot: number) => Promise<unknown>;
+  /** The same in place of `lockAll`. Both lists are in the same order. */
+  readonly incrementAll?: (keys: string[], slots: number[]) => Promise<unknown>;
   readonly once?: (key: string, body: () => Promise<Result>) => Promise<Result>;
   close(): Promise<unknown>;
 }
 
 /** Whether a plain mutex on one key can run the workload. */
-export function isMutex({ keysPerCall, limit, nested, via, once }: Workload): boolean {
+export function isMutex({ keysPerCall, several, limit, nested, via, once }: Workload): boolean {
   const anyInterface = !via || via === 'http' || via === 'acquire';
-  return !keysPerCall && !limit && nested !== 'same-key' && anyInterface && !once;
+  return !keysPerCall && !several && !limit && nested !== 'same-key' && anyInterface && !once;
 }
 
 export function isContended({ keys }: Workload): boolean {

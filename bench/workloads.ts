@@ -87,13 +87,13 @@ export const FIRST_RUNS: readonly Workload[] = [
   },
 ];
 
-/** The same row, a millisecond further from the servers. */
-export function withLatency(row: Workload): Workload {
+/** The same row, some milliseconds further from the servers. */
+export function withLatency(row: Workload, latency = 1): Workload {
   return {
     ...row,
-    name: `${row.name}+1ms`,
-    title: `${row.title}, 1 ms added`,
-    latency: 1,
+    name: `${row.name}+${latency}ms`,
+    title: `${row.title}, ${latency} ms added`,
+    latency,
     seconds: undefined,
   };
 }
@@ -133,7 +133,7 @@ export const SLOW_BODY: Workload = {
 
 /** Other interfaces, features and shapes of load, for any store. */
 export const WIDE: readonly (Workload | Probe)[] = [
-  ...HEADLINE.map(withLatency).map(wide),
+  ...HEADLINE.map((row) => wide(withLatency(row))),
   ...atTwoSizes('http', 'A locked route over HTTP'),
   ...atTwoSizes('reservation', 'Reserve, resume, run and release'),
   ...atTwoSizes('transaction', 'A lock inside a transaction'),
@@ -151,7 +151,6 @@ export const WIDE: readonly (Workload | Probe)[] = [
   vary(FRESH_KEYS, 'reentrant', 'A nested call on the same key, 200 callers', {
     nested: 'same-key',
   }),
-  vary(HOT_KEY, 'skewed', '1,000 skewed keys, 3 x 24 callers', { keys: 'skewed' }),
   vary(HOT_KEY, 'arrivals', 'One hot key, 300 calls a second on schedule', { arrivals: 100 }),
   vary(HOT_KEY, 'hot-8', 'One hot key, 8 x 24 callers', { processes: 8 }),
   vary(HOT_KEY, 'hot-x10', 'One hot key, 3 x 240 callers', { callers: 240 }),

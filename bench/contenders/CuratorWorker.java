@@ -199,11 +199,14 @@ public class CuratorWorker {
       return path + "-" + job.get("index") + "-" + freshKeys.getAndIncrement();
     }
 
+    int pickSlot() {
+      if (!job.get("keys").equals("skewed")) return 0;
+      return (int) Math.pow(whole("slots"), ThreadLocalRandom.current().nextDouble()) - 1;
+    }
+
     void callContended() throws Exception {
-      ThreadLocalRandom random = ThreadLocalRandom.current();
-      boolean skewed = job.get("keys").equals("skewed");
-      int slot = skewed ? (int) Math.pow(whole("slots"), random.nextDouble()) - 1 : 0;
-      boolean reads = random.nextDouble() < real("readers");
+      int slot = pickSlot();
+      boolean reads = ThreadLocalRandom.current().nextDouble() < real("readers");
       holding(
           contendedLock(path + "-" + slot, reads),
           () -> {
@@ -225,10 +228,12 @@ public class CuratorWorker {
     }
 
     void holdPermit() throws Exception {
-      try (Lease permit = new InterProcessSemaphoreV2(client, path, whole("limit")).acquire()) {
-        if (counters.command("INCRBY holders 1") > whole("limit")) overlaps.incrementAndGet();
+      int slot = pickSlot();
+      int limit = whole("limit");
+      try (Lease permit = new InterProcessSemaphoreV2(client, path + "-" + slot, limit).acquire()) {
+        if (counters.command("INCRBY holders:" + slot + " 1") > limit) overlaps.incrementAndGet();
         hold();
-        counters.command("INCRBY holders -1");
+        counters.command("INCRBY holders:" + slot + " -1");
       }
     }
 

@@ -1,6 +1,6 @@
 // What users write around a peer to get what this library has built in.
-import { addTo } from '../harness/counters.js';
-import { isContended, isOrdinary, type Library, type Result } from '../suite.js';
+import { addTo, addToAll } from '../harness/counters.js';
+import { isContended, isMutex, isOrdinary, type Library, type Result } from '../suite.js';
 import { connect } from './redis-peers.js';
 
 /** The peer behind an in-process mutex, so that one caller a process polls for a key. */
@@ -8,7 +8,8 @@ export function behindMutex(peer: Library): Library {
   return {
     name: `${peer.name}+mutex`,
     role: 'aided',
-    runs: (row) => isContended(row) && isOrdinary(row) && row.callers > 1 && !row.wide,
+    runs: (row) =>
+      isContended(row) && isOrdinary(row) && isMutex(row) && row.callers > 1 && !row.wide,
     async open(url, workload, data) {
       // That one caller does best with the settings for one caller.
       const client = await peer.open(url, { ...workload, callers: 1 }, data);
@@ -30,7 +31,7 @@ export function behindBatcher(peer: Library): Library {
   return {
     name: `${peer.name}+batcher`,
     role: 'aided',
-    runs: ({ batch }) => !!batch,
+    runs: ({ batch, several }) => !!batch && !several,
     async open(url, workload, data) {
       const client = await peer.open(url, { ...workload, callers: 1 }, data);
       const open = new Map<string, { size: number; done: Promise<unknown> }>();
@@ -48,6 +49,34 @@ export function behindBatcher(peer: Library): Library {
           const batch = open.get(key) ?? start(key, slot);
           batch.size++;
           return batch.done;
+        },
+        close: () => client.close(),
+      };
+    },
+  };
+}
+
+/** One batch at a time in each process, under the peer's lock on the keys of all who were waiting. */
+export function behindUnion(peer: Library): Library {
+  return {
+    name: `${peer.name}+batcher`,
+    role: 'aided',
+    runs: ({ batch, several }) => !!batch && !!several,
+    async open(url, workload, data) {
+      const client = await peer.open(url, { ...workload, callers: 1 }, data);
+      let next = { keys: new Set<string>(), slots: [] as number[] };
+      let last: Promise<unknown> = Promise.resolve();
+      const run = (): Promise<unknown> => {
+        const { keys, slots } = next;
+        next = { keys: new Set(), slots: [] };
+        return client.lockAll!([...keys], () => addToAll(data.counters, slots));
+      };
+      return {
+        incrementAll(keys, slots) {
+          if (next.slots.length === 0) last = last.then(run);
+          for (const key of keys) next.keys.add(key);
+          next.slots.push(...slots);
+          return last;
         },
         close: () => client.close(),
       };

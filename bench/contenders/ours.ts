@@ -22,7 +22,7 @@ export function ours(storeOf: StoreOf = async (url) => url): Library[] {
   return [
     through(
       '@LockedBatch',
-      (row) => row.batch,
+      (row) => row.batch && !row.several,
       async (...args) => (await patterns()).batched(...args),
     ),
     through(
@@ -52,7 +52,10 @@ export function ours(storeOf: StoreOf = async (url) => url): Library[] {
     ),
     through(
       'withLock',
-      (row) => !row.once && row.wide && (!row.via || needsService(row)),
+      (row) =>
+        !row.once &&
+        ((row.wide && !row.several) || row.limit || row.readers) &&
+        (!row.via || needsService(row)),
       async (store, row) => (await clients()).injected(store, row),
     ),
     through(

@@ -109,9 +109,20 @@ async function openVerrou(
 export const verrou: Library = {
   name: 'verrou',
   role: 'peer',
+  runs: (row) => isMutex(row) || (!!row.several && !row.batch),
   async open(url, workload) {
     const { locks, close } = await openVerrou(url, workload);
-    return { lock: (key, body) => locks.createLock(key, TTL).run(body), close };
+    return {
+      lock: (key, body) => locks.createLock(key, TTL).run(body),
+      // It has no call for several keys, so they are taken in order, which causes no deadlock.
+      async lockAll(keys, body) {
+        const all = keys.toSorted().map((key) => locks.createLock(key, TTL));
+        for (const lock of all) await lock.acquire();
+        await body();
+        await Promise.all(all.map((lock) => lock.release()));
+      },
+      close,
+    };
   },
 };
 
@@ -126,7 +137,10 @@ export const redlock: Library = {
   name: 'redlock',
   role: 'peer',
   // It and murlock rarely lead, so to save time they skip the other rows that their peers can run.
-  runs: (row) => isOrdinary(row) && (!row.wide || row.keysPerCall !== undefined),
+  runs: (row) =>
+    !!row.several ||
+    !!row.keysPerCall ||
+    (isOrdinary(row) && isMutex(row) && !row.wide && !row.readers),
   async open(urls, workload) {
     const { default: Redlock } = (await import('redlock' as string)) as { default: Redlock };
     const clients = await Promise.all(urls.split(' ').map((url) => connect(url, workload)));
@@ -150,7 +164,7 @@ export const redlock: Library = {
 export const murlock: Library = {
   name: 'murlock',
   role: 'peer',
-  runs: (row) => isOrdinary(row) && isMutex(row) && !row.wide,
+  runs: (row) => isOrdinary(row) && isMutex(row) && !row.wide && row.keys !== 'skewed',
   async open(url, workload) {
     const { MurLockModule, MurLockService } = await import('murlock');
     const { NestFactory } = await import('@nestjs/core');

@@ -1,6 +1,6 @@
-import { addTo } from '../harness/counters.js';
+import { addTo, addToAll } from '../harness/counters.js';
 import { openPool, type Query, sqlCounters } from '../harness/sql-counters.js';
-import { isMutex, type Library, type SqlKind, type Workload } from '../suite.js';
+import { type Body, isMutex, type Library, type SqlKind, type Workload } from '../suite.js';
 
 const TTL = 10_000;
 /** Connections in each process. */
@@ -55,17 +55,36 @@ async function despiteDeadlocks(step: () => Promise<unknown>): Promise<unknown> 
 }
 
 /** One key is never idle with a waiter from each process. More only give the server more to wake. */
-function poolSize({ keys }: Workload): number {
-  return keys === 'hot' ? 1 : POOL;
+function poolSize({ keys, callers }: Workload): number {
+  if (keys === 'hot') return 1;
+  // A caller that waits for a busy key must not keep one with an idle key from a connection.
+  return keys === 'skewed' ? Math.min(callers, 16) : POOL;
 }
 
-const ADVISORY = {
-  mysql: ['SELECT GET_LOCK(?, 60)', 'SELECT RELEASE_LOCK(?)'],
+/** The functions that take a named lock and give it back. */
+type Calls = readonly [lock: string, unlock: string];
+
+const ADVISORY: Record<SqlKind, Calls> = {
+  mysql: ['GET_LOCK(?, 60)', 'RELEASE_LOCK(?)'],
   postgres: [
-    'SELECT pg_advisory_lock(hashtextextended(?, 0))',
-    'SELECT pg_advisory_unlock(hashtextextended(?, 0))',
+    'pg_advisory_lock(hashtextextended(?, 0))',
+    'pg_advisory_unlock(hashtextextended(?, 0))',
   ],
-} as const;
+};
+
+/** MariaDB has no shared form. */
+const SHARED: Record<SqlKind, Calls> = {
+  mysql: ADVISORY.mysql,
+  postgres: [
+    'pg_advisory_lock_shared(hashtextextended(?, 0))',
+    'pg_advisory_unlock_shared(hashtextextended(?, 0))',
+  ],
+};
+
+/** Calls the function for each key in one statement, and in order, which causes no deadlock. */
+function callFor(query: Query, call: string, keys: readonly string[]): Promise<unknown> {
+  return query(`SELECT ${keys.map(() => call).join(', ')}`, keys.toSorted());
+}
 
 /** The database's own named lock. It writes nothing, gives no token, and pins a connection. */
 export function advisoryLock(kind: SqlKind): Library {
@@ -73,17 +92,19 @@ export function advisoryLock(kind: SqlKind): Library {
     name: 'advisory-lock',
     role: 'peer',
     // A nested call would wait for a second connection, with every one taken by an outer call.
-    runs: (row) => isMutex(row) && !row.nested,
+    runs: (row) => (isMutex(row) && !row.nested) || !!row.several,
     async open(url, workload) {
       const pool = await openPool(kind, url, poolSize(workload));
-      const [lock, unlock] = ADVISORY[kind];
+      const hold = ([lock, unlock]: Calls, keys: string[], body: Body): Promise<void> =>
+        pool.withConnection(async (query) => {
+          await callFor(query, lock, keys);
+          await body();
+          await callFor(query, unlock, keys);
+        });
       return {
-        lock: (key, body) =>
-          pool.withConnection(async (query) => {
-            await query(lock, [key]);
-            await body();
-            await query(unlock, [key]);
-          }),
+        lock: (key, body) => hold(ADVISORY[kind], [key], body),
+        lockShared: (key, body) => hold(SHARED[kind], [key], body),
+        lockAll: (keys, body) => hold(ADVISORY[kind], keys, body),
         close: () => pool.close(),
       };
     },
@@ -92,35 +113,50 @@ export function advisoryLock(kind: SqlKind): Library {
 
 const isRowInSql = ({ data = 'redis' }: Workload): boolean => data !== 'redis';
 
-/** A contender that needs no lock store, only the database that has the row. */
-function onTheRow(
-  entrant: Pick<Library, 'name' | 'role'>,
-  increment: (query: Query, slot: number, workload: Workload) => Promise<unknown>,
+/** A contender that needs no lock store, only the database that has the rows. */
+function onTheRows(
+  entrant: Pick<Library, 'name' | 'role' | 'runs'>,
+  increment: (query: Query, keys: string[], slots: number[]) => Promise<unknown>,
 ): Library {
   return {
     ...entrant,
-    runs: isRowInSql,
     async open(_url, workload, data) {
       const pool = await openPool(workload.data as SqlKind, data.url, poolSize(workload));
+      const incrementAll = (keys: string[], slots: number[]): Promise<void> =>
+        pool.withConnection((query) => increment(query, keys, slots));
       return {
-        increment: (_key, slot) => pool.withConnection((query) => increment(query, slot, workload)),
+        incrementAll,
+        increment: (key, slot) => incrementAll([key], [slot]),
         close: () => pool.close(),
       };
     },
   };
 }
 
-/** The usual body in a transaction that locks the row as it reads it. */
-export const forUpdate = onTheRow(
-  { name: 'FOR-UPDATE', role: 'peer' },
-  async (query, slot, row) => {
+/** The usual body in a transaction that locks the rows as it reads them. */
+export const forUpdate = onTheRows(
+  { name: 'FOR-UPDATE', role: 'peer', runs: isRowInSql },
+  async (query, _keys, slots) => {
+    const counters = sqlCounters(query, 'FOR UPDATE');
     await query('BEGIN');
-    await addTo(sqlCounters(query, 'FOR UPDATE'), slot, 1, row.hold);
+    await (slots.length === 1 ? addTo(counters, slots[0]!, 1) : addToAll(counters, slots));
+    await query('COMMIT');
+  },
+);
+
+/** The usual body in a transaction whose named locks PostgreSQL gives back at the commit. */
+export const advisoryXactLock = onTheRows(
+  { name: 'advisory-xact-lock', role: 'peer', runs: (row) => isRowInSql(row) && !!row.several },
+  async (query, keys, slots) => {
+    await query('BEGIN');
+    await callFor(query, 'pg_advisory_xact_lock(hashtextextended(?, 0))', keys);
+    await addToAll(sqlCounters(query), slots);
     await query('COMMIT');
   },
 );
 
 /** The best that the database does alone, for a body that fits in one statement. */
-export const atomicUpdate = onTheRow({ name: 'atomic-UPDATE', role: 'unlocked' }, (query, slot) =>
-  query('UPDATE counters SET value = value + 1 WHERE slot = ?', [slot]),
+export const atomicUpdate = onTheRows(
+  { name: 'atomic-UPDATE', role: 'unlocked', runs: (row) => isRowInSql(row) && !row.several },
+  (query, _keys, slots) => query('UPDATE counters SET value = value + 1 WHERE slot = ?', slots),
 );

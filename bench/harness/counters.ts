@@ -18,6 +18,21 @@ export async function addTo(
   await counters.write(slot, value + amount);
 }
 
+/** The same for several counters. A slot that is named twice grows by two. */
+export async function addToAll(
+  counters: Pick<Counters, 'readAll' | 'writeAll'>,
+  named: readonly number[],
+): Promise<void> {
+  const amounts = new Map<number, number>();
+  for (const slot of named) amounts.set(slot, (amounts.get(slot) ?? 0) + 1);
+  const slots = [...amounts.keys()];
+  const values = await counters.readAll(slots);
+  await counters.writeAll(
+    slots,
+    slots.map((slot, at) => values[at]! + amounts.get(slot)!),
+  );
+}
+
 export function openCounters({ data = 'redis' }: Workload, url: string): Promise<Counters> {
   return data === 'redis' ? inRedis(url) : inSql(data, url);
 }
@@ -29,7 +44,10 @@ async function inRedis(url: string): Promise<Counters> {
   return {
     read: (slot) => redis.get(keys[slot]!).then(Number),
     write: (slot, value) => redis.set(keys[slot]!, value),
-    countHolders: (change) => redis.incrby('holders', change),
+    readAll: async (slots) => (await redis.mget(slots.map((slot) => keys[slot]!))).map(Number),
+    writeAll: (slots, values) =>
+      redis.mset(slots.flatMap((slot, at) => [keys[slot]!, values[at]!])),
+    countHolders: (slot, change) => redis.incrby(`holders:${slot}`, change),
     total: async () => sum((await redis.mget(keys)).map(Number)),
     close: () => redis.quit(),
   };

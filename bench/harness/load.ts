@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Client, Counters, Workload } from '../suite.js';
-import { addTo, SLOTS } from './counters.js';
+import { addTo, addToAll, SLOTS } from './counters.js';
 import { keepResults, stampede } from './once-load.js';
 import type { Job, Sample } from './worker.js';
 
@@ -22,6 +22,21 @@ export async function generateLoad(
 }
 
 const nothing = async (): Promise<void> => {};
+
+const below = (count: number): number => Math.floor(count * Math.random());
+
+/** Close to Zipf's law: the first key gets a tenth of the calls, and the first 30 get half. */
+const skewedSlot = (): number => Math.floor(SLOTS ** Math.random()) - 1;
+
+/** The distinct counters that one call changes together. */
+function severalSlots(workload: Workload): number[] {
+  const { several, accounts = SLOTS } = workload;
+  if (several === 'cart') return [...new Set(Array.from({ length: 1 + below(4) }, skewedSlot))];
+  const from = below(accounts);
+  // The hot account's key sorts among the others, as a real one would.
+  const to = several === 'hot-account' ? accounts / 2 : below(accounts);
+  return from === to ? severalSlots(workload) : [from, to];
+}
 
 class Load {
   calls = 0;
@@ -74,6 +89,7 @@ class Load {
   private call(): Promise<unknown> {
     if (this.workload.once === 'kept') return this.callKept();
     if (this.workload.once === 'first') return this.callFirst();
+    if (this.workload.several) return this.callSeveral();
     return this.workload.keys === 'fresh' ? this.callFresh() : this.callContended();
   }
 
@@ -94,14 +110,25 @@ class Load {
   private callContended(): Promise<unknown> {
     const { lock, lockShared = lock, increment } = this.client;
     const { keys, limit, readers, hold } = this.workload;
-    // Close to Zipf's law: the first key gets a tenth of the calls, and the first 30 get half.
-    const slot = keys === 'skewed' ? Math.floor(SLOTS ** Math.random()) - 1 : 0;
-    const key = slot === 0 ? this.job.prefix : `${this.job.prefix}-${slot}`;
-    if (limit) return lock!(key, () => this.holdPermit(limit));
+    const slot = keys === 'skewed' ? skewedSlot() : 0;
+    const key = this.keyOf(slot);
+    if (limit) return lock!(key, () => this.holdPermit(slot, limit));
     if (readers && Math.random() < readers) return lockShared!(key, () => this.read(slot));
     // Counted by the call, so a contender that skips a body is caught too.
     this.updates++;
     return increment?.(key, slot) ?? lock!(key, () => addTo(this.counters, slot, 1, hold));
+  }
+
+  private callSeveral(): Promise<unknown> {
+    const { lockAll, incrementAll } = this.client;
+    const slots = severalSlots(this.workload);
+    const keys = slots.map((slot) => this.keyOf(slot));
+    this.updates += slots.length;
+    return incrementAll?.(keys, slots) ?? lockAll!(keys, () => addToAll(this.counters, slots));
+  }
+
+  private keyOf(slot: number): string {
+    return slot === 0 ? this.job.prefix : `${this.job.prefix}-${slot}`;
   }
 
   /** The keys take turns, so no two calls in flight can share an answer. */
@@ -127,9 +154,9 @@ class Load {
     if ((await this.counters.read(slot)) !== value) this.overlaps++;
   }
 
-  private async holdPermit(limit: number): Promise<void> {
-    if ((await this.counters.countHolders!(+1)) > limit) this.overlaps++;
+  private async holdPermit(slot: number, limit: number): Promise<void> {
+    if ((await this.counters.countHolders!(slot, +1)) > limit) this.overlaps++;
     await sleep(this.workload.hold);
-    await this.counters.countHolders!(-1);
+    await this.counters.countHolders!(slot, -1);
   }
 }

@@ -63,6 +63,6 @@ export class ProgramWorker implements Worker {
 }
 
 /** Whether the line protocol can express the workload. For a program's `runs`. */
-export function fitsProtocol({ data = 'redis', via, once }: Workload): boolean {
-  return data === 'redis' && !once && via !== 'http' && via !== 'events';
+export function fitsProtocol({ data = 'redis', via, once, several }: Workload): boolean {
+  return data === 'redis' && !once && !several && via !== 'http' && via !== 'events';
 }

@@ -25,15 +25,27 @@ export function pageTables(results: readonly Saved[]): Record<string, string> {
     'redis-cluster',
     'redis-quorum',
   ];
+  const nearAndFar = (...rows: string[]): string[] => rows.flatMap((row) => [row, `${row}+2ms`]);
+  const sql = (...rows: string[]): Saved[] =>
+    pick(['postgres', 'mariadb'], rows).map(([newest]) => newest);
   const probes = sorted.filter(({ row, figures }) => figures && row !== 'features');
   return {
     machine: machine(sorted),
     redis: comparison(redis('hot', 'hot-lone', 'slow', 'fresh', 'one', 'keys-100')),
     batches: comparison(redis('batch', 'batch-2ms', 'hot-row', 'batch-alone')),
+    traffic: comparison(redis(...nearAndFar('skewed', 'transfer', 'hot-account', 'cart'))),
+    'per-item': comparison(
+      redis(...nearAndFar('transfer-batch', 'hot-account-batch', 'cart-batch')),
+    ),
+    mixed: comparison(
+      pick(['redis', 'postgres', 'mariadb', 'zookeeper'], ['readers', 'permits']),
+      true,
+    ),
+    wallet: everyContender(sql(...nearAndFar('wallet'))),
     background: comparison(redis('background', 'background+1ms')),
     once: comparison(redis('kept', 'first', 'first-150')),
     stampede: lastAnswers(redis('stampede').flat()),
-    'sql-row': everyContender(pick(['postgres', 'mariadb'], ['hot-row']).map(([newest]) => newest)),
+    'sql-row': everyContender(sql('hot-row')),
     stores: comparison(pick(others, ['hot', 'fresh', 'one']), true),
     probes: measures(probes),
   };
@@ -75,7 +87,10 @@ function everyContender(results: readonly Saved[]): string {
   const lines = [...names].map((name) => ({
     Contender: `\`${name}\``,
     ...Object.fromEntries(
-      results.map(({ store, scores }) => [store, speed(scores.find((at) => at.name === name))]),
+      results.map(({ store, roundTrip, scores }) => [
+        roundTrip ? `${store}, ${figure(roundTrip)} ms away` : store,
+        speed(scores.find((at) => at.name === name)),
+      ]),
     ),
   }));
   return tableOf(lines);

@@ -1,10 +1,11 @@
 import { startRedis } from '../../test/servers/redis.js';
-import { aroundCache, behindBatcher, behindMutex } from '../contenders/hand-made.js';
+import { aroundCache, behindBatcher, behindMutex, behindUnion } from '../contenders/hand-made.js';
 import { noLock } from '../contenders/no-lock.js';
 import { ours } from '../contenders/ours.js';
 import * as peers from '../contenders/redis-peers.js';
 import { atomicUpdate } from '../contenders/sql-peers.js';
 import type { Suite, Workload } from '../suite.js';
+import { MERGED, MIXED, PLAIN } from '../traffic.js';
 import * as rows from '../workloads.js';
 
 const slowBatch: Workload = {
@@ -44,6 +45,7 @@ export default {
     peers.unawaitedRelease,
     behindMutex(peers.redisSemaphore),
     behindBatcher(peers.verrou),
+    behindUnion(peers.redlock),
     aroundCache(peers.spreadVerrou),
     atomicUpdate,
     noLock,
@@ -57,6 +59,9 @@ export default {
     rows.HOT_KEY,
     loneCallers,
     { ...rows.SLOW_BODY, only: ['@Locked', 'verrou', 'redis-semaphore'] },
+    ...PLAIN,
+    ...MERGED,
+    ...MIXED,
     rows.FRESH_KEYS,
     rows.ONE_CALLER,
     rows.MANY_KEYS,

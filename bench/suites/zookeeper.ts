@@ -2,6 +2,7 @@ import { javaProgram, startZooKeeper } from '../../test/servers/zookeeper.js';
 import { ours } from '../contenders/ours.js';
 import { fitsProtocol } from '../harness/program-worker.js';
 import type { Program, Suite } from '../suite.js';
+import { MERGED, MIXED, PLAIN } from '../traffic.js';
 import { BATCH, HEADLINE, wide, WIDE_ELSEWHERE } from '../workloads.js';
 
 /** Both compilers, as in production, and the collector that suits few cores. */
@@ -29,5 +30,5 @@ export default {
     }).map((contender) => ({ ...contender, warmUp: 2 })),
     curator,
   ],
-  rows: [...HEADLINE, wide(BATCH), ...WIDE_ELSEWHERE],
+  rows: [...HEADLINE, ...MIXED, ...[BATCH, ...PLAIN, ...MERGED].map(wide), ...WIDE_ELSEWHERE],
 } satisfies Suite;
