@@ -30,7 +30,7 @@ export type {
 } from './core/store/contract.js';
 export type { Pause, PauseReason } from './core/store/pause.js';
 export type { RecordChange, RecordStore, StoredRecord } from './core/store/records.js';
-export type { OpenTransaction, TransactionHook } from './core/transactions/open-transaction.js';
+export type { OpenTransaction, TransactionHook } from './core/transactions/attempt.js';
 export type { Duration } from './base/parse-options.js';
 export { createLocks, type StandaloneLocks } from './nest/create-locks.js';
 export type { DecoratorOptions, WaitingOptions } from './nest/decorators/options.js';

@@ -1,6 +1,7 @@
 import { AsyncResource } from 'node:async_hooks';
 import type { Clock } from '../base/clock.js';
 import type { EventSink, LockEvent } from './events.js';
+import type { TransactionHook } from './transactions/attempt.js';
 
 const MOST_TOPICS = 1000;
 
@@ -12,6 +13,8 @@ export class Environment {
   constructor(
     readonly clock: Clock,
     readonly events: EventSink,
+    /** Finds transactions besides those that are followed or watched. `false` ignores all. */
+    readonly transactions?: TransactionHook | false,
   ) {}
 
   /** News arrives in the context of whichever caller brought it. Users' code must not see that. */

@@ -26,9 +26,9 @@ import { ReservationClient } from './reservation-client.js';
 import type { StallThread } from './stall/messages.js';
 import type { LockStore } from './store/contract.js';
 import { newOwner } from './store/ticket-id.js';
-import { currentTransaction, outsideTransactions } from './transactions/context.js';
-import type { CurrentTransaction, TransactionHook } from './transactions/open-transaction.js';
-import { UsedPromise } from './transactions/used-promise.js';
+import { outcomeOf, type TransactionHook } from './transactions/attempt.js';
+import { Membership, outsideTransactions } from './transactions/membership.js';
+import { trails } from './transactions/watch/trail.js';
 
 /** What a locker takes from the program around it. */
 export interface Surroundings {
@@ -62,7 +62,6 @@ export class Locker {
     private readonly defaults: CallSettings,
     private readonly note: (() => unknown) | undefined,
     readonly shutdownTimeout: number,
-    private readonly transactions: TransactionHook | false | undefined,
     checkBlockedKey: Surroundings['checkBlockedKey'],
   ) {
     this.clock = environment.clock;
@@ -72,7 +71,7 @@ export class Locker {
     const activity = new Activity(environment);
     const check = (key: string): Promise<void> | undefined => checkBlockedKey?.(this, key);
     this.diagnosis = new Diagnosis(activity, client, this.recordClient, check);
-    this.scheduler = new Scheduler(client, activity, this.diagnosis, () => this.transaction());
+    this.scheduler = new Scheduler(client, activity, this.diagnosis);
   }
 
   /** Rejects on bad configuration. An unreachable store gives a `store-down` event instead. */
@@ -96,20 +95,11 @@ export class Locker {
       note,
       ...rest
     } = parseOptions(lockerOptions, options);
-    const environment = new Environment(clock, events);
+    const environment = new Environment(clock, events, transactions);
     const settings = { namespace, ttl, owner, maxStall, stallThread };
     const client = await StoreClient.open(store, settings, environment);
     const defaults = settingsOf(rest);
-    return new Locker(
-      store,
-      client,
-      environment,
-      defaults,
-      note,
-      shutdownTimeout,
-      transactions,
-      checkBlockedKey,
-    );
+    return new Locker(store, client, environment, defaults, note, shutdownTimeout, checkBlockedKey);
   }
 
   /** The lease that the store really gives. */
@@ -159,6 +149,14 @@ export class Locker {
     return this.take(keys, settings, false);
   }
 
+  /** `acquire`, for a user's handle. What the caller sends until the release counts as its body. */
+  acquireHandle(keys: LockKeys, settings: CallSettings): Promise<Lock> {
+    const before = trails.getStore();
+    const taking = this.acquire(keys, settings);
+    const trail = trails.getStore();
+    return trail === before ? taking : taking.then((lock) => (trail!.handles.push(lock), lock));
+  }
+
   /** The innermost of this application's locks that the running code is inside of. */
   current(): Lock | undefined {
     return this.scheduler.currentLock();
@@ -166,7 +164,12 @@ export class Locker {
 
   /** Runs `work` outside every lock and transaction, so that the calls it makes wait like anyone's. */
   detached<T>(work: () => T): T {
-    return scope.run(undefined, outsideTransactions<T>, this.transactions || undefined, work);
+    return scope.run(
+      undefined,
+      outsideTransactions<T>,
+      this.environment.transactions || undefined,
+      work,
+    );
   }
 
   /** Runs `work` in the async context of start-up, which is no caller's. */
@@ -187,19 +190,16 @@ export class Locker {
     return this.transaction() !== undefined;
   }
 
-  /** The database transaction that the running code is in. */
-  transaction(): CurrentTransaction | undefined {
-    return this.transactions === false ? undefined : currentTransaction(this.transactions);
-  }
-
-  /** What keeps the locks of that transaction. It is the same object in all of its savepoints. */
-  outermostTransaction(): { grantOf(key: string): unknown } | undefined {
-    return this.scheduler.currentTransaction();
-  }
-
-  /** Keeps a lock that was taken in a transaction past the end of that, until `work` has settled. */
-  keepUntil(lock: Lock, work: Promise<unknown>): void {
-    lock.transaction?.keepUntil(work);
+  /**
+   * The database transactions that the running code is in, as one. `ended` resolves after the
+   * commit, and rejects as soon as what is written now is rolled back.
+   */
+  transaction(): { ended: Promise<unknown>; keeps(key: string): boolean } | undefined {
+    const { known, guess, lender } = Membership.current(this.environment) ?? {};
+    const used = (this.current()?.transactions as Membership | undefined)?.attempts ?? [];
+    const attempts = known?.[0] ? known : [...used, guess].flatMap((one) => one?.open ?? []);
+    const ended = outcomeOf(attempts);
+    return ended && { ended, keeps: (key) => lender?.grantOf(key) !== undefined };
   }
 
   /** Writes to the application's log. */
@@ -218,9 +218,9 @@ export class Locker {
 
   /** A lock on a key that `external` holds. It rejects with `LockLostError` if that is not so. */
   async lockThrough(key: string, external: ExternalTicket, settings: CallSettings): Promise<Lock> {
-    const transaction = this.scheduler.currentTransaction();
+    const membership = Membership.current(this.environment);
     const taking = new ExternalLease(key, this.client, external).grant.then(
-      (grant) => new Lock([key], [grant], settings, this.environment, transaction),
+      (grant) => new Lock([key], [grant], settings, this.environment, membership),
     );
     return reportWait(taking, [key], settings, this.clock, this.announce);
   }
@@ -268,10 +268,7 @@ export class Locker {
         });
       }
       if (!this.environment.events.observed) return taking;
-      return UsedPromise.passOn(
-        taking,
-        reportWait(taking, keys, settings, this.clock, this.announce),
-      );
+      return reportWait(taking, keys, settings, this.clock, this.announce);
     });
   }
 

@@ -5,26 +5,16 @@ import { Locker } from '../core/locker.js';
 import type { CallSettings, LockerOptions } from '../core/options.js';
 import { showsAwaits } from '../core/reentry/await-chain.js';
 import type { LockStore } from '../core/store/contract.js';
-import { followAll, followLoaded } from '../core/transactions/follow.js';
-import type { TransactionHook } from '../core/transactions/open-transaction.js';
+import type { TransactionHook } from '../core/transactions/attempt.js';
 import { Leadership } from '../patterns/leadership/leadership.js';
 import { Once } from '../patterns/once/once.js';
 import { removeAbandonedTicket } from '../patterns/reservations/removal.js';
 import { Reservations } from '../patterns/reservations/reservations.js';
 import { resolveStore } from '../stores/resolve-store.js';
+import { followClients, type Host, watchDrivers } from './find-clients.js';
 import { LockEvents } from './lock-events.js';
 import { type DistributedLockOptions, inStore, parseModuleOptions } from './module-options.js';
 import { disconnectSignal } from './transports/http.js';
-
-/** What locks need to know of the Nest application that they are in. */
-export interface Host {
-  /** Those of its controllers' and providers' classes. */
-  readonly prototypes: ReadonlySet<object>;
-  /** Those of the classes that providers are injected by, whatever makes them. */
-  readonly tokens: readonly object[];
-  /** The providers that have been made so far. */
-  readonly providers: () => unknown[];
-}
 
 const NO_HOST: Host = { prototypes: new Set(), tokens: [], providers: () => [] };
 
@@ -96,12 +86,8 @@ export class LockRuntime {
         throw inStore(name, error);
       }
     }
-    try {
-      main.followProviders();
-    } catch (error) {
-      await main.close();
-      throw error;
-    }
+    if (transactions !== false) await watchDrivers((message) => main.locker.warn(message));
+    main.followProviders();
     if ((defaults.reentrant ?? true) === true && !(await showsAwaits()))
       main.locker.warn(NO_AWAITS);
     return main;
@@ -140,10 +126,9 @@ export class LockRuntime {
 
   /** Follows the transactions of the database clients among the providers that there are so far. */
   followProviders(): void {
-    const { transactions, prototypes, tokens, providers } = this.application;
-    if (transactions === false) return;
-    followAll([...prototypes, ...tokens, ...providers()]);
-    followLoaded();
+    const { application, locker } = this;
+    if (application.transactions === false) return;
+    followClients(application, (message) => locker.warn(message));
   }
 
   /** For tests, which need not repeat the application's `stores`: this store stands for them all. */

@@ -57,7 +57,7 @@ export class LockService {
    */
   acquire(keys: LockKeys, options?: LockOptions): Promise<LockHandle> {
     const { locker } = this.runtime;
-    return promised(() => locker.acquire(keys, this.settings(options)));
+    return promised(() => locker.acquireHandle(keys, this.settings(options)));
   }
 
   /** `acquire`, but `null` when a key is busy. It asks once, unless it is given a `wait`. */
@@ -66,7 +66,7 @@ export class LockService {
     try {
       const settings = this.settings(options);
       const wait = options?.wait === undefined ? 0 : settings.wait;
-      return await locker.acquire(keys, withoutBusyDetails({ ...settings, wait }));
+      return await locker.acquireHandle(keys, withoutBusyDetails({ ...settings, wait }));
     } catch (error) {
       if (error instanceof LockBusyError) return null;
       throw error;

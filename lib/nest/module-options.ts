@@ -5,7 +5,7 @@ import { oneOf, parseOptions } from '../base/parse-options.js';
 import { quote } from '../base/text.js';
 import { lockerOptions, type LockerOptions } from '../core/options.js';
 import type { LockStore } from '../core/store/contract.js';
-import type { TransactionHook } from '../core/transactions/open-transaction.js';
+import type { TransactionHook } from '../core/transactions/attempt.js';
 import { httpOptions, type HttpOptions } from './transports/http.js';
 
 /** The injection token of the module's options, for `overrideProvider` in end-to-end tests. */

@@ -1,6 +1,7 @@
 import type { ApplicationConfig, DiscoveryService } from '@nestjs/core';
 import { anyNeedsRequest, declarationsOf } from './decorators/declarations.js';
-import type { Host, LockRuntime } from './lock-runtime.js';
+import type { Host } from './find-clients.js';
+import type { LockRuntime } from './lock-runtime.js';
 import { handlersOf } from './method.js';
 import { bindInterceptor, LockInterceptor } from './transports/lock.interceptor.js';
 import { documentConflict } from './transports/swagger.js';

@@ -1,6 +1,6 @@
 import { AsyncLocalStorage, AsyncResource } from 'node:async_hooks';
 import { setTimeout as sleep } from 'node:timers/promises';
-import type { OpenTransaction } from '../../lib/core/transactions/open-transaction.js';
+import type { OpenTransaction } from '../../lib/core/transactions/attempt.js';
 import type { Random } from './random.js';
 import type { Witness } from './witness.js';
 

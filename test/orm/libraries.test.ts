@@ -11,7 +11,7 @@ import type { OrmName } from './orms.js';
 import { PRISMA_TABLES } from './prisma.js';
 import { openShop, SHOP_TABLES } from './shop.js';
 
-const { Locked, LockedBatch, LockConfigError, LockLostError } = source;
+const { Locked, LockedBatch, LockLostError } = source;
 let postgres: Deployment;
 const sql = (text: string) => postgresQuery(postgres.url, text);
 const sold = async () => (await sql('SELECT sold FROM stock'))[0]!.sold;
@@ -213,25 +213,27 @@ describe('Knex', () => {
   });
 });
 
-describe('a transaction that cannot be followed fails the call, and names the cure', () => {
-  it('as one that Kysely began by hand', async () => {
-    const { client, orm, stock } = await open('Kysely');
+describe('a transaction that only its driver shows', () => {
+  it('keeps the key if Kysely began it by hand', async () => {
+    const { client, orm, stock, isHeld } = await open('Kysely');
     const trx = await client.startTransaction().execute();
-    await expect(stock.take(trx, 'tea')).rejects.toThrow(/Kysely.*"execute" with a callback/);
-    await trx.rollback().execute();
+    await stock.take(trx, 'tea');
+    await stock.take(trx, 'tea');
+    const held = await isHeld();
+    await trx.commit().execute();
     await orm.transaction((followed) => stock.take(followed.withSchema('public'), 'tea'));
-    expect(await sold()).toBe(1);
+    expect([held, await sold()]).toEqual([true, 3]);
   });
 
-  it('as one that MikroORM began by hand, and a savepoint in that', async () => {
-    const { client, locks, stock } = await open('MikroORM');
+  it('keeps the key if MikroORM began it by hand, also from a savepoint', async () => {
+    const { client, locks, sell, stock, isHeld } = await open('MikroORM');
     const em = client.em.fork();
-    await stock.take(em, 'tea');
     await em.begin();
-    await expect(stock.take(em, 'tea')).rejects.toThrow(LockConfigError);
-    const nested = em.transactional(() => locks.withLock('a', () => {}));
-    await expect(nested).rejects.toThrow(/MikroORM.*"transactional" with a callback/);
-    await em.rollback();
+    await em.transactional((inner: unknown) => locks.withLock('stock:tea', () => sell(inner)));
+    const held = await isHeld();
+    await em.commit();
+    await stock.take(em, 'tea');
+    expect([held, await sold()]).toEqual([true, 2]);
   });
 });
 

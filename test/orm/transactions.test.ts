@@ -114,6 +114,40 @@ describe.each([
     expect(await sold()).toBe(1);
   });
 
+  it.each([
+    ['inside a locked call, under a lock', true, true],
+    ['inside a locked call', true, false],
+    ['after a locked call', false, false],
+  ])("an event's listener loses no update when it is emitted %s", async (_, inside, around) => {
+    const locked = (work: () => unknown) => shop.locks.withLock('stock:tea', work);
+    const listeners: Promise<unknown>[] = [];
+    const emit = () => listeners.push(locked(() => shop.orm.transaction((tx) => shop.sell(tx))));
+    const order = () =>
+      shop.orm.transaction(async (tx) => {
+        await locked(() => shop.sell(tx).then(() => inside && emit()));
+        if (!inside) emit();
+        await shop.orm.query(
+          tx,
+          `SELECT 1 FROM ${server === 'MariaDB' ? '(SELECT SLEEP(0.01)) s' : 'pg_sleep(0.01)'}`,
+        );
+      });
+    // Knex and typeorm-transactional hide from the outer lock that it awaits the inner one.
+    const hides = /Knex|typeorm-transactional/.test(name);
+    for (let count = 0; count < 3; count++) await (around && !hides ? locked(order) : order());
+    await Promise.all(listeners);
+    expect(await sold()).toBe(6);
+  });
+
+  it('@Once runs again after an error that was swallowed has undone the commit', async () => {
+    const swallowing = shop.orm.transaction(async (tx) => {
+      await shop.stock.paid(tx, id);
+      await shop.orm.query(tx, 'SELECT nothing').then(undefined, () => {});
+    });
+    await swallowing.then(undefined, () => {});
+    await shop.orm.transaction((tx) => shop.stock.paid(tx, id));
+    expect(await payments()).toBe(1);
+  });
+
   it('a lock that is lost before the commit rolls it back', async () => {
     const losing = shop.orm.transaction(async (tx) => {
       const { signal } = await shop.locks.withLock('stock:tea', (lock) => lock);

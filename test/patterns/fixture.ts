@@ -2,7 +2,7 @@ import { AsyncLocalStorage } from 'node:async_hooks';
 import { expect } from 'vitest';
 import { parseOptions } from '../../lib/base/parse-options.js';
 import type { LockHandle } from '../../lib/core/acquire/lock.js';
-import type { OpenTransaction } from '../../lib/core/transactions/open-transaction.js';
+import type { OpenTransaction } from '../../lib/core/transactions/attempt.js';
 import type { LockerOptions } from '../../lib/core/options.js';
 import type { LockStore, StoreConnection, StoreContext } from '../../lib/core/store/contract.js';
 import { Once, type OnceOptions, onceOptions } from '../../lib/patterns/once/once.js';

@@ -40,8 +40,14 @@ export const BUGS: Bug[] = [
   {
     name: 'A fork enters its holder',
     file: 'lib/core/reentry/nesting.ts',
-    right: 'always || this.awaits(lock)',
-    wrong: 'true',
+    right: 'lock.running ? this.awaits(lock)',
+    wrong: 'lock.running ? true',
+  },
+  {
+    name: 'A fork enters a key that its transaction keeps',
+    file: 'lib/core/reentry/nesting.ts',
+    right: 'if (!standing && !this.lends(keeper)) return undefined;',
+    wrong: '',
   },
   {
     name: 'A nested writer enters beside a reader',
@@ -51,8 +57,8 @@ export const BUGS: Bug[] = [
   },
   {
     name: 'A transaction lets go before its end',
-    file: 'lib/core/transactions/kept-locks.ts',
-    right: 'if (this.over) return false;',
+    file: 'lib/core/transactions/membership.ts',
+    right: 'if (keepers.length === 0) return false;',
     wrong: 'return false;',
   },
   {

@@ -3,7 +3,7 @@ import { AsyncLocalStorage } from 'node:async_hooks';
 import { describe, expect, it } from 'vitest';
 import { LockStoreError } from '../../lib/base/errors.js';
 import { LockError } from '../../lib/base/lock-error.js';
-import type { OpenTransaction } from '../../lib/core/transactions/open-transaction.js';
+import type { OpenTransaction } from '../../lib/core/transactions/attempt.js';
 import { Batcher } from '../../lib/patterns/batches/batcher.js';
 import { gate, simulatedInstances, untilEmpty } from '../core/fixture.js';
 

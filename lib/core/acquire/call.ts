@@ -20,7 +20,7 @@ import { type SeveralKeysCall, SeveralKeys } from './several-keys.js';
 /** How long past its wait a call gives the store to say whether the key is busy. */
 const GRACE = 750;
 /** How long a call waits for its own context's lock before that is worth a warning. */
-const SUSPICIOUS = 1000;
+export const SUSPICIOUS = 1000;
 
 /** What a call needs from the locker that it is made on. */
 export interface CallHost {
@@ -89,7 +89,7 @@ export class Call implements KeyRequest, KeyListener, SeveralKeysCall {
     const { nesting, settings } = this;
     if (settings.signal) watch(settings.signal, this);
     if (this.hasShortWait && !this.overdue) this.startTimer();
-    nesting?.transaction?.addWaiting(this);
+    nesting?.membership?.lender?.addWaiting(this);
     if (nesting?.inDoubt(this.keys)) this.look();
     else this.joinQueues();
     return this.outcome.promise;
@@ -138,14 +138,10 @@ export class Call implements KeyRequest, KeyListener, SeveralKeysCall {
     ];
   }
 
-  /** Moves to other queues, if another lock can lend a key now. */
-  queueAgain(): void {
-    // A call that moved just before this one may have made way for it.
-    if (this.settled) return;
-    const lenders = this.keys.map((key) => this.nesting!.lenderOf(key));
-    if (!this.search || lenders.every((lender, index) => lender === this.lenders![index])) return;
-    this.search.withdraw();
-    this.joinQueues();
+  /** Its transaction has come to keep one of its keys. */
+  reconsider(): void {
+    if (this.nesting!.inDoubt(this.keys)) this.look();
+    else this.queueAgain();
   }
 
   join(key: string, listener: KeyListener): Waiter {
@@ -162,11 +158,10 @@ export class Call implements KeyRequest, KeyListener, SeveralKeysCall {
   }
 
   enter(...grants: Grant[]): void {
-    const { keys, settings, host } = this;
+    const { keys, settings, host, nesting } = this;
     this.finish();
-    this.outcome.resolve(
-      new Lock(keys, grants, settings, host.environment, this.nesting?.transaction),
-    );
+    nesting?.entered(grants);
+    this.outcome.resolve(new Lock(keys, grants, settings, host.environment, nesting?.membership));
   }
 
   refuse(reason: unknown): void {
@@ -179,6 +174,16 @@ export class Call implements KeyRequest, KeyListener, SeveralKeysCall {
     if (this.settled) return;
     this.refuse(reason);
     this.search?.withdraw();
+  }
+
+  /** Moves to other queues, if another lock can lend a key now. */
+  private queueAgain(): void {
+    // A call that moved just before this one may have made way for it.
+    if (this.settled) return;
+    const lenders = this.keys.map((key) => this.nesting!.lenderOf(key));
+    if (!this.search || lenders.every((lender, index) => lender === this.lenders![index])) return;
+    this.search.withdraw();
+    this.joinQueues();
   }
 
   private joinQueues(): void {
@@ -244,7 +249,7 @@ export class Call implements KeyRequest, KeyListener, SeveralKeysCall {
     if (this.timer) clock.clearTimeout(this.timer);
     if (this.lookTimer) clock.clearTimeout(this.lookTimer);
     if (this.settings.signal) unwatch(this.settings.signal, this);
-    this.nesting?.transaction?.removeWaiting(this);
+    this.nesting?.membership?.lender?.removeWaiting(this);
     this.host.finished(this);
   }
 }

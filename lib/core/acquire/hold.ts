@@ -1,6 +1,5 @@
 import { LockLostError } from '../../base/errors.js';
 import { Frame } from '../reentry/await-chain.js';
-import { UsedPromise } from '../transactions/used-promise.js';
 
 /** What a piece of work runs under: a lock of its own, or a leadership that it shares. */
 export interface Hold {
@@ -29,7 +28,7 @@ export function runUnder<Held extends Hold, T>(
   body: (hold: Held) => T | PromiseLike<T>,
   exits?: Exits<Held>,
 ): Promise<T> {
-  return UsedPromise.passOn(taking, new BodyFrame(exits?.method).run(taking, body, exits));
+  return new BodyFrame(exits?.method).run(taking, body, exits);
 }
 
 /** Where a holder awaits its body. A nested call enters when it finds this frame in its stack. */

@@ -30,13 +30,11 @@ export interface LockHandle extends AsyncDisposable {
   release(): Promise<void>;
 }
 
-/** The transaction that a lock was taken in. */
-export interface LockTransaction {
+/** The transactions that a lock was taken in, or that its body has used. */
+export interface LockTransactions {
   add(lock: Lock): void;
-  /** Whether it takes over a lock whose call has ended, to call `letGo` itself. */
+  /** Whether they take over a lock whose call has ended, to call `letGo` themselves. */
   keep(lock: Lock): boolean;
-  /** Keeps its locks past its own end, until `work` has settled too. */
-  keepUntil(work: Promise<unknown>): void;
 }
 
 /** The innermost lock whose body the running code came from. */
@@ -50,9 +48,9 @@ export class Lock implements LockHandle, Hold, Holder {
   readonly #grants: readonly Grant[];
   readonly #settings: CallSettings;
   readonly #environment: Environment;
-  readonly #transaction: LockTransaction | undefined;
   readonly #grantedAt: number;
   readonly #holdTimer: Timer | undefined;
+  #transactions: LockTransactions | undefined;
   #outer: Lock | undefined;
   #frame: BodyFrame | undefined;
   #loss: LockLostError | undefined;
@@ -70,26 +68,33 @@ export class Lock implements LockHandle, Hold, Holder {
     grants: readonly Grant[],
     settings: CallSettings,
     environment: Environment,
-    transaction: LockTransaction | undefined,
+    transactions: LockTransactions | undefined,
   ) {
     const { clock } = environment;
     this.#grants = grants;
     this.#settings = settings;
     this.#environment = environment;
-    this.#transaction = transaction;
+    this.#transactions = transactions;
     this.#grantedAt = clock.now();
     for (const grant of grants) grant.holder = this;
     if (settings.maxHold !== Infinity) {
       this.#holdTimer = clock.setTimeout(() => this.#overstay(), settings.maxHold).unref();
       for (const grant of grants) grant.limitHold(this.#grantedAt + settings.maxHold);
     }
-    transaction?.add(this);
+    transactions?.add(this);
   }
 
   /** The first lock from `lock` outward that is of this locker and whose call is still running. */
   static innermost(lock: Lock | undefined, environment: Environment): Lock | undefined {
     while (lock && (lock.#ended || lock.#environment !== environment)) lock = lock.#outer;
     return lock;
+  }
+
+  /** The locks from `lock` outward whose calls are still running, of any locker. */
+  static around(lock: Lock | undefined): Lock[] {
+    const locks: Lock[] = [];
+    for (; lock; lock = lock.#outer) if (!lock.#ended) locks.push(lock);
+    return locks;
   }
 
   static holding(grant: Grant | undefined): Lock | undefined {
@@ -104,8 +109,26 @@ export class Lock implements LockHandle, Hold, Holder {
     return this.#settings;
   }
 
-  get transaction(): LockTransaction | undefined {
-    return this.#transaction;
+  get environment(): Environment {
+    return this.#environment;
+  }
+
+  get transactions(): LockTransactions | undefined {
+    return this.#transactions;
+  }
+
+  set transactions(transactions: LockTransactions) {
+    this.#transactions = transactions;
+  }
+
+  get running(): boolean {
+    return !this.#ended;
+  }
+
+  /** Since when it has had all of its keys, or those who lent them have. */
+  get heldSince(): number {
+    const since = ({ parent }: Grant): number => Lock.holding(parent)?.heldSince ?? this.#grantedAt;
+    return Math.max(...this.#grants.map(since));
   }
 
   get grantedAt(): number {
@@ -219,7 +242,7 @@ export class Lock implements LockHandle, Hold, Holder {
     this.#ended = true;
     // Skip finished calls, or work that starts itself again from inside a lock would keep them all.
     while (this.#outer && this.#outer.#ended) this.#outer = this.#outer.#outer;
-    return this.#transaction?.keep(this) ? undefined : this.letGo();
+    return this.#transactions?.keep(this) ? undefined : this.letGo();
   }
 
   letGo(inBackground = this.#settings.release === 'background'): Release {

@@ -8,9 +8,8 @@ import type { CallSettings } from '../options.js';
 import { KeyQueue } from '../queue/key-queue.js';
 import { DelegatedCall } from '../reentry/delegated-call.js';
 import { Nesting } from '../reentry/nesting.js';
-import { KeptLocks } from '../transactions/kept-locks.js';
-import type { CurrentTransaction } from '../transactions/open-transaction.js';
-import { UsedPromise } from '../transactions/used-promise.js';
+import { Membership } from '../transactions/membership.js';
+import { leaveTrail, mayMixContexts } from '../transactions/watch/trail.js';
 import { Call, type CallHost } from './call.js';
 import { Lock, scope } from './lock.js';
 import { Shutdown, shuttingDown } from './shutdown.js';
@@ -42,14 +41,12 @@ export class Scheduler implements CallHost {
   private readonly queues: Activity['queues'];
   readonly timeout: number;
   readonly shutdown: Shutdown;
-  private readonly transactions = new WeakMap<object, KeptLocks>();
   private sweeper: Timer | undefined;
 
   constructor(
     private readonly store: StoreClient,
     { calls, queues, environment }: Activity,
     private readonly observer: Observer,
-    private readonly findTransaction: () => CurrentTransaction | undefined,
   ) {
     this.environment = environment;
     this.calls = calls;
@@ -61,19 +58,6 @@ export class Scheduler implements CallHost {
   /** The innermost running lock that the calling code is inside of. */
   currentLock(): Lock | undefined {
     return Lock.innermost(scope.getStore(), this.environment);
-  }
-
-  currentTransaction(): KeptLocks | undefined {
-    const open = this.findTransaction()?.outermost;
-    if (!open) return undefined;
-    const { ended } = open;
-    let transaction = this.transactions.get(ended);
-    if (transaction) return transaction;
-    this.transactions.set(ended, (transaction = new KeptLocks(open)));
-    // Left to the collector, each entry would survive the cheap collections, with all of its calls.
-    const forget = (): void => void this.transactions.delete(ended);
-    ended.then(forget, forget);
-    return transaction;
   }
 
   take(keys: readonly string[], settings: CallSettings, reenters: boolean): Promise<Lock> {
@@ -88,9 +72,9 @@ export class Scheduler implements CallHost {
         `Locked calls can be nested at most ${MAX_DEPTH} deep. Take the lock once, around the recursion.`,
       );
     }
-    const transaction = settings.ownTicket ? undefined : this.currentTransaction();
+    const membership = settings.ownTicket ? undefined : Membership.current(environment);
     const nesting =
-      (outer ?? transaction) && new Nesting(outer, transaction, settings, reenters, environment);
+      (outer ?? membership) && new Nesting(outer, membership, settings, reenters, environment);
     if (this.shutdown.refuses(nesting !== undefined)) throw shuttingDown();
 
     const call = new Call(this, keys, settings, nesting);
@@ -100,7 +84,12 @@ export class Scheduler implements CallHost {
     );
     if (!nesting) call.endBy(this.shutdown.waitsEnd);
     const taking = call.start();
-    return nesting?.transaction ? UsedPromise.of(taking, () => (nesting.used = true)) : taking;
+    if (environment.transactions === false || membership?.known[0] || !leaveTrail()) return taking;
+    // One answer of the store grants many calls. In a tick of its own, a body's statements are its own.
+    if (!membership && !mayMixContexts()) return taking;
+    return taking.then(
+      (lock) => new Promise((go) => environment.clock.setImmediate(() => go(lock))),
+    );
   }
 
   /** For a call that leaves the locking to another. It gives nothing outside a lock. */

@@ -1,10 +1,13 @@
 import { labelled, LockBusyError, type LockHolder, type LockUse } from '../../base/busy-error.js';
+import { Periodic } from '../../base/periodic.js';
 import { within } from '../../base/time.js';
-import type { Call } from '../acquire/call.js';
+import { type Call, SUSPICIOUS } from '../acquire/call.js';
 import { Lock } from '../acquire/lock.js';
 import type { Activity, Observer } from '../acquire/scheduler.js';
 import type { StoreClient } from '../lease/store-client.js';
 import type { Records } from '../records.js';
+import { Membership } from '../transactions/membership.js';
+import { openTransactions } from '../transactions/watch/trail.js';
 import { BlockedKeys } from './blocked-keys.js';
 import { Deadlocks } from './deadlocks.js';
 import { Details } from './details.js';
@@ -21,6 +24,7 @@ export class Diagnosis implements Observer {
   private readonly blockedKeys: BlockedKeys;
   private readonly details: Details;
   private readonly deadlocks: Deadlocks;
+  private readonly keptKeys: Periodic;
   private readonly lookups = new Map<string, Promise<LockUse | undefined>>();
 
   constructor(
@@ -32,6 +36,10 @@ export class Diagnosis implements Observer {
     this.details = new Details(activity, store, records);
     this.inspection = new Inspection(store, this.details, records);
     this.blockedKeys = new BlockedKeys(activity, store, checkBlockedKey);
+    this.keptKeys = new Periodic(
+      { pause: () => SUSPICIOUS / 4, work: () => this.warnOfKeptKeys() },
+      store.clock,
+    );
     this.deadlocks = new Deadlocks(activity, store, this.inspection, records);
   }
 
@@ -39,6 +47,7 @@ export class Diagnosis implements Observer {
     this.details.wake();
     this.deadlocks.wake();
     this.blockedKeys.wake();
+    if (openTransactions.size > 0) this.keptKeys.wake();
   }
 
   async explainBusy(call: Call, key: string): Promise<never> {
@@ -46,7 +55,7 @@ export class Diagnosis implements Observer {
     const { events } = this.activity.environment;
     const { nesting, settings } = call;
     const doubted = nesting?.inDoubt([key]);
-    const kept = Lock.holding(nesting?.transaction?.grants()[0]);
+    const kept = Lock.holding(nesting?.membership?.lender?.grants()[0]);
     const outer = settings.wait > 0 ? (nesting?.outerLocks()[0] ?? kept) : undefined;
     const local = this.inspection.local(key);
     const known = call.hasShortWait && local.holders.length > 0;
@@ -54,7 +63,7 @@ export class Diagnosis implements Observer {
     const use = (read && !known && (await this.lookUp(key))) || local;
     const advice =
       doubted &&
-      `The call was made inside that lock, whose holder was not seen to await it. ${CURES}`;
+      `The call was made inside ${keeperOf(doubted)}, which was not seen to await it. ${curesFor(doubted)}`;
     const error = new LockBusyError(key, use, advice);
     if (outer) {
       events.warn(
@@ -67,12 +76,39 @@ export class Diagnosis implements Observer {
   warnOfDoubt(call: Call, holder: Lock): void {
     this.activity.environment.warnOnce(
       `doubt:${call.settings.label}`,
-      `A call for ${nameOf(call)} has waited a second for the lock that it was made in, on ${nameOf(holder)}. That holder is not seen to await the call, so the call waits until the holder ends. ${CURES}`,
+      `A call for ${nameOf(call)} has waited a second for ${keeperOf(holder)}, inside which it was made. That is not seen to await the call, so the call waits until it ends. ${curesFor(holder)}`,
     );
   }
 
   async close(): Promise<void> {
-    await Promise.all([this.details.close(), this.deadlocks.close(), this.blockedKeys.close()]);
+    await Promise.all([
+      this.details.close(),
+      this.deadlocks.close(),
+      this.blockedKeys.close(),
+      this.keptKeys.stop(),
+    ]);
+  }
+
+  /**
+   * A call may be waiting for its own transaction, if that was begun by hand and we failed to guess
+   * it. It says whether any call still waits.
+   */
+  private warnOfKeptKeys(): boolean {
+    const { calls, queues, environment } = this.activity;
+    const longAgo = environment.clock.now() - SUSPICIOUS;
+    for (let call = calls.first; call && call.startedAt <= longAgo; call = call.next) {
+      const leases = call.keys.flatMap((key) => queues.get(key)?.heldLeases() ?? []);
+      const holder = leases
+        .map(({ grants }) => Lock.holding(grants.first))
+        .find((lock) => lock?.transactions && !lock.running && lock.grantedAt <= longAgo);
+      if (!holder || call.nesting?.inDoubt(call.keys) || !Membership.of(holder).isOnlyWatched)
+        continue;
+      environment.warnOnce(
+        `kept:${call.settings.label}`,
+        `A call for ${nameOf(call)} has waited a second for a transaction of this process, which was begun by hand and keeps ${nameOf(holder)} until it ends. If the call is part of that transaction, it is waiting for itself. Take the lock once, around the transaction or around both calls.`,
+      );
+    }
+    return calls.size > 0 && openTransactions.size > 0;
   }
 
   private lookUp(key: string): Promise<LockUse | undefined> {
@@ -87,6 +123,14 @@ export class Diagnosis implements Observer {
     clock.setTimeout(() => this.lookups.delete(key), LOOKUP.keep).unref();
     return lookup;
   }
+}
+
+function keeperOf(holder: Lock): string {
+  return `${holder.running ? 'the lock on' : 'the transaction that keeps'} ${nameOf(holder)}`;
+}
+
+function curesFor({ running }: Lock): string {
+  return running ? CURES : `To be safe, take the lock around the transaction. ${CURES}`;
 }
 
 function nameOf({ keys, settings }: Call | Lock): string {

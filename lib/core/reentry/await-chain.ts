@@ -15,7 +15,7 @@ const TAG = 'LockFrame#';
  * instance of a subclass will do: V8 names others by their class, and ignores the tag.
  */
 export abstract class Frame {
-  [Symbol.toStringTag] = '';
+  [Symbol.toStringTag] = TAG;
 }
 
 /** A promise that is settled from outside, and can look at who awaits it. Until then that is free. */
@@ -66,8 +66,24 @@ export function areAwaiting(frames: readonly (Frame | undefined)[]): boolean[] {
   const seen = new Set(awaiting.map((site) => site.getTypeName()));
   // By its tag and not its place, as one frame may hold two locks.
   const found = frames.map((frame) => frame !== undefined && seen.has(frame[Symbol.toStringTag]));
-  for (const frame of frames) if (frame) frame[Symbol.toStringTag] = '';
+  for (const frame of frames) if (frame) frame[Symbol.toStringTag] = TAG;
   return found;
+}
+
+/**
+ * The function in which the chain of those who await the running call begins, if anyone does. Work
+ * that was forked has another than the code that forked it, although two requests may have the same.
+ */
+export function originOfAwaits(): string | undefined {
+  const sites = callSites(MOST_FRAMES);
+  const isFrame = (site: NodeJS.CallSite): boolean => site.getTypeName()?.startsWith(TAG) ?? false;
+  const site = sites
+    .slice(sites.findIndex(isFrame) + 1)
+    .findLast((one) => !isFrame(one) && one.getFileName()?.startsWith('node:') === false);
+  return (
+    site &&
+    `${site.getFileName()}:${site.getEnclosingLineNumber()}:${site.getEnclosingColumnNumber()}`
+  );
 }
 
 class Probe extends Frame {

@@ -2,29 +2,36 @@ import { Lock } from '../acquire/lock.js';
 import type { Environment } from '../environment.js';
 import type { Grant } from '../lease/grant.js';
 import type { CallSettings } from '../options.js';
-import type { KeptLocks } from '../transactions/kept-locks.js';
-import { areAwaiting } from './await-chain.js';
+import { Membership } from '../transactions/membership.js';
+import { areAwaiting, originOfAwaits } from './await-chain.js';
+
+/** Why a call counts as part of its transaction. One that is only presumed to be may be mistaken. */
+type Standing = 'awaited' | 'given' | 'presumed' | undefined;
 
 /** What a call runs inside of: other locks, a transaction, or both. It says which can lend a key. */
 export class Nesting {
-  /** In a transaction: whether anyone has asked for the call's result. */
-  used = false;
   /** The outer locks that were waiting for the call at the latest look. */
   private seen: Set<Lock> | undefined;
+  private standing: Standing;
+  /** Whether anything at all awaited the call at the latest look, where that had to be asked. */
+  private isAwaited = false;
 
   constructor(
     private readonly outer: Lock | undefined,
-    readonly transaction: KeptLocks | undefined,
+    readonly membership: Membership | undefined,
     private readonly settings: CallSettings,
     /** Whether the call may enter an outer lock at all. */
     private readonly reenters: boolean,
     private readonly environment: Environment,
-  ) {}
+  ) {
+    if (membership?.given) this.standing = 'given';
+  }
 
   /** Finds out who awaits the call. It only works inside `InspectablePromise.inspect`. */
   look(): void {
     const locks = this.outerLocks();
-    const found = areAwaiting(locks.map(({ frame }) => frame));
+    const frames = this.membership?.frames ?? [];
+    const found = areAwaiting([...locks.map(({ frame }) => frame), ...frames]);
     // Whoever waits for a lock that waits for the call, waits for the call too.
     const proofs = [this.settings.awaitedBy];
     this.seen = new Set();
@@ -34,25 +41,39 @@ export class Nesting {
       proofs.push(lock.settings.awaitedBy);
       for (const call of lock.settings.onBehalfOf?.nested ?? []) call.look();
     }
+    if (found.includes(true, locks.length)) this.standing = 'awaited';
+    else if (this.membership) this.standing = this.standingWithoutFrame(this.membership);
   }
 
   /** The grant that the call may borrow, if it need not queue for the key like any other. */
   lenderOf(key: string): Grant | undefined {
-    const kept = this.transaction?.grantOf(key);
+    const kept = this.keptFor(key);
     for (let lock = this.holderOf(key, this.outer); lock; lock = this.holderOf(key, lock.outer)) {
       // A lock from outside the transaction has lent the key to it, and so has none to spare.
-      if (kept && lock.transaction !== this.transaction) break;
+      if (kept && lendersOf(kept).includes(lock)) break;
       if (this.lends(lock)) return lock.grantOf(key);
     }
     return kept;
   }
 
-  /** An outer lock that has one of the keys, and would lend it if it were seen to wait. */
+  /** Notes it if the call has entered a kept key with nothing to prove that it may. */
+  entered(grants: readonly Grant[]): void {
+    if (this.standing !== 'presumed') return;
+    this.membership!.presumed = grants.some(({ parent }) => {
+      const lender = Lock.holding(parent);
+      return lender && !lender.running && !this.lends(lender);
+    });
+  }
+
+  /** A lock, running or kept, that has one of the keys, and would lend it if it were seen to wait. */
   inDoubt(keys: readonly string[]): Lock | undefined {
     for (const key of keys) {
+      const kept = this.membership?.lender?.grantOf(key);
+      if (kept && this.lenderOf(key) === kept) continue;
       const lock = this.holderOf(key, this.outer);
-      if (!lock || this.lends(lock)) continue;
-      if (lock.transaction === this.transaction || !this.transaction?.grantOf(key)) return lock;
+      if (lock && !this.lends(lock)) return lock;
+      // A holder inside the transaction serves the call. One around it has lent the key already.
+      if (kept && (!lock || lendersOf(kept).includes(lock))) return Lock.holding(kept);
     }
     return undefined;
   }
@@ -61,15 +82,15 @@ export class Nesting {
   blockedGrants(): Grant[] {
     const locks = this.outerLocks();
     const waiting = locks.filter((lock) => this.awaits(lock));
-    // A transaction is taken to wait, unless the call looks like a fork.
-    const inside = locks.filter(({ transaction }) => transaction === this.transaction);
-    const fork = !this.used || inside.some((lock) => !this.awaits(lock));
-    const kept = this.transaction && !fork ? this.transaction.grants() : [];
+    // A transaction that shows no frame is taken to wait for its calls, unless one looks like a fork.
+    const inside = locks.filter((lock) => this.sharesTransaction(lock));
+    const seemsAwaited = this.isAwaited && inside.every((lock) => this.awaits(lock));
+    const waits = this.standing === 'awaited' || (this.standing && seemsAwaited);
     const represented = waiting.flatMap(({ settings }) => settings.onBehalfOf?.nested ?? []);
     return [
       ...waiting.flatMap(({ grants }) => grants),
       ...represented.flatMap((call) => call.blockedGrants()),
-      ...kept,
+      ...(waits ? this.membership!.lender!.grants() : []),
     ];
   }
 
@@ -80,6 +101,36 @@ export class Nesting {
       locks.push(lock);
     }
     return locks;
+  }
+
+  private standingWithoutFrame(membership: Membership): Standing {
+    const origin = originOfAwaits();
+    this.isAwaited = origin !== undefined;
+    const wasGiven = (lock: Lock): boolean =>
+      this.sharesTransaction(lock) && Membership.of(lock).given;
+    if (membership.given || [...this.seen!].some(wasGiven)) return 'given';
+    const follows = origin !== undefined && membership.lender!.origins?.has(origin);
+    return follows || membership.isAmbient ? 'presumed' : undefined;
+  }
+
+  /** The grant that the call's transaction keeps for the key, if the call may have it. */
+  private keptFor(key: string): Grant | undefined {
+    const { membership, standing } = this;
+    const kept = membership?.lender?.grantOf(key);
+    if (!kept) return undefined;
+    const keeper = Lock.holding(kept)!;
+    if (!standing && !this.lends(keeper)) return undefined;
+    // It could not see what was written under the key in a transaction that it is not in. But one
+    // that was begun by hand counts twice, by its handle and by its driver, and a call shows only one.
+    const byHand = standing === 'given' || membership!.given || membership!.isOnlyWatched;
+    if (!byHand && !membership!.isInAllOf(Membership.of(keeper))) return undefined;
+    // A transaction never lends what a running holder around it would not.
+    const around = lendersOf(kept).find(({ running }) => running);
+    return !around || this.lends(around) ? kept : undefined;
+  }
+
+  private sharesTransaction({ transactions }: Lock): boolean {
+    return !!transactions && (transactions as Membership).lender === this.membership?.lender;
   }
 
   private holderOf(key: string, from: Lock | undefined): Lock | undefined {
@@ -94,6 +145,12 @@ export class Nesting {
 
   private lends(lock: Lock): boolean {
     const always = this.settings.reentrant === 'always' || lock.settings.reentrant === 'always';
-    return always || this.awaits(lock);
+    return always || (lock.running ? this.awaits(lock) : !!this.settings.awaitedBy?.(lock));
   }
+}
+
+/** The locks that a grant is borrowed from, nearest first. */
+function lendersOf({ parent }: Grant): Lock[] {
+  const lender = Lock.holding(parent);
+  return lender ? [lender, ...lendersOf(parent!)] : [];
 }

@@ -1,12 +1,14 @@
+import { scope } from '../acquire/lock.js';
 import type { Attempt } from './attempt.js';
-import { type Context, contexts, currentContext } from './context.js';
-import { lookUp, watch } from './handles.js';
+import { chainOf, type Context, contexts, currentContext } from './context.js';
+import { followKind } from './follow.js';
+import { attemptOfHandle, lookUp } from './handles.js';
 import { asPassed, isObject, kindOf, type Passed, storedValues } from './recognise.js';
 import { cannotFollow } from './transaction-call.js';
 
 /**
- * The context for a call that is given transactions, if that is not the one it is made in. They may
- * have been begun by hand, or be other than the innermost.
+ * The context for a call that is given transactions, which makes it a part of them. They may have
+ * been begun by hand, or be other than the innermost.
  */
 export function contextOfArguments(args: readonly unknown[]): Context | undefined {
   let found: Passed[] | undefined;
@@ -22,42 +24,41 @@ export function contextOfArguments(args: readonly unknown[]): Context | undefine
 }
 
 function contextOf(found: readonly Passed[]): Context | undefined {
+  const givenIn = { lock: scope.getStore() };
   let context = currentContext();
   const entered: Attempt[] = [];
   for (const passed of found) {
     const attempt = attemptOf(passed);
-    if (!attempt || entered.some(({ outermost }) => outermost === attempt.outermost)) continue;
-    // Two that are given together both count, even on one database.
-    const twin = entered.some(({ database }) => database === attempt.database);
-    context = {
-      outer: context,
-      attempt,
-      database: twin ? attempt : attempt.database,
-      handle: passed.handle,
-    };
-    entered.push(attempt);
+    if (attempt === 'unfollowed') {
+      context = { outer: context, refusal: () => cannotFollow(passed.library) };
+    } else if (attempt && !entered.some(({ outermost }) => outermost === attempt.outermost)) {
+      // Two that are given together both count, even on one database.
+      const twin = entered.some(({ database }) => database === attempt.database);
+      const database = twin ? attempt : attempt.database;
+      context = { outer: context, attempt, database, handle: passed.handle, givenIn };
+      entered.push(attempt);
+    }
   }
-  return entered.length > 0 ? context : undefined;
+  return context;
 }
 
-function attemptOf({ library, handle }: Passed): Attempt | undefined {
+function attemptOf({ library, handle }: Passed): Attempt | 'unfollowed' | undefined {
   if (library.endings) {
-    return library.endings.isOpen(handle) ? deepest(watch(handle, library)) : undefined;
+    return library.endings.isOpen(handle) ? deepest(attemptOfHandle(handle, library)) : undefined;
   }
   const known = lookUp(handle)?.attempt;
   if (known) return known.open && deepest(known.open);
   // A handle may be made from another, as by Kysely's `withSchema`.
-  for (let context = contexts.getStore(); context; context = context.outer) {
-    if (lookUp(context.handle)?.library === library) return undefined;
-  }
-  throw cannotFollow(library);
+  const around = chainOf(contexts.getStore());
+  const source = around.find((context) => lookUp(context.handle)?.library === library);
+  if (source) return source.attempt?.open;
+  // It leads to the class of a client that start-up did not find, in time for its next transaction.
+  followKind(kindOf(handle));
+  return 'unfollowed';
 }
 
 /** A transaction's handle writes to whichever of its savepoints the code is in. */
 function deepest(attempt: Attempt): Attempt {
-  for (let context = contexts.getStore(); context; context = context.outer) {
-    const open = context.attempt?.open;
-    if (open?.isWithin(attempt)) return open;
-  }
-  return attempt;
+  const around = chainOf(contexts.getStore()).map((context) => context.attempt?.open);
+  return around.find((open) => open?.isWithin(attempt)) ?? attempt;
 }

@@ -1,10 +1,30 @@
-import type { CurrentTransaction, KeptLock, OpenTransaction } from './open-transaction.js';
+/** Tells which database transaction the calling code is in, or returns `undefined` outside one. */
+export type TransactionHook = () => OpenTransaction | undefined;
+
+/** A transaction that has yet to commit or roll back. For a savepoint, give the outermost one. */
+export interface OpenTransaction {
+  /**
+   * Resolves after the commit, and rejects after a rollback. It also identifies the transaction, so
+   * give the same promise each time.
+   */
+  readonly ended: PromiseLike<unknown>;
+  /** Hears of each lock that is taken in it, so that it can call `assertHeld` before the commit. */
+  keep?(lock: KeptLock): void;
+}
+
+export interface KeptLock {
+  assertHeld(): void;
+}
 
 const ROLLED_BACK = new Error('The transaction was rolled back.');
 
+const hooked = new WeakMap<object, Attempt>();
+
 /** A transaction or a savepoint, from its start to its end. A retry is another attempt. */
-export class Attempt implements OpenTransaction, CurrentTransaction {
+export class Attempt {
   readonly outermost: Attempt;
+  /** The hook's own account of it, if it came from there. */
+  hooked: OpenTransaction | undefined;
   /** Absent until it has ended. */
   private committed: boolean | undefined;
   private locks: KeptLock[] | undefined;
@@ -13,10 +33,23 @@ export class Attempt implements OpenTransaction, CurrentTransaction {
 
   constructor(
     /** The same for the transactions of one database, and for no others. */
-    readonly database: unknown,
+    readonly database?: unknown,
     private readonly parent?: Attempt,
   ) {
     this.outermost = parent?.outermost ?? this;
+  }
+
+  static ofHook(open: OpenTransaction): Attempt {
+    const known = hooked.get(open.ended);
+    if (known) return known;
+    const attempt = new Attempt();
+    attempt.hooked = open;
+    hooked.set(open.ended, attempt);
+    open.ended.then(
+      () => attempt.end(true),
+      () => attempt.end(false),
+    );
+    return attempt;
   }
 
   /** Itself, or else the nearest one around it that has not ended. Code can outlive either. */
@@ -25,7 +58,10 @@ export class Attempt implements OpenTransaction, CurrentTransaction {
     return this.committed === undefined ? this : this.parent?.open;
   }
 
-  /** Made on demand, as most transactions take no lock. */
+  /**
+   * Resolves after the outermost commit, and rejects as soon as what was written in it is rolled
+   * back. Made on demand, as most transactions take no lock.
+   */
   get ended(): Promise<void> {
     if (this.ending) return this.ending;
     const outer = this.parent?.ended;
@@ -48,7 +84,8 @@ export class Attempt implements OpenTransaction, CurrentTransaction {
   }
 
   keep(lock: KeptLock): void {
-    (this.locks ??= []).push(lock);
+    if (this.hooked) this.hooked.keep?.(lock);
+    else (this.locks ??= []).push(lock);
   }
 
   /** Throws `LockLostError` if a lock of the transaction was lost, so that it does not commit. */
@@ -62,4 +99,12 @@ export class Attempt implements OpenTransaction, CurrentTransaction {
     this.locks = undefined;
     this.settle?.(this.committed);
   }
+}
+
+/** `ended` of several as one. It is absent if there are none. */
+export function outcomeOf(attempts: readonly Attempt[]): Promise<unknown> | undefined {
+  if (attempts.length <= 1) return attempts[0]?.ended;
+  const all = Promise.all(attempts.map(({ ended }) => ended));
+  all.catch(() => {});
+  return all;
 }

@@ -1,9 +1,9 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
-import type { Attempt } from './attempt.js';
+import type { Frame } from '../reentry/await-chain.js';
+import { Attempt, type TransactionHook } from './attempt.js';
 import { latestOf } from './handles.js';
-import type { CurrentTransaction, OpenTransaction, TransactionHook } from './open-transaction.js';
 
-/** One transaction callback that the running code came from. */
+/** One transaction callback that the running code came from, or a call that was given a handle. */
 export interface Context {
   readonly outer: Context | undefined;
   /** Only a database's innermost transaction counts, as that cannot see an outer one's writes. */
@@ -12,12 +12,27 @@ export interface Context {
   readonly attempt?: Attempt | undefined;
   /** What the library gave the callback. */
   readonly handle?: unknown;
-  /** Whether the library has set the transaction aside for the running code. */
+  /** Where the transaction awaits its callback. */
+  readonly frame?: Frame;
+  /** For a call that was given the handle: the lock that it was made in. Its body is in another. */
+  readonly givenIn?: { readonly lock: unknown };
+  /**
+   * Present where the library sends all statements of the running code to the transaction. It says
+   * whether the library has set the transaction aside for now.
+   */
   isSuspended?: () => boolean;
-  /** For a transaction that cannot be followed: what each lock in it fails with. */
+  /** For a transaction that cannot be followed: what a lock fails with if no driver shows it either. */
   readonly refusal?: () => Error;
-  /** The `ended` of the hook's transaction, which the code has left. */
-  readonly left?: unknown;
+  /** Until a library calls back: the transactions that it has begun, as the drivers show them. */
+  readonly begun?: Adoptable[];
+  /** The transactions that the code has left, although the hook or a guess would name them. */
+  readonly left?: readonly (Attempt | undefined)[];
+}
+
+/** A driver's transaction, which may turn out to be one that is followed. */
+export interface Adoptable {
+  readonly root: Attempt;
+  adopt(attempt: Attempt, mixesContexts: boolean): void;
 }
 
 /** One for the process, as the methods that it follows are shared by all applications. */
@@ -26,65 +41,42 @@ export const contexts = new AsyncLocalStorage<Context | undefined>();
 /** Skips what has ended, or work that starts itself again from a transaction would keep them all. */
 export function currentContext(): Context | undefined {
   let context = contexts.getStore();
-  while (context?.attempt && !context.attempt.open) context = context.outer;
+  while (context && (context.begun || (context.attempt && !context.attempt.open))) {
+    context = context.outer;
+  }
   return context;
 }
 
-/** The transactions that the running code is in, on any database, as one. */
-export function currentTransaction(hook?: TransactionHook): CurrentTransaction | undefined {
-  let own = hook?.();
-  let found: CurrentTransaction | undefined;
-  let databases: unknown[] | undefined;
-  for (let context = contexts.getStore(); context; context = context.outer) {
-    if (context.refusal) throw context.refusal();
-    if (own && own.ended === context.left) own = undefined;
+/** A context and those around it, innermost first. */
+export function chainOf(context: Context | undefined): Context[] {
+  const chain: Context[] = [];
+  for (; context; context = context.outer) chain.push(context);
+  return chain;
+}
+
+/** The transaction or savepoint that code in these contexts is in on each database, innermost first. */
+export function attemptsIn(
+  chain: readonly Context[],
+  hook: TransactionHook | undefined,
+): Attempt[] {
+  const attempts: Attempt[] = [];
+  const databases: unknown[] = [];
+  for (const context of chain) {
     const attempt = context.attempt && latestOf(context.attempt, context.handle);
-    if ((context.attempt && !attempt) || databases?.includes(context.database)) continue;
-    (databases ??= []).push(context.database);
-    if (attempt && !context.isSuspended?.()) found = both(found, attempt);
+    if ((context.attempt && !attempt) || databases.includes(context.database)) continue;
+    databases.push(context.database);
+    if (attempt && !context.isSuspended?.()) attempts.push(attempt);
   }
-  return own ? both(found, { ended: own.ended, outermost: own }) : found;
+  const own = hookedAttempt(hook);
+  if (own && !hasLeft(chain, own)) attempts.push(own);
+  return attempts;
 }
 
-/** Runs `work` outside the transactions that are open now. */
-export function outsideTransactions<T>(hook: TransactionHook | undefined, work: () => T): T {
-  const left = hook?.()?.ended;
-  // An application with no transactions must not pay for a second async context.
-  if (!left && !contexts.getStore()) return work();
-  return contexts.run({ outer: undefined, left }, work);
+export function hasLeft(chain: readonly Context[], attempt: Attempt): boolean {
+  return chain.at(-1)?.left?.includes(attempt) ?? false;
 }
 
-function both(
-  first: CurrentTransaction | undefined,
-  second: CurrentTransaction,
-): CurrentTransaction {
-  if (!first) return second;
-  return {
-    ended: handled(Promise.all([first.ended, second.ended])),
-    outermost: pairOf(first.outermost, second.outermost),
-  };
-}
-
-const pairs = new WeakMap<object, WeakMap<object, OpenTransaction>>();
-
-/** Two transactions as one, which ends when both have. The same two give the same. */
-function pairOf(first: OpenTransaction, second: OpenTransaction): OpenTransaction {
-  const endings = [first.ended, second.ended] as const;
-  const [one, other] = endings;
-  const known = pairs.get(one)?.get(other) ?? pairs.get(other)?.get(one);
-  if (known) return known;
-  const pair: OpenTransaction = {
-    ended: handled(Promise.allSettled(endings).then(() => Promise.all(endings))),
-    keep(lock) {
-      first.keep?.(lock);
-      second.keep?.(lock);
-    },
-  };
-  pairs.set(one, (pairs.get(one) ?? new WeakMap()).set(other, pair));
-  return pair;
-}
-
-function handled<T>(promise: Promise<T>): Promise<T> {
-  promise.catch(() => {});
-  return promise;
+export function hookedAttempt(hook: TransactionHook | undefined): Attempt | undefined {
+  const open = hook?.();
+  return open && Attempt.ofHook(open).open;
 }

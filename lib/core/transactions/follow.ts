@@ -1,29 +1,30 @@
-import { Module } from 'node:module';
 import { types } from 'node:util';
 import { LockConfigError } from '../../base/errors.js';
 import { messageOf, quote } from '../../base/text.js';
-import { LIBRARIES } from './libraries.js';
+import { LIBRARIES, prisma } from './libraries.js';
 import type { Library } from './library.js';
-import { isObject, kindOf, storedValues } from './recognise.js';
+import { hasMethod, isObject, type Kind, kindOf, ownerOf, ownValue } from './recognise.js';
 import { TransactionCall } from './transaction-call.js';
 import { around, type Method, wrap } from './wrap.js';
 
+/** The library of each callback that stands in for a user's. */
+const callbacks = new WeakMap<object, Library>();
+
 /** Follows the transactions of a known library's client, and says whether it is one. */
 export function followIfKnown(client: unknown): boolean {
-  const kind = kindOf(client);
+  return followKind(kindOf(client), client as object) || followBound(client);
+}
+
+/** The same for a class, before there is any instance of it. */
+export function followKind(kind: Kind | undefined, client?: object): boolean {
   if (!kind || !(kind.hasMethod || kind.leadsTo)) return false;
   const { library, shape, leadsTo } = kind;
   try {
-    if (library.hasPrivateParts?.(client as object) === false) {
-      throw new Error(
-        'its version is not known. Use an earlier one, or set "transactions: false".',
-      );
+    if (!leadsTo) followAt(ownerOf(shape, library.method), library, library.method);
+    for (const member of leadsTo ?? []) {
+      if (hasMethod(shape, member)) followThrough(ownerOf(shape, member), member);
+      else if (client) [storedAt(client, member)].flat().forEach(followIfKnown);
     }
-    if (!leadsTo) followAt(ownerOf(shape, library.method), library, followIfKnown);
-    else if (isMethod(shape, leadsTo)) followResults(ownerOf(shape, leadsTo), leadsTo);
-    // A getter needs an instance, and a provider's class is looked at before there is one.
-    else if (client !== shape || typeof client === 'function')
-      followIfKnown(Reflect.get(client as object, leadsTo));
   } catch (error) {
     throw new LockConfigError(
       `Locks cannot follow the transactions of this ${library.name} client: ${messageOf(error)}`,
@@ -31,32 +32,6 @@ export function followIfKnown(client: unknown): boolean {
     );
   }
   return true;
-}
-
-/** Follows the clients among `holders`, and those that they keep in a property. */
-export function followAll(holders: Iterable<unknown>): void {
-  for (const holder of holders) {
-    if (!followIfKnown(holder)) storedValues(holder).forEach(followIfKnown);
-  }
-}
-
-/**
- * Follows the clients that are no providers, as far as CommonJS shows them: what the application's
- * own files export, a generated Prisma client, and TypeORM, whose data sources
- * `typeorm-transactional` keeps to itself. It loads nothing.
- */
-export function followLoaded(): void {
-  const { cache } = Module.createRequire(process.execPath);
-  for (const path of Object.keys(cache)) {
-    const isTypeOrm = /[\\/]typeorm[\\/]index\.js$/.test(path);
-    if (path.includes('node_modules') && !path.includes('.prisma') && !isTypeOrm) continue;
-    const exports = cache[path]?.exports as { EntityManager?: unknown } | undefined;
-    for (const value of isTypeOrm
-      ? [exports?.EntityManager]
-      : [exports, ...storedValues(exports)]) {
-      if (!followIfKnown(value) && typeof value === 'function') followIfKnown(value.prototype);
-    }
-  }
 }
 
 /** `LockService.follow`. */
@@ -71,57 +46,75 @@ export function follow(client: unknown, method?: string): void {
 
 /** Follows any library's method that takes a callback, and settles after the commit. */
 export function followMethod(client: unknown, method: string): void {
-  if (kindOf(client)?.library.method === method && followIfKnown(client)) return;
-  if (!hasMethod(client, method)) {
+  const known = kindOf(client)?.library ?? prisma;
+  if (known.method === method && followIfKnown(client)) return;
+  if (!isObject(client) || !hasMethod(client, method)) {
     throw new LockConfigError(
-      `follow() was given a client with no method ${quote(String(method))}.`,
+      `follow() was given a client with no method ${quote(String(method))}. If that is a getter, follow the client behind it.`,
     );
   }
   // A transaction that is begun inside another may be a savepoint for all that we know. So each
   // counts as a database of its own, and the inner one's locks are kept until both have ended.
-  const library: Library = { name: method, method, members: [], databaseOf: () => ({}) };
-  const followHandle = (handle: unknown): void => {
-    if (hasMethod(handle, method) && Object.isExtensible(handle)) {
-      followAt(handle, library, followHandle);
-    }
-  };
-  followAt(client, library, followHandle);
+  const databaseOf = (): object => ({});
+  followAt(client, { name: method, method, members: [], databaseOf, savepoints: [method] }, method);
 }
 
-/** `followHandle` is given each transaction, which may have the method too, for its savepoints. */
-function followAt(owner: object, library: Library, followHandle: (handle: unknown) => void): void {
-  wrap(owner, library.method, (call, args, receiver) => {
+/** `path` has dots between the names. */
+function storedAt(client: object, path: string): unknown {
+  return path.split('.').reduce((holder, name) => ownValue(Object(holder), name) as object, client);
+}
+
+/** A service that did `this.$transaction = client.$transaction.bind(client)` before we came. */
+function followBound(service: unknown): boolean {
+  if (!isObject(service) || types.isProxy(service)) return false;
+  const method = ownValue(service, prisma.method);
+  const isBound = typeof method === 'function' && method.name.startsWith('bound ');
+  if (isBound) followAt(service, prisma, prisma.method);
+  return isBound;
+}
+
+function followAt(owner: object, library: Library, method: string): void {
+  wrap(owner, method, (call, args, receiver) => {
     const place = args.findLastIndex((arg) => typeof arg === 'function');
-    if (place < 0) return call(...args);
-    const transaction = new TransactionCall(library, receiver, args);
+    if (place < 0 || callbacks.get(args[place] as Method) === library) return call(...args);
+    const transaction = new TransactionCall(library, receiver ?? owner, args);
     const callback = around(args[place] as Method, (body, given) => {
-      followHandle(given[0]);
+      followHandle(given[0], library);
       return transaction.runCallback(() => body(...given), given[0]);
     });
+    callbacks.set(callback, library);
     return transaction.run(() => call(...args.with(place, callback)));
   });
 }
 
-function followResults(owner: object, method: string): void {
-  const followed = (result: unknown): unknown => (followIfKnown(result), result);
+/** A transaction's handle may have a method of its own for savepoints. */
+function followHandle(handle: unknown, library: Library): void {
+  harmless(() => {
+    if (!library.savepoints) followIfKnown(handle);
+    for (const method of library.savepoints ?? []) {
+      if (hasMethod(handle as object, method)) followAt(handle as object, library, method);
+    }
+  });
+}
+
+/** Follows what a method returns, or gives to its callback. */
+function followThrough(owner: object, method: string): void {
+  const followed = (value: unknown): unknown => (harmless(() => followIfKnown(value)), value);
+  const following = (arg: unknown): unknown =>
+    typeof arg === 'function'
+      ? around(arg as Method, (body, given) => body(...given.map(followed)))
+      : arg;
   wrap(owner, method, (call, args) => {
-    const result = call(...args);
+    const result = call(...args.map(following));
     return types.isPromise(result) ? result.then(followed) : followed(result);
   });
 }
 
-/** The prototype that a member comes from. Wrapped there, it serves clients that are made later. */
-function ownerOf(shape: object, member: string): object {
-  const next = Object.getPrototypeOf(shape) as object | null;
-  return Object.hasOwn(shape, member) || !next ? shape : ownerOf(next, member);
-}
-
-function isMethod(shape: object, member: string): boolean {
-  return (
-    typeof Object.getOwnPropertyDescriptor(ownerOf(shape, member), member)?.value === 'function'
-  );
-}
-
-function hasMethod(value: unknown, method: string): value is object {
-  return isObject(value) && typeof Reflect.get(value, method) === 'function';
+/** What cannot be wrapped in the midst of a user's call is left to the drivers' watch. */
+function harmless(work: () => unknown): void {
+  try {
+    work();
+  } catch {
+    // As for a client that start-up did not find.
+  }
 }

@@ -1,6 +1,6 @@
 import { Attempt } from './attempt.js';
 import type { Endings, Library } from './library.js';
-import { isObject } from './recognise.js';
+import { hasMethod, isObject } from './recognise.js';
 import { type Method, wrap } from './wrap.js';
 
 interface Known {
@@ -26,12 +26,12 @@ export function remember(handle: unknown, library: Library, attempt: Attempt): v
 }
 
 /** The attempt of a handle that has `endings`. From now on those methods end it. */
-export function watch(handle: object, library: Library): Attempt {
+export function attemptOfHandle(handle: object, library: Library): Attempt {
   const endings = library.endings!;
   if (!known.get(handle)?.attempt.open) {
     const parent = endings.parentOf?.(handle);
     const attempt = parent
-      ? watch(parent, library).savepoint()
+      ? attemptOfHandle(parent, library).savepoint()
       : new Attempt(endings.databaseOf(handle));
     wrapEndings(handle, endings);
     known.set(handle, { library, attempt });
@@ -90,7 +90,7 @@ function wrapEndings(handle: object, endings: Endings): void {
     }
   });
 
-  if (endings.begin) {
+  if (endings.begin && hasMethod(handle, endings.begin)) {
     wrap(handle, endings.begin, (begin, args) => {
       refused = false;
       if (!endings.isOpen(handle)) end(false);
@@ -99,7 +99,7 @@ function wrapEndings(handle: object, endings: Endings): void {
     });
   }
 
-  if (endings.close) {
+  if (endings.close && hasMethod(handle, endings.close)) {
     wrap(handle, endings.close, async (close, args) => {
       try {
         return await close(...args);

@@ -1,33 +1,50 @@
-import { type LockTransaction, Lock } from '../acquire/lock.js';
+import type { Environment } from '../environment.js';
 import type { Grant } from '../lease/grant.js';
-import type { OpenTransaction } from './open-transaction.js';
+import type { Attempt } from './attempt.js';
 
 /** A call that is waiting, and may find that its transaction can now lend it a key. */
 interface WaitingCall {
   readonly keys: readonly string[];
-  queueAgain(): void;
+  reconsider(): void;
 }
 
-/** Keeps the locks that were taken in one database transaction until it has ended. */
-export class KeptLocks implements LockTransaction {
-  private over = false;
-  private readonly locks: Lock[] = [];
+const all = new WeakMap<Attempt, KeptLocks[]>();
+
+/** What one database transaction keeps of one locker's locks, until it has ended. */
+export class KeptLocks {
+  /** Resolves when its locks may go. */
+  readonly done: Promise<void>;
+  isDone = false;
+  /** Where the await chains of its calls begin, if only a driver shows the transaction. */
+  origins: Set<string> | undefined;
   private readonly lastWork: Promise<unknown>[] = [];
-  private readonly kept = new Map<string, Grant>();
+  /** For each key. A later grant may be borrowed from an earlier one. */
+  private readonly kept = new Map<string, Grant[]>();
   private readonly waiting = new Map<string, Set<WaitingCall>>();
 
-  constructor(private readonly open: OpenTransaction) {
-    const end = (): void => void this.end();
-    open.ended.then(end, end);
+  private constructor(
+    readonly transaction: Attempt,
+    readonly environment: Environment,
+  ) {
+    const end = (): Promise<void> | undefined => this.end();
+    this.done = transaction.ended.then(end, end);
+  }
+
+  static of({ outermost }: Attempt, environment: Environment): KeptLocks {
+    const others = all.get(outermost) ?? [];
+    let found = others.find((one) => one.environment === environment);
+    if (!found) all.set(outermost, others.concat((found = new KeptLocks(outermost, environment))));
+    return found;
   }
 
   /** The grants that it keeps for calls which have returned. */
   grants(): Grant[] {
-    return [...this.kept.values()];
+    return [...this.kept.values()].flat();
   }
 
   grantOf(key: string): Grant | undefined {
-    return this.kept.get(key);
+    const grants = this.kept.get(key);
+    return grants?.findLast(({ returned }) => !returned) ?? grants?.[0];
   }
 
   addWaiting(call: WaitingCall): void {
@@ -40,38 +57,29 @@ export class KeptLocks implements LockTransaction {
     for (const key of call.keys) this.waiting.get(key)?.delete(call);
   }
 
-  add(lock: Lock): void {
-    if (!this.over) this.open.keep?.(lock);
-  }
-
-  keep(lock: Lock): boolean {
-    if (this.over) return false;
-    this.locks.push(lock);
-    const gained: string[] = [];
-    for (const grant of lock.grants) {
-      // What it borrowed inside this transaction is kept anyway, and the next call needs it.
-      if (Lock.holding(grant.parent)?.transaction === this) void grant.release();
-      else if (!this.kept.has(grant.key)) {
-        this.kept.set(grant.key, grant);
-        gained.push(grant.key);
-      }
+  keep(grants: readonly Grant[]): void {
+    if (!this.transaction.open) return;
+    for (const grant of grants) {
+      const earlier = this.kept.get(grant.key);
+      if (earlier) earlier.push(grant);
+      else this.kept.set(grant.key, [grant]);
     }
-    const served = new Set(gained.flatMap((key) => [...(this.waiting.get(key) ?? [])]));
-    for (const call of served) call.queueAgain();
-    return true;
+    const served = new Set(grants.flatMap(({ key }) => [...(this.waiting.get(key) ?? [])]));
+    for (const call of served) call.reconsider();
   }
 
+  /** Keeps its locks past its own end, until `work` has settled too. */
   keepUntil(work: Promise<unknown>): void {
     this.lastWork.push(work.catch(() => {}));
   }
 
-  private async end(): Promise<void> {
-    this.over = true;
+  private end(): Promise<void> | undefined {
     this.kept.clear();
-    if (this.lastWork.length > 0) await Promise.all(this.lastWork);
-    for (const lock of this.locks.splice(0)) {
-      lock.verify();
-      void lock.letGo(true);
-    }
+    // Left to the collector, each entry would survive the cheap collections, with all of its calls.
+    all.delete(this.transaction);
+    if (this.lastWork.length > 0)
+      return Promise.all(this.lastWork.splice(0)).then(() => this.end());
+    this.isDone = true;
+    return undefined;
   }
 }

@@ -8,11 +8,15 @@ interface PrismaClient {
   readonly $parent?: PrismaClient;
 }
 
+interface ZenStackClient {
+  readonly $qb: { readonly isTransaction: boolean };
+}
+
 interface QueryRunner {
   readonly connection: { readonly manager: EntityManager };
   readonly isTransactionActive: boolean;
   readonly isReleased: boolean;
-  readonly broadcaster: object;
+  readonly broadcaster?: object;
 }
 
 interface EntityManager {
@@ -26,15 +30,13 @@ interface MikroManager {
   getEventManager(): object;
 }
 
-interface Sequelize {
-  readonly options?: object;
-  readonly Sequelize: { readonly Transaction: new (client: object, options: object) => object };
-}
-
 interface SequelizeTransaction {
   readonly sequelize: { getQueryInterface(): object };
   readonly parent?: object;
   readonly finished?: string;
+  /** Since version 7. */
+  readonly afterRollback?: unknown;
+  afterCommit(hook: () => void): void;
 }
 
 interface KnexTransaction {
@@ -60,11 +62,22 @@ interface TransactionHost {
   isTransactionActive(): boolean;
 }
 
-const prisma: Library = {
+/** It has all of Prisma's members, and so comes before it. */
+const zenStack: Library = {
+  name: 'ZenStack',
+  method: '$transaction',
+  members: ['$transaction', '$queryRaw', '$qb'],
+  passed: [['$transaction', '$queryRaw', '$qb']],
+  handleOf: ({ $qb }: ZenStackClient) => ($qb.isTransaction ? $qb : undefined),
+  joins: () => true,
+};
+
+export const prisma: Library = {
   name: 'Prisma',
   method: '$transaction',
   members: ['$transaction', '$queryRaw', '$connect'],
   passed: [['$transaction', '$queryRaw', '$connect']],
+  mixesContexts: true,
   // A transaction is the client with some of its members hidden.
   handleOf: (client: PrismaClient) => (client.$connect ? undefined : client),
   databaseOf(client: PrismaClient) {
@@ -77,7 +90,12 @@ const typeorm: Library = {
   name: 'TypeORM',
   method: 'transaction',
   members: ['transaction', 'getRepository', 'withRepository'],
-  entrances: [{ members: ['createQueryRunner', 'createEntityManager'], to: 'manager' }],
+  entrances: [
+    {
+      members: ['createQueryRunner', 'createEntityManager'],
+      to: ['manager', 'createEntityManager'],
+    },
+  ],
   passed: [
     ['transaction', 'getRepository', 'withRepository'],
     ['createQueryBuilder', 'findOneByOrFail', 'metadata'],
@@ -95,6 +113,7 @@ const typeorm: Library = {
     isOpen: (runner: QueryRunner) => runner.isTransactionActive && !runner.isReleased,
     databaseOf: (runner: QueryRunner) => runner.connection,
     onCommit(runner: QueryRunner, committed) {
+      if (!runner.broadcaster) return;
       wrap(runner.broadcaster, 'broadcast', (broadcast, args) => {
         if (args[0] === 'AfterTransactionCommit' && !runner.isTransactionActive) committed();
         return broadcast(...args);
@@ -107,7 +126,7 @@ const mikroOrm: Library = {
   name: 'MikroORM',
   method: 'transactional',
   members: ['transactional', 'getTransactionContext', 'getUnitOfWork'],
-  entrances: [{ members: ['getMetadata', 'checkConnection', 'discoverEntity'], to: 'em' }],
+  entrances: [{ members: ['getMetadata', 'checkConnection', 'discoverEntity'], to: ['em'] }],
   passed: [['transactional', 'getTransactionContext', 'getUnitOfWork']],
   handleOf: (em: MikroManager) => em.getTransactionContext(),
   databaseOf: (em: MikroManager) => em.config,
@@ -120,7 +139,7 @@ const mikroOrm: Library = {
   intercept(em: MikroManager, steps) {
     wrap(em, 'flush', (flush, args) => steps.inside(() => flush(...args)));
     wrap(em.getEventManager(), 'dispatchEvent', (dispatch, args) => {
-      if (args[0] === 'afterTransactionCommit') steps.committed();
+      if (args[0] === 'afterTransactionCommit') steps.ended(true);
       if (args[0] !== 'beforeTransactionCommit') return dispatch(...args);
       return Promise.resolve(dispatch(...args)).then(() => steps.beforeCommit());
     });
@@ -133,9 +152,6 @@ const sequelize: Library = {
   name: 'Sequelize',
   method: 'transaction',
   members: ['transaction', 'authenticate', 'getQueryInterface'],
-  // Making a transaction begins none. A class's prototype has no options, and cannot tell.
-  hasPrivateParts: (client: Sequelize) =>
-    !client.options || 'parent' in new client.Sequelize.Transaction(client, {}),
   passed: [['commit', 'rollback', 'afterCommit', 'prepareEnvironment']],
   handleOf: (transaction) => transaction,
   endings: {
@@ -144,8 +160,9 @@ const sequelize: Library = {
     isOpen: (transaction: SequelizeTransaction) => !transaction.finished,
     databaseOf: (transaction: SequelizeTransaction) => transaction.sequelize,
     parentOf: (transaction: SequelizeTransaction) => transaction.parent,
-    // Not with `afterCommit`, whose hooks also run after a commit that has failed.
     onCommit(transaction: SequelizeTransaction, committed) {
+      if (transaction.afterRollback) return transaction.afterCommit(committed);
+      // In version 6, those hooks also run after a commit that has failed.
       sequelizeListeners.set(transaction, committed);
       wrap(transaction.sequelize.getQueryInterface(), 'commitTransaction', async (commit, args) => {
         const result = await commit(...args);
@@ -168,7 +185,7 @@ const knex: Library = {
   name: 'Knex',
   method: 'transaction',
   members: ['transaction', 'acquireConnection', 'queryBuilder'],
-  entrances: [{ members: ['transactionProvider', 'queryBuilder'], to: 'client' }],
+  entrances: [{ members: ['transactionProvider', 'queryBuilder'], to: ['context.client'] }],
   passed: [['transactionProvider', 'queryBuilder']],
   handleOf: (trx: KnexTransaction) => (trx.isTransaction ? trx : undefined),
   endings: {
@@ -185,11 +202,26 @@ const kysely: Library = {
   name: 'Kysely',
   method: 'execute',
   members: ['execute', 'setIsolationLevel'],
-  entrances: [{ members: ['selectFrom', 'isTransaction'], to: 'transaction' }],
-  hasPrivateParts: (client) => !('isTransaction' in client) || 'getExecutor' in client,
+  entrances: [{ members: ['selectFrom', 'isTransaction'], to: ['transaction'] }],
   passed: [['selectFrom', 'isTransaction']],
   handleOf: (db: Kysely) => (db.isTransaction ? db : undefined),
   databaseOf: (_, trx: Kysely) => trx.getExecutor().adapter,
+};
+
+const postgresJs: Library = {
+  name: 'postgres.js',
+  method: 'begin',
+  members: ['begin', 'unsafe', 'listen'],
+  savepoints: ['savepoint', 'begin'],
+  passed: [['savepoint', 'unsafe']],
+  handleOf: (sql) => sql,
+  // Since version 4, a callback can roll back and still succeed.
+  intercept(sql, steps) {
+    if (!('rollback' in sql)) return;
+    wrap(sql, 'rollback', (rollback, args) =>
+      Promise.resolve(rollback(...args)).finally(() => steps.ended(false)),
+    );
+  },
 };
 
 const mongodb: Library = {
@@ -197,9 +229,9 @@ const mongodb: Library = {
   method: 'withTransaction',
   members: ['withTransaction', 'inTransaction', 'endSession'],
   entrances: [
-    { members: ['startSession', 'withSession', 'db'], to: 'startSession' },
-    { members: ['startSession', 'getClient', 'transaction'], to: 'startSession' },
-    { members: ['startSession', 'createConnection'], to: 'connection' },
+    { members: ['startSession', 'withSession', 'db'], to: ['startSession'] },
+    { members: ['startSession', 'getClient', 'transaction'], to: ['startSession', 'withSession'] },
+    { members: ['startSession', 'createConnection'], to: ['connections'] },
   ],
   passed: [['withTransaction', 'inTransaction', 'endSession']],
   handleOf: (session) => session,
@@ -230,6 +262,7 @@ function activeIn(host: TransactionHost): unknown {
 }
 
 export const LIBRARIES: readonly Library[] = [
+  zenStack,
   prisma,
   typeorm,
   mikroOrm,
@@ -237,6 +270,7 @@ export const LIBRARIES: readonly Library[] = [
   drizzle,
   knex,
   kysely,
+  postgresJs,
   mongodb,
   nestjsCls,
 ];

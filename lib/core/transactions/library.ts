@@ -8,10 +8,15 @@ export interface Library {
   readonly method: string;
   /** The members by which the class that has the method is known. */
   readonly members: readonly string[];
-  /** Other classes that an application holds, and the property or method that leads on from each. */
-  readonly entrances?: readonly { readonly members: readonly string[]; readonly to: string }[];
-  /** Whether a client still has what is read below although the library does not promise it. */
-  hasPrivateParts?(client: object): boolean;
+  /** Other classes that an application holds, and the properties or methods that lead on from each. */
+  readonly entrances?: readonly {
+    readonly members: readonly string[];
+    readonly to: readonly string[];
+  }[];
+  /** The methods that begin a savepoint, where each handle has its own. */
+  readonly savepoints?: readonly string[];
+  /** Whether it may send one caller's statement from another's async context. */
+  readonly mixesContexts?: boolean;
   /** The members of each class that an application passes around in a transaction. */
   readonly passed?: readonly (readonly string[])[];
   /** The handle behind such an object, if it stands for a transaction that may be open. */
@@ -36,7 +41,7 @@ export interface Steps {
   inside(work: () => unknown): unknown;
   beforeCommit(): void;
   /** Comes before the application's own hooks, which may throw or want the same keys. */
-  committed(): void;
+  ended(committed: boolean): void;
 }
 
 /** The methods of a handle by name, and what it says about itself. */

@@ -8,8 +8,8 @@ export interface Kind {
   /** What has the members: a prototype, or a function that is itself a client, as Knex is. */
   readonly shape: object;
   readonly hasMethod: boolean;
-  /** The member that leads on to the method. */
-  readonly leadsTo: string | undefined;
+  /** The members that lead on to the method. */
+  readonly leadsTo: readonly string[] | undefined;
   readonly isPassed: boolean;
 }
 
@@ -30,7 +30,10 @@ export function isObject(value: unknown): value is object {
 
 /** Only its class counts. So none of a stranger's getters runs, and a test's mock is left alone. */
 export function kindOf(value: unknown): Kind | undefined {
-  const shape = isObject(value) ? shapeOf(value) : undefined;
+  return isObject(value) ? kindOfShape(shapeOf(value)) : undefined;
+}
+
+export function kindOfShape(shape: unknown): Kind | undefined {
   if (!isObject(shape)) return undefined;
   let kind = kinds.get(shape);
   if (kind === undefined) kinds.set(shape, (kind = classify(shape)));
@@ -49,15 +52,37 @@ export function storedValues(holder: unknown): unknown[] {
   if (Array.isArray(holder) || ArrayBuffer.isView(holder)) return [];
   return Object.keys(holder)
     .slice(0, MOST_PROPERTIES)
-    .map((key): unknown => Object.getOwnPropertyDescriptor(holder, key)?.value);
+    .map((key) => ownValue(holder, key));
+}
+
+/** A property, unless it is inherited or has a getter. */
+export function ownValue(holder: object, name: string): unknown {
+  return Object.getOwnPropertyDescriptor(holder, name)?.value;
+}
+
+/** The prototype that a member comes from. Wrapped there, it serves clients that are made later. */
+export function ownerOf(shape: object, member: string): object {
+  const next = Object.getPrototypeOf(shape) as object | null;
+  return Object.hasOwn(shape, member) || !next ? shape : ownerOf(next, member);
+}
+
+/** A getter may choose another client each time, and so does not count. */
+export function hasMethod(shape: object, name: string): boolean {
+  return typeof ownValue(ownerOf(shape, name), name) === 'function';
 }
 
 function shapeOf(value: object): unknown {
+  if (types.isProxy(value)) return shapeOfProxy(value);
+  if (typeof value !== 'function') return Object.getPrototypeOf(value);
   // Most functions are callbacks that are made for one call, and not worth a closer look.
-  if (typeof value === 'function') return 'transaction' in value ? value : undefined;
-  // Not `getPrototypeOf`, about which Prisma's proxies lie.
+  return 'transaction' in value || 'unsafe' in value ? value : undefined;
+}
+
+/** The clients of Prisma and ZenStack are proxies. A lazy one is woken by a read, and seldom by `in`. */
+function shapeOfProxy(proxy: object): unknown {
   try {
-    return (value.constructor as { prototype?: unknown } | undefined)?.prototype;
+    // Not `getPrototypeOf`, about which Prisma's proxies lie.
+    return '$queryRaw' in proxy ? proxy.constructor.prototype : undefined;
   } catch {
     // A proxy that works only in some contexts.
     return undefined;
@@ -67,10 +92,12 @@ function shapeOf(value: object): unknown {
 function classify(shape: object): Kind | null {
   const has = (members: readonly string[]): boolean => members.every((name) => name in shape);
   for (const library of LIBRARIES) {
-    const hasMethod = has(library.members);
+    const isClient = has(library.members) && hasMethod(shape, library.method);
     const leadsTo = library.entrances?.find(({ members }) => has(members))?.to;
     const isPassed = library.passed?.some(has) ?? false;
-    if (hasMethod || leadsTo || isPassed) return { library, shape, hasMethod, leadsTo, isPassed };
+    if (isClient || leadsTo || isPassed) {
+      return { library, shape, hasMethod: isClient, leadsTo, isPassed };
+    }
   }
   return null;
 }

@@ -10,6 +10,7 @@ import { parseKey } from '../../core/keys.js';
 import type { Locker } from '../../core/locker.js';
 import type { CallSettings } from '../../core/options.js';
 import type { StoredRecord } from '../../core/store/records.js';
+import { leaveTrail } from '../../core/transactions/watch/trail.js';
 import { WaitingCaller, type Group } from '../caller.js';
 import { type ExclusiveOptions, exclusiveOptions, LONGEST_KEEP } from '../options.js';
 import { Deadline, LONGEST_REQUEST } from '../retry.js';
@@ -66,6 +67,7 @@ export class Once implements OnceHost {
       const call = new OnceCall(this, key, body, settings, options);
       if (!options.trustsKey) assertComplete(key);
       settings.signal?.throwIfAborted();
+      leaveTrail();
       const answer = this.expectsNoResult(call)
         ? this.obtain(call)
         : call.readFirst(settings.wait, this.obtain);

@@ -4,7 +4,8 @@ import type { Lock } from '../../core/acquire/lock.js';
 import type { Locker } from '../../core/locker.js';
 import type { RecordName, Records } from '../../core/records.js';
 import type { StoredRecord } from '../../core/store/records.js';
-import type { CurrentTransaction } from '../../core/transactions/open-transaction.js';
+import { outcomeOf } from '../../core/transactions/attempt.js';
+import { Membership } from '../../core/transactions/membership.js';
 import { Deadline } from '../retry.js';
 import { encodeResult, type Entry } from './entry.js';
 import type { Fingerprint } from './fingerprint.js';
@@ -40,9 +41,6 @@ export class RunMark {
   state: 'running' | 'uncommitted' | 'storing' | 'withdrawn' = 'running';
   /** The record that is to replace the mark, once the body has returned. */
   result: StoredRecord | undefined;
-  /** The transaction or savepoint that the body began in. */
-  transaction: CurrentTransaction | undefined;
-  private transactionEnded = false;
 
   constructor(
     private readonly call: MarkedCall,
@@ -61,7 +59,15 @@ export class RunMark {
   /** Whether the calling code may have the result before the store does. */
   get showsResult(): boolean {
     if (this.state !== 'uncommitted') return this.state === 'storing';
-    return this.call.locker.transaction()?.outermost.ended === this.transaction!.outermost.ended;
+    // Only a call that has entered the key, and that is part of the run's transaction.
+    const lock = this.call.locker.current();
+    if (lock?.grantOf(this.call.key)?.token !== this.lock.fencingToken) return false;
+    return Membership.of(this.lock).isKeptBy(Membership.current(lock.environment)?.lender);
+  }
+
+  /** Whether the body began in a transaction, or has used one. */
+  get transaction(): boolean {
+    return this.lock.transactions !== undefined && Membership.of(this.lock).attempts.length > 0;
   }
 
   /** Resolves to whether the record was still at the `expected` version. It is safe to repeat. */
@@ -85,11 +91,11 @@ export class RunMark {
 
   /** Call it just before the body. The body's transaction may be over, and out of sight, before it ends. */
   begin(): void {
-    const { locker, marks } = this.call;
-    marks.set(this.call.key, this);
-    this.transaction = locker.transaction();
-    const ended = (): void => void (this.transactionEnded = true);
-    this.transaction?.outermost.ended.then(ended, ended);
+    const { call, lock } = this;
+    call.marks.set(call.key, this);
+    for (const attempt of Membership.current(lock.environment)?.known ?? []) {
+      Membership.of(lock).use(attempt, lock);
+    }
   }
 
   /**
@@ -99,13 +105,12 @@ export class RunMark {
   storeAfterCommit(evenIfRolledBack: boolean): Promise<void> | undefined {
     this.state = 'uncommitted';
     const store = (): Promise<void> => this.store().done;
-    const settled = Promise.resolve(this.transaction!.ended).then(
+    const membership = Membership.of(this.lock);
+    const settled = outcomeOf(membership.attempts)!.then(
       store,
       evenIfRolledBack ? store : () => this.withdraw(),
     );
-    if (this.transactionEnded) return settled;
-    this.call.locker.keepUntil(this.lock, settled);
-    return undefined;
+    return membership.keepUntil(settled) ? undefined : settled;
   }
 
   /** Goes on trying for as long as the mark would last, also after the lock is lost. */

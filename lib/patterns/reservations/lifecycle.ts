@@ -1,4 +1,4 @@
-import { LockBusyError, LockLostError } from '../../base/errors.js';
+import { LockLostError } from '../../base/errors.js';
 import { within } from '../../base/time.js';
 import { BodyFrame } from '../../core/acquire/hold.js';
 import { Lock, type LockHandle } from '../../core/acquire/lock.js';
@@ -15,18 +15,15 @@ import { FEATURE, type StoredReservation } from './stored-reservation.js';
 interface Locks {
   /** On the reserved key. */
   readonly lock: Lock;
-  /** Absent where the call's transaction has it already. */
-  readonly runLock?: Lock;
-  /** Whether an outer run has lent the run lock. Otherwise the `Run` lets go of it. */
-  readonly borrowed?: boolean;
+  readonly runLock: Lock;
+  /** The run that lets go of the run lock, unless that is lent by an outer run or a transaction. */
+  readonly run?: Run;
 }
 
 /** Starts a reservation's `Run`, or leads a call to the one that is under way in this process. */
 export class Lifecycle {
   /** By the id of the reservation's ticket. */
   private readonly runs = new Map<string, Run>();
-  /** For each transaction, by the same ids: the start of its first run, which the others join. */
-  private readonly firstRuns = new WeakMap<object, Map<string, Promise<void>>>();
   /** By key: the latest release that no caller waits for. */
   private readonly background = new Map<string, { id: string; done: Promise<void> }>();
 
@@ -37,16 +34,16 @@ export class Lifecycle {
     body: (lock: LockHandle) => T | PromiseLike<T>,
     settings: CallSettings,
   ): Promise<T> {
-    const { lock, runLock, borrowed } = await this.enter(stored, settings);
+    const { lock, runLock, run } = await this.start(stored, settings);
     // Both locks share one frame, so that nested calls can enter either.
     const frame = new BodyFrame(undefined);
     const underKey = (): Promise<T> => frame.run(Promise.resolve(lock), body, undefined);
     try {
-      return await (runLock ? runLock.run(underKey, frame) : underKey());
+      return await runLock.run(underKey, frame);
     } finally {
       // The body never began if the run lock was lost first.
       await lock.end();
-      if (borrowed) await runLock!.end();
+      if (!run || run.handToTransaction()) await runLock.end();
     }
   }
 
@@ -100,44 +97,9 @@ export class Lifecycle {
     return done && within(FIRST_ANSWER, done, this.locker.clock).catch(() => {});
   }
 
-  /** A transaction's first run keeps the run lock until the end, so its others only enter the key. */
-  private async enter(stored: StoredReservation, settings: CallSettings): Promise<Locks> {
-    const deadline = new Deadline(this.locker, settings);
-    const transaction = this.locker.outermostTransaction();
-    if (!transaction) return await this.start(stored, settings, deadline);
-
-    const { id, key } = stored.ticket;
-    const remaining = (): CallSettings => ({ ...settings, wait: deadline.lockWait });
-    const firstRuns = this.firstRuns.get(transaction) ?? new Map<string, Promise<void>>();
-    this.firstRuns.set(transaction, firstRuns);
-    for (let first = firstRuns.get(id); first; first = firstRuns.get(id)) {
-      const wait = Math.max(deadline.left, FIRST_ANSWER);
-      const inTime = wait === Infinity ? first : within(wait, first, this.locker.clock);
-      await deadline.tryOnce(inTime).catch(() => {
-        settings.signal?.throwIfAborted();
-        throw new LockBusyError(runLockKey(key));
-      });
-      if (firstRuns.get(id) === first) return { lock: await reenter(stored, remaining()) };
-    }
-    // A promise of its own, as a second reaction to `start` would hide who awaits this call.
-    let started!: () => void;
-    firstRuns.set(id, new Promise((resolve) => (started = resolve)));
-    try {
-      return await this.start(stored, remaining(), deadline);
-    } catch (error) {
-      firstRuns.delete(id);
-      throw error;
-    } finally {
-      started();
-    }
-  }
-
-  private async start(
-    stored: StoredReservation,
-    settings: CallSettings,
-    deadline: Deadline,
-  ): Promise<Locks> {
+  private async start(stored: StoredReservation, settings: CallSettings): Promise<Locks> {
     const { locker, runs } = this;
+    const deadline = new Deadline(locker, settings);
     const { id, key } = stored.ticket;
     const runLock = await locker.enter(runLockKey(key), { ...settings, maxHold: Infinity });
     const outer = runs.get(id);
@@ -146,14 +108,14 @@ export class Lifecycle {
       runs.set(id, run);
       const lock = await run.start(settings, deadline);
       run.keyLocks.set(runLock, lock);
-      return { lock, runLock };
+      return { lock, runLock, run };
     }
-    // The run that has lent the run lock is known to wait for this one, and so lends the key too.
+    // Whoever has lent the run lock lends the key too.
     const parent = outer.keyLocks.get(Lock.holding(runLock.grants[0]!.parent)!);
     try {
       const lock = await reenter(stored, { ...settings, awaitedBy: (holder) => holder === parent });
       outer.keyLocks.set(runLock, lock);
-      return { lock, runLock, borrowed: true };
+      return { lock, runLock };
     } catch (error) {
       await runLock.end();
       throw error;

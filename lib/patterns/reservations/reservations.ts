@@ -7,6 +7,8 @@ import type { Lock } from '../../core/acquire/lock.js';
 import type { Locker } from '../../core/locker.js';
 import { type CallSettings, FIRST_ANSWER, isNote, type LockOptions } from '../../core/options.js';
 import { handOver, ticketOf, withoutBusyDetails, withOwnTicket } from '../../core/special-calls.js';
+import { Membership } from '../../core/transactions/membership.js';
+import { leaveTrail } from '../../core/transactions/watch/trail.js';
 import { exclusiveOptions } from '../options.js';
 import { Deadline, retry } from '../retry.js';
 import { Lifecycle } from './lifecycle.js';
@@ -79,6 +81,7 @@ export class Reservations {
     runLockKey(key);
     const owner = ownerId === undefined ? undefined : ownerName(key, ownerId);
     const request = { key, time, settings, owner, deadline: new Deadline(locker, settings) };
+    leaveTrail();
     const ended = locker.transaction()?.ended;
     const settling = this.lifecycle.settling(key);
     if (settling) await settling;
@@ -225,10 +228,10 @@ export class Reservations {
       if (ownerLock) await retry(locker, ownerLock, () => stored.erase()).catch(() => {});
     });
     locker.records(FEATURE).finishBeforeShutdown(undone);
-    if (ownerLock) locker.keepUntil(ownerLock, undone);
+    if (ownerLock) Membership.of(ownerLock).keepUntil(undone);
   }
 
   private transactionHolds(key: string): boolean {
-    return this.locker.outermostTransaction()?.grantOf(key) !== undefined;
+    return this.locker.transaction()?.keeps(key) ?? false;
   }
 }

@@ -5,6 +5,7 @@ import type { Locker } from '../../core/locker.js';
 import { type CallSettings, FIRST_ANSWER } from '../../core/options.js';
 import type { TicketStatus } from '../../core/store/contract.js';
 import { RUN_EXTENSION } from '../../core/store/stall.js';
+import { Membership } from '../../core/transactions/membership.js';
 import { type Deadline, retry } from '../retry.js';
 import { shortenTo } from './run-lock.js';
 import type { StoredReservation } from './stored-reservation.js';
@@ -28,6 +29,7 @@ export class Run {
   /** Releases that are under way or wait for a commit. */
   private readonly releases = new Set<Promise<void>>();
   private finishing: Promise<void> | undefined;
+  private onFinished: (() => void) | undefined;
   private readonly locker: Locker;
   /** How far ahead it keeps the ticket's end. */
   private readonly lease: number;
@@ -90,6 +92,17 @@ export class Run {
     this.state = 'released';
   }
 
+  /**
+   * After the body: lets a transaction that keeps the key keep the run lock too, so that it can lend
+   * both to its later runs. It says whether there is one.
+   */
+  handToTransaction(): boolean {
+    const membership = Membership.of(this.runLock);
+    if (this.finishing || !membership.wouldKeep) return false;
+    membership.lastsUntil = new Promise<void>((resolve) => (this.onFinished = resolve));
+    return true;
+  }
+
   /** Keeps the run from finishing until `release` has settled. */
   waitFor(release: Promise<void>): Promise<void> {
     this.releases.add(release);
@@ -121,6 +134,7 @@ export class Run {
     };
     // If this fails, the key only stays reserved for one more lease.
     await retry(locker, runLock, trim).catch(() => {});
+    this.onFinished?.();
     await runLock.end();
   }
 }

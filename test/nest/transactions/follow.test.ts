@@ -114,16 +114,15 @@ it("start-up finds a client that one of the application's files exports", async 
   });
 });
 
-it('start-up fails for a client that lacks a part which locks lean on', async () => {
-  class FutureKysely {
-    selectFrom() {}
+it('a client that cannot be wrapped costs a warning, and does not stop start-up', async () => {
+  class Frozen {
     transaction() {}
-    get isTransaction() {
-      return false;
-    }
+    selectDistinct() {}
+    insert() {}
   }
-  const providers = [{ provide: 'db', useValue: new FutureKysely() }];
-  await expect(startApp({ providers })).rejects.toThrow(/this Kysely client: its version/);
+  Object.freeze(Frozen.prototype);
+  const { log } = await startApp({ providers: [Frozen] });
+  expect(log.join()).toMatch(/may end before the commit.*this Drizzle client/);
 });
 
 it('start-up leaves mocks alone, and runs no getter of a provider', async () => {

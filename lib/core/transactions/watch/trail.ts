@@ -1,0 +1,64 @@
+// A transaction that was begun by hand has no callback, and so no async context. Its statements
+// prove which locks it has to keep, but only once a body runs. Before that, two signs give a guess
+// at the transaction that a call is made in: the call follows an answer on its connection, or
+// follows an earlier call whose body used it.
+import { AsyncLocalStorage } from 'node:async_hooks';
+import { systemClock } from '../../../base/clock.js';
+import type { Lock } from '../../acquire/lock.js';
+import type { Attempt } from '../attempt.js';
+
+/** What a call leaves in its caller's async context. */
+export interface Trail {
+  transaction: Attempt | undefined;
+  /** The caller's locks from `acquire`, which have no body and so no context of their own. */
+  readonly handles: Lock[];
+}
+
+/** The transactions that the drivers show. */
+export const openTransactions = new Set<{ readonly mayMixContexts: boolean }>();
+
+export const trails = new AsyncLocalStorage<Trail>();
+
+/** The transaction whose answer has set off the running code. */
+let answering: Attempt | undefined;
+
+export function guessTransaction(): Attempt | undefined {
+  if (openTransactions.size === 0) return undefined;
+  return answering?.open ?? trails.getStore()?.transaction?.open;
+}
+
+/** It has to run before the call's first `await`, while the context is still the caller's. */
+export function leaveTrail(): Trail | undefined {
+  if (openTransactions.size === 0) return undefined;
+  const handles = trails.getStore()?.handles.filter(({ running }) => running) ?? [];
+  const trail = { transaction: guessTransaction(), handles };
+  trails.enterWith(trail);
+  return trail;
+}
+
+export function isAnswering(transaction: Attempt): boolean {
+  return answering === transaction;
+}
+
+/**
+ * Counts what runs from now until Node turns to other I/O as that transaction's code. A tick that
+ * is queued from a microtask follows all microtasks. Prisma sends its statements one tick later.
+ */
+export function noteAnswer(transaction: Attempt): void {
+  answering = transaction;
+  afterMicrotasks(waitOnceMore);
+}
+
+function waitOnceMore(): void {
+  afterMicrotasks(() => (answering = undefined));
+}
+
+function afterMicrotasks(task: () => void): void {
+  void Promise.resolve().then(() => systemClock.nextTick(task));
+}
+
+/** Whether bodies that begin in one tick might be taken for each other. */
+export function mayMixContexts(): boolean {
+  for (const transaction of openTransactions) if (transaction.mayMixContexts) return true;
+  return false;
+}
