@@ -4,7 +4,7 @@ import { checkDeadlocks } from './deadlocks.js';
 import { checkTicks } from './cron.js';
 import { checkResults, checkRuns } from './once.js';
 import { checkReservations, dateReservations } from './reservations.js';
-import { checkHolds, checkOutcome } from './safety.js';
+import { checkHolds, checkOutcome, checkUpdates } from './safety.js';
 import { checkStall } from './stalls.js';
 import { checkDeadline, checkError, checkOrder, checkReentry, checkShutdown } from './waiting.js';
 
@@ -13,6 +13,7 @@ export function check(history: History): void {
   dateReservations(history);
   for (const key of KEYS) {
     checkHolds(history, key);
+    checkUpdates(history, key);
     checkOrder(history, key);
   }
   for (const hold of history.holds) {

@@ -1,4 +1,5 @@
 import { LockLostError } from '../../../lib/base/errors.js';
+import { outermost } from '../database.js';
 import type { Call, Hold, Origin, Span, Transaction } from '../history.js';
 
 export function modeOf({ plan: { options } }: Call): 'exclusive' | 'shared' | 'semaphore' {
@@ -51,13 +52,31 @@ export function transactionsOf({
   return transaction.endedAt < Math.min(enteredAt, settledAt) ? transactions : [transaction];
 }
 
+/** Whether the transaction, or a savepoint in it, awaits the call. `'always'` vouches for that. */
+function isPartOf(transaction: Transaction, { call, from }: Hold, key: string): boolean {
+  const keepers = transaction.holds
+    .filter(({ tokens }) => tokens.has(key))
+    .map((kept) => kept.call);
+  if ([call, ...keepers].some(({ plan }) => plan.options.reentrant === 'always')) return true;
+  for (
+    let origin: Origin | undefined = call.origin;
+    origin?.parent;
+    origin = origin.parent.origin
+  ) {
+    const { parent } = origin;
+    if ('holds' in parent && outermost(parent) === transaction) return awaits(parent, call, from);
+  }
+  return false;
+}
+
 /** Whether `hold` may have the key from `lender`, directly or through others of `holds`. */
 export function borrows(hold: Hold, lender: Hold, key: string, holds: Hold[]): boolean {
   const directly = (from: Hold): boolean => {
     if (from.from >= hold.from || from.tokens.get(key) !== hold.tokens.get(key)) return false;
     const { transaction } = hold.call;
     const kept =
-      from.to < hold.from && transactionsOf(hold.call).some((one) => one.holds.includes(from));
+      from.to < hold.from &&
+      transactionsOf(hold.call).some((one) => one.holds.includes(from) && isPartOf(one, hold, key));
     // A release holds the key for its transaction, under the run that it is made in, if any.
     const reservation = from.call.reservation!;
     const released =

@@ -1,8 +1,8 @@
 import { LockLostError } from '../../../lib/base/errors.js';
-import type { History, Hold } from '../history.js';
+import type { Call, History, Hold, Transaction } from '../history.js';
 import { SEMAPHORE } from '../plan.js';
 import { BODY_FAILED } from '../workload.js';
-import { borrows, conflict, modeOf } from './relations.js';
+import { asksForMore, borrows, conflict, modeOf, pathTo } from './relations.js';
 
 /** Guarantees 1, 2 and 4, and the part of 6 that says who must stay out. */
 export function checkHolds(history: History, key: string): void {
@@ -36,6 +36,35 @@ export function checkHolds(history: History, key: string): void {
     }
     if (permits > SEMAPHORE) history.violate('Exclusion', `${call.name} is one too many on ${key}`);
   });
+}
+
+/**
+ * Takes each exclusive body to read a count and write it back, plus one. A write in a transaction
+ * shows to others only after the commit, so a body that begins before that loses an update, unless it
+ * is part of that transaction.
+ */
+export function checkUpdates(history: History, key: string): void {
+  if (history.faults.length > 0 || history.calls.some(({ plan }) => plan.options.maxHold)) return;
+  const writers = history.holds.filter(
+    ({ call, tokens }) => tokens.has(key) && !asksForMore(call) && modeOf(call) === 'exclusive',
+  );
+  for (const { call, to } of writers) {
+    const { transaction } = call;
+    if (!transaction?.committed || transaction.endedAt < to) continue;
+    for (const { call: next, from } of writers) {
+      if (from < to || from > transaction.endedAt) continue;
+      const vouched = writers.some((hold) => hold.call.plan.options.reentrant === 'always');
+      const isPart = next.transaction === transaction && !isForkOf(transaction, next);
+      if (vouched || isPart) continue;
+      history.violate('No lost update', `${next.name} read ${key} before ${call.name} committed`);
+    }
+  }
+}
+
+/** Whether the call was started on the side by something in the transaction. */
+function isForkOf(transaction: Transaction, call: Call): boolean {
+  const { link } = call.origin;
+  return (link === 'fork' || link === 'borrow') && !!pathTo(transaction, call);
 }
 
 /** Whether all that keeps it is its transaction, under a call in that which has the key again. */

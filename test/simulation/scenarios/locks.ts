@@ -54,6 +54,38 @@ export class LockAuthor {
     return this.some(3, 6, () => this.actor(loop(), random.between(0, 20)));
   }
 
+  /** Orders that emit an event in a transaction. Its listener wants the key too, and nobody waits for it. */
+  listeners(): Actor[] {
+    const { random } = this;
+    const locked = (steps: Step[]): CallPlan => ({
+      kind: 'withLock',
+      keys: ['a'],
+      options: { wait: 20_000 },
+      steps,
+    });
+    const inTransaction = (steps: Step[]): Task => ({
+      kind: 'transaction',
+      steps,
+      endTime: random.pick([0, 1, 30]),
+    });
+    const work = (): Step => sleep(random.pick([0, 1, 20]));
+    const emit = (): Step => {
+      const listener = random.pick([
+        locked([work()]),
+        locked([awaits(inTransaction([work()]))]),
+        inTransaction([awaits(locked([work()]))]),
+      ]);
+      return { do: random.pick(['fork', 'fork', 'borrow']), time: 1, tasks: [listener] };
+    };
+    const order = (): Task => {
+      const [inside, after] = random.shuffled([[emit()], []]);
+      const take = (): Step => awaits(locked([work(), ...inside!]));
+      const transaction = inTransaction([...this.some(1, 2, take), ...after!, work()]);
+      return random.chance(0.5) ? transaction : locked([awaits(transaction), work()]);
+    };
+    return this.some(1, 4, () => this.actor([awaits(order())]));
+  }
+
   /** Holders that each want the next one's key. Unless a link is missing, that is one deadlock. */
   ring(): Pick<Plan, 'actors' | 'deadlocks'> {
     const { random } = this;
