@@ -7,7 +7,7 @@ import { ROOT } from '../package/manifest.js';
 import { scratchDirectory } from '../servers/server-process.js';
 
 /** The commit of the latest release, which the current code has to work beside. */
-export const RELEASE = '374a5cb';
+export const RELEASE = 'f79016e';
 
 /** The commit of version 0.1. It no longer runs beside this code, but what it stored has to open. */
 export const FIRST_RELEASE = 'f0b1293';
