@@ -79,32 +79,33 @@ export class SqlConnection implements StoreConnection {
     const leases = requests.some(({ action }) => action !== 'remove');
     const confirmed = leases ? this.table.beforeLease() : undefined;
     if (confirmed) await confirmed;
-    const answers = new Map<TicketRequest, TicketStatus>();
     const inCrowd = requests.filter((request) => this.watcher.renewsInCrowd(request));
-    if (inCrowd.length > 0) await this.watcher.renewOutside(inCrowd, answers);
+    const answered = inCrowd.length > 0 ? await this.watcher.renewOutside(inCrowd) : undefined;
+    const statuses = requests.map((request) => answered?.get(request));
 
-    const byKey = new Map<string, TicketRequest[]>();
-    for (const request of requests) {
-      const { key } = request.ticket;
-      if (answers.has(request)) continue;
-      if (byKey.has(key)) byKey.get(key)!.push(request);
-      else byKey.set(key, [request]);
-    }
-    const edits = [...byKey].map(([key, ofKey]) =>
-      this.known.edit(this.nameOf(key), sentAt, (draft) =>
-        ofKey.map((request) => draft.apply(request, this.context.ttl, batch)),
-      ),
-    );
-    await this.editor.edit(edits, this.table.writers);
-
-    for (const [place, ofKey] of [...byKey.values()].entries()) {
-      const edit = edits[place]!;
-      for (const [at, request] of ofKey.entries()) {
-        answers.set(request, this.answer(request, edit, at));
+    // For each key, the places of its requests in the batch, and the edit that carries them out.
+    const byKey = new Map<string, { places: number[]; edit: Edit<TicketStatus[]> }>();
+    for (const [place, { ticket }] of requests.entries()) {
+      if (statuses[place]) continue;
+      if (!byKey.has(ticket.key)) {
+        const places: number[] = [];
+        const edit = this.known.edit(this.nameOf(ticket.key), sentAt, (draft) =>
+          places.map((at) => draft.apply(requests[at]!, this.context.ttl, batch)),
+        );
+        byKey.set(ticket.key, { places, edit });
       }
+      byKey.get(ticket.key)!.places.push(place);
+    }
+    await this.editor.edit(
+      Array.from(byKey.values(), ({ edit }) => edit),
+      this.table.writers,
+    );
+
+    for (const { places, edit } of byKey.values()) {
+      places.forEach((place, at) => (statuses[place] = this.answer(requests[place]!, edit, at)));
       this.conclude(edit);
     }
-    return requests.map((request) => answers.get(request)!);
+    return statuses as TicketStatus[];
   }
 
   revoke(key: string): Promise<number> {

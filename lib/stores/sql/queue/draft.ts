@@ -106,7 +106,8 @@ export class Draft {
   remove(ticket: SqlTicket): TicketStatus {
     this.dropped.push(ticket);
     this.edited = true;
-    return this.queue.apply({ action: 'remove', ticket: { ...ticket, key: '' } }, 0, () => 0);
+    const { id, limit } = ticket;
+    return this.queue.apply({ action: 'remove', ticket: { id, limit, key: '' } }, 0, () => 0);
   }
 
   /** Revokes the granted tickets, and returns how many there are. */

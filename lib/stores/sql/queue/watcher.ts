@@ -99,8 +99,7 @@ export class Watcher {
   /** Answers the renewals of those tickets that a look at their queue's front shows to be waiting. */
   async renewOutside(
     requests: readonly TicketRequest[],
-    answers: Map<TicketRequest, TicketStatus>,
-  ): Promise<void> {
+  ): Promise<Map<TicketRequest, TicketStatus>> {
     const wanted = new Map<string, string[]>();
     for (const { ticket } of requests) {
       const { name } = this.waiters.get(ticket.id)!;
@@ -116,12 +115,11 @@ export class Watcher {
       waiter.renewedOutside = true;
       return { request, head };
     });
-    if (waiting.length === 0) return;
+    if (waiting.length === 0) return new Map();
     const ids = waiting.map(({ request }) => request.ticket.id);
     const renewed = await this.queues.renewOutside(ids, this.context.ttl);
-    for (const [at, { request, head }] of waiting.entries()) {
-      if (renewed[at]) answers.set(request, waitingIn(head));
-    }
+    const answered = waiting.filter((_, at) => renewed[at]);
+    return new Map(answered.map(({ request, head }) => [request, waitingIn(head)]));
   }
 
   /** Passes on what a queue or its front says of the watched tickets, and plans the next poll by it. */
