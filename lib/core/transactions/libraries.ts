@@ -154,6 +154,9 @@ const sequelize: Library = {
   members: ['transaction', 'authenticate', 'getQueryInterface'],
   passed: [['commit', 'rollback', 'afterCommit', 'prepareEnvironment']],
   handleOf: (transaction) => transaction,
+  // Since version 7.
+  ambient: (client: { getCurrentClsTransaction?(): unknown }) =>
+    client.getCurrentClsTransaction?.(),
   endings: {
     commit: 'commit',
     rollback: 'rollback',

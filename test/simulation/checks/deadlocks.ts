@@ -1,5 +1,5 @@
 import { LockDeadlockError } from '../../../lib/base/errors.js';
-import type { Call, History, Hold, Span } from '../history.js';
+import type { Call, History, Hold, Span, Transaction } from '../history.js';
 import {
   asksForMore,
   awaits,
@@ -46,7 +46,7 @@ export function checkDeadlocks(history: History): void {
 
 /** Counts whatever may have held a key at some time in the span. */
 function mayWaitFor({ calls }: History, span: Span): WaitsFor {
-  const waitsFor = (outer: Call, call: Call): boolean =>
+  const waitsFor = (outer: Call | Transaction, call: Call): boolean =>
     !!pathTo(outer, call)?.every(({ link }) => link !== 'fork' && link !== 'borrow');
   return (call, other) =>
     calls.some((holder) => {
@@ -56,9 +56,12 @@ function mayWaitFor({ calls }: History, span: Span): WaitsFor {
         return holder !== call && (holder.plan.keys.length > 1 || !!holder.plan.owner);
       if ((asksForMore(holder) ? holder.calledAt : holder.enteredAt) > span.to) return false;
       if (waitsFor(holder, other)) return true;
-      // A transaction is taken to wait for each call that something in it awaits.
+      // A savepoint's callback speaks for its transaction, even if that was forked.
       const { transaction } = holder;
-      return !!transaction && transaction === other.transaction && meets(lifeOf(holder), span);
+      if (!transaction || transaction !== other.transaction) return false;
+      let scope = other.savepoint;
+      while (scope && !waitsFor(scope, other)) scope = scope.outer;
+      return !!scope && meets(lifeOf(holder), span);
     });
 }
 

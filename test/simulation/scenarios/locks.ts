@@ -107,10 +107,7 @@ export class LockAuthor {
           sleep(2500),
         );
       const holders: Task[] = [call([key], steps), call([key], [awaits(call([key], steps))])];
-      // A transaction is taken to wait for each call that something in it awaits, even in a fork.
-      if (index > 0 || !gap || gap === 'chain') {
-        holders.push({ kind: 'transaction', steps: [awaits(call([key])), ...steps] });
-      }
+      holders.push({ kind: 'transaction', steps: [awaits(call([key])), ...steps] });
       const holder = random.pick(holders);
       return this.actor([awaits(holder)], random.between(0, 20));
     });

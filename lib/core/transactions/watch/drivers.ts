@@ -92,9 +92,9 @@ export function watchMysql2(prototype: object): void {
     const delay = watched.sending(command.sql);
     const send = (): unknown => add(withAnswerTo(watched, command, command.sql as string));
     if (!delay) return send();
-    // A connection that has closed meanwhile has another method in place of this one.
     const fail = (error: unknown): unknown => command.onResult?.(error) ?? command.emit('end');
-    delay.then(send).catch(fail);
+    // A command has a `then` that only throws.
+    delay.then(() => void send()).catch(fail);
     return command;
   });
   // Both roll back, and neither says so.

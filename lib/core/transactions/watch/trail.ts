@@ -10,6 +10,8 @@ import type { Attempt } from '../attempt.js';
 /** What a call leaves in its caller's async context. */
 export interface Trail {
   transaction: Attempt | undefined;
+  /** Whether the caller, or work that it forked, has sent a `BEGIN` since. */
+  hasBegunAnother?: boolean;
   /** The caller's locks from `acquire`, which have no body and so no context of their own. */
   readonly handles: Lock[];
 }
@@ -24,7 +26,10 @@ let answering: Attempt | undefined;
 
 export function guessTransaction(): Attempt | undefined {
   if (openTransactions.size === 0) return undefined;
-  return answering?.open ?? trails.getStore()?.transaction?.open;
+  const trail = trails.getStore();
+  const used = trail?.transaction?.open;
+  // An answer can wake a stranger too, through a promise that both await.
+  return used && !trail.hasBegunAnother ? used : (answering?.open ?? used);
 }
 
 /** It has to run before the call's first `await`, while the context is still the caller's. */

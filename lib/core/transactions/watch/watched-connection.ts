@@ -44,6 +44,8 @@ export class WatchedConnection {
     if (!transaction) {
       this.senders = locks;
       if (statement.kind !== 'begin') return undefined;
+      const trail = trails.getStore();
+      if (trail) trail.hasBegunAnother = true;
       this.beginning = { inside: locks, begun: contexts.getStore()?.begun };
       return undefined;
     }
