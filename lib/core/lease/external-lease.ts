@@ -28,6 +28,7 @@ export class ExternalLease implements LeaseOwner {
   readonly asksOnce = false;
   readonly outboxes: Outboxes;
   readonly grant: Promise<Grant>;
+  private lease: Lease;
   private settle: ((lease: Lease) => void) | undefined;
 
   constructor(
@@ -55,8 +56,8 @@ export class ExternalLease implements LeaseOwner {
         lease.drop();
       };
     });
-    const lease = new Lease(1, this);
-    external.within.signal.addEventListener('abort', () => lease.verify());
+    this.lease = new Lease(1, this);
+    external.within.signal.addEventListener('abort', () => this.lease.verify());
   }
 
   get reservation(): string {
@@ -70,6 +71,12 @@ export class ExternalLease implements LeaseOwner {
 
   leaseChanged(lease: Lease): void {
     if (lease.pending && this.mayTryAgain(lease)) return;
+    if (this.settle && lease.state === 'granted' && this.store.clock.now() >= lease.validUntil) {
+      // The answer waited out a stall, and proves nothing now. The ticket itself must stay.
+      lease.end();
+      this.lease = new Lease(1, this);
+      return;
+    }
     const { settle } = this;
     this.settle = undefined;
     settle?.(lease);
