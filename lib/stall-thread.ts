@@ -2,7 +2,7 @@
 // file: core/stall/thread.ts starts it, and hands it a port for each locker.
 import { type MessagePort, parentPort, workerData } from 'node:worker_threads';
 import { type Clock, machineTime, systemClock } from './base/clock.js';
-import type { StallJob } from './core/stall/messages.js';
+import type { StallJob, ThreadStart } from './core/stall/messages.js';
 import { type Connect, StallRenewer, type ThreadConnection } from './core/stall/stall-renewer.js';
 import type { StoreContext } from './core/store/contract.js';
 import type { StoreDescription } from './core/store/stall.js';
@@ -57,10 +57,16 @@ async function loadRedis(): Promise<
 const connect: Connect = async ({ kind, settings }, context) =>
   (await LOADERS[kind]())(settings as never, context);
 
+// On Bun and Deno each thread's `machineTime` starts at zero. There this clock counts from the
+// thread's start, which makes it a little early, and leases shorter.
+const start = workerData as ThreadStart;
+const offset = start.time - Math.min(start.machineTime, machineTime());
 /** The clock of the application's thread. */
-const clock: Clock = { ...systemClock, now: () => machineTime() - (workerData as number) };
+const clock: Clock = { ...systemClock, now: () => machineTime() + offset };
 
-parentPort!.on('message', (port: MessagePort) => {
+parentPort!.on('message', (port: MessagePort | undefined) => {
+  // The last locker has closed its port, so the thread ends when its work has.
+  if (!port) return parentPort!.close();
   port.once('message', (job: StallJob) => {
     const renewer = new StallRenewer(job, clock, connect, (report) => port.postMessage(report));
     port.on('message', (next: StallJob) => (renewer.job = next));

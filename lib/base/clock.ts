@@ -34,7 +34,7 @@ export const systemClock: Clock = {
 
 const hrtime = runInThisContext('process.hrtime.bigint') as () => bigint;
 
-/** Milliseconds on the monotonic clock, from a start that all threads and processes share. */
+/** Milliseconds on the monotonic clock, from a start that on Node all threads and processes share. */
 export function machineTime(): number {
   return Number(hrtime()) / 1e6;
 }

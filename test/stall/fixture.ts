@@ -26,8 +26,13 @@ export function useHolders() {
   return <Argument>(
     argument: Argument,
     scenario: (tools: Tools, argument: Argument) => unknown,
+    env: Record<string, string> = {},
   ) => {
-    const child = fork(program, { execArgv: [], stdio: ['pipe', 'pipe', 'inherit', 'ipc'] });
+    const child = fork(program, {
+      execArgv: [],
+      env: { ...process.env, ...env },
+      stdio: ['pipe', 'pipe', 'inherit', 'ipc'],
+    });
     onTestFinished(() => void child.kill('SIGKILL'));
     const exited = once(child, 'exit');
     const crashed = exited.then(([code]) => Promise.reject(new Error(`It exited with ${code}.`)));

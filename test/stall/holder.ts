@@ -5,6 +5,7 @@ import type { Worker } from 'node:worker_threads';
 import { Logger } from '@nestjs/common';
 import { createLocks, type LockService } from '../../lib/index.js';
 import { channel } from '../chaos/channel.js';
+import { spin } from '../support/spin.js';
 
 export type Tools = typeof tools;
 
@@ -18,13 +19,20 @@ const tools = {
     writeSync(1, 'b');
     readSync(0, Buffer.alloc(1));
   },
+  spin,
   /** Stalls briefly until the thread has renewed once. A busy machine is slow to load a driver. */
   warmUp: async (locks: LockService, ttl: number): Promise<void> => {
-    const stall = () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, ttl * 0.5);
-    while (!tools.warnings.splice(0).some((text) => text.includes('renewed meanwhile'))) {
+    const stall = () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, ttl * 0.75);
+    for (
+      let tries = 1;
+      !tools.warnings.some((text) => text.includes('renewed meanwhile'));
+      tries++
+    ) {
+      if (tries > 8) throw new Error(`The thread renews nothing. ${tools.warnings.join(' ')}`);
       await locks.withLock('warm-up', stall).catch(() => {});
       await sleep(ttl / 10);
     }
+    tools.warnings.length = 0;
   },
   /** What the work returns, or else the reason and message of its error. */
   outcomeOf: (work: Promise<unknown>) =>

@@ -2,6 +2,12 @@
 import type { StoreContext, TicketStatus } from '../store/contract.js';
 import type { StoreDescription } from '../store/stall.js';
 
+/** The moment at which the thread was started, on the locker's clock and on the machine's. */
+export interface ThreadStart {
+  readonly time: number;
+  readonly machineTime: number;
+}
+
 /** All that the thread knows of one locker. Each replaces the one before. */
 export interface StallJob {
   readonly store: StoreDescription;

@@ -9,10 +9,12 @@ import {
 import { callSites } from '../../base/call-sites.js';
 import { machineTime, systemClock } from '../../base/clock.js';
 import { messageOf } from '../../base/text.js';
-import type { StallReport, StallThread } from './messages.js';
+import type { StallReport, StallThread, ThreadStart } from './messages.js';
 
 /** A thread that keeps dying is not worth starting again. */
 const MOST_DEATHS = 3;
+const PRELOAD =
+  /(?<!\S)(-r|--require|--import|--(experimental[-_])?loader)(=| +)("(\\.|[^"\\])*"|\S)+/g;
 const THIS_FILE = /core[\\/]stall[\\/]thread(\.[jt]s)$/;
 
 /** One thread serves every locker of the process, and ends with the last of them. */
@@ -39,7 +41,8 @@ export const systemThread: StallThread = (onDeath) => {
     close() {
       port.close();
       if (!clients.delete(port) || clients.size > 0) return;
-      void worker?.terminate();
+      // Not `terminate`, which leaves open the files that the thread is loading.
+      worker?.postMessage(undefined);
       worker = undefined;
     },
   };
@@ -55,7 +58,9 @@ function startWorker(): Worker {
   }
   // In this order, a delay between the two makes the thread's times early, and leases shorter.
   const time = systemClock.now();
-  const options = { workerData: machineTime() - time, execArgv: [] };
+  const workerData: ThreadStart = { time, machineTime: machineTime() };
+  const NODE_OPTIONS = withoutPreloads(process.env.NODE_OPTIONS ?? '');
+  const options = { workerData, execArgv: [], env: { ...process.env, NODE_OPTIONS } };
   const started = script.endsWith('.ts')
     ? new Worker(throughTsx(script), { ...options, eval: true })
     : new Worker(script, options);
@@ -69,6 +74,11 @@ function startWorker(): Worker {
   });
   started.unref();
   return started;
+}
+
+/** A tracer must not start a second time. Yarn's Plug'n'Play stays, as it finds the drivers. */
+function withoutPreloads(nodeOptions: string): string {
+  return nodeOptions.replace(PRELOAD, (option) => (/\.pnp\./.test(option) ? option : ''));
 }
 
 /** Both builds come from this source, so it can use neither `import.meta` nor `__filename`. */
