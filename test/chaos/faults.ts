@@ -26,13 +26,15 @@ export const CLIENT_FAULTS: Faults = {
     const seat = random.pick(stage.seats);
     return stage.inTurn([seat], () => frozen(seat.worker.name, seat.worker, () => aWhile(random)));
   },
-  // Only its event loop is blocked, so its thread goes on.
+  // Only its event loop is blocked, in one piece or in turns of 100 ms to 3 s, so its thread goes on.
   'worker-stall': (stage, random) => {
     const seat = random.pick(stage.seats);
     return stage.inTurn([seat], async () => {
       let lostLock;
       const outcome = await timed(seat.worker.name, async () => {
-        lostLock = await seat.worker.ask('stall', TTL * random.between(1, 3));
+        const duration = TTL * random.between(1, 3);
+        const turn = random.chance(0.5) ? duration : 100 * 30 ** random.between(0, 1);
+        lostLock = await seat.worker.ask('stall', { duration, turn });
       });
       return { ...outcome!, lostLock };
     });

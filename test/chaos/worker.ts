@@ -77,7 +77,7 @@ const methods = {
 
   probe: (patience: number) => workload.probe(patience),
 
-  stall: (duration: number) => workload.stall(duration),
+  stall: (lengths: { duration: number; turn: number }) => workload.stall(lengths),
 
   /** Blocks the event loop for `slice` milliseconds in each of its turns. 0 ends that. */
   slowDown(slice: number) {

@@ -1,6 +1,7 @@
 import { setImmediate as nextTick, setTimeout as sleep } from 'node:timers/promises';
 import type { LockLostError } from '../../lib/base/errors.js';
 import type { LockOptions } from '../../lib/core/options.js';
+import { spin } from '../support/spin.js';
 import { ContextCalls } from './context-calls.js';
 import { clock } from './history.js';
 import { COLD_KEYS, HOT_KEYS, ONCE_KEYS, POOL_KEY, RESERVED_KEYS, SLOW_KEYS, TTL } from './keys.js';
@@ -64,12 +65,12 @@ export class Workload {
     return (await Promise.all(tries)).every(Boolean);
   }
 
-  /** Blocks the event loop inside a lock that others want. Resolves to why that was lost, if it was. */
-  async stall(duration: number): Promise<string | undefined> {
+  /** Slows the event loop inside a lock that others want. Resolves to why that was lost, if it was. */
+  async stall({ duration, turn }: { duration: number; turn: number }): Promise<string | undefined> {
     const { random, witness } = this.around;
     let loss: LockLostError | undefined;
     await witness.call([random.pick(HOT_KEYS)], {}, async (lock, look) => {
-      Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, duration);
+      await spin(duration, turn);
       // It has to renew by itself again.
       for (const end = clock() + TTL; look() && clock() < end;) await sleep(25);
       loss = lock.signal.reason;

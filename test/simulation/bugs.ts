@@ -134,6 +134,12 @@ export const BUGS: Bug[] = [
     wrong: 'this.token) this.extend(sentAt, 2 * ttl);',
   },
   {
+    name: 'The thread renews only while the event loop is blocked',
+    file: 'lib/core/stall/stall-renewer.ts',
+    right: 'late.length > 0 &&',
+    wrong: 'late.length > 0 && sinceBeat >= ttl * BLOCKED &&',
+  },
+  {
     name: "A lease expires before it reads the thread's renewals",
     file: 'lib/core/lease/lease.ts',
     right: 'if (time >= this.validUntil) this.owner',

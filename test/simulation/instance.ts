@@ -110,6 +110,15 @@ export class Instance implements Process {
     return this.clock.blockWhileOthersRun(duration);
   }
 
+  /** Until that time, other work takes so long in each turn of the event loop. */
+  slowDown(turn: number, until: number): void {
+    // After the input of a turn, so that each answer waits for a whole one.
+    this.clock.setImmediate(() => {
+      if (this.clock.time >= until) return;
+      void this.block(turn, false).then(() => this.slowDown(turn, until));
+    });
+  }
+
   crash(): void {
     this.crashedAt = this.stamp();
     this.clock.kill();

@@ -15,6 +15,7 @@ import type { Server } from './server.js';
 
 /** The longest that a flaky link keeps a message. */
 export const LONGEST_DELAY = 1500;
+const MOST_ROUND_TRIPS = 6;
 
 /** One process's way to the server. Every request, reply and notice is a message with its own fate. */
 export class Network implements LockStore {
@@ -120,7 +121,10 @@ export class Network implements LockStore {
       const serve = async (): Promise<void> => {
         const answer = await request(await server.connectionOf(this.context));
         const servedAt = server.clock.time;
+        // A real driver may need several round trips, which shows only when each costs a slow turn.
+        let turns = this.suffers('slow') ? this.random.below(MOST_ROUND_TRIPS) : 0;
         const deliver = (): void => {
+          if (turns-- > 0) return clock.setImmediate(deliver);
           onAnswer?.(answer, servedAt);
           resolve(answer);
         };

@@ -106,9 +106,10 @@ export function sleep(time: number): Step {
 export interface Fault {
   /**
    * `evict` drops every record, and leaves the tickets. `block` stops the event loop, and `freeze`
-   * the thread that renews for it too.
+   * the thread that renews for it too. `slow` makes each turn of the event loop take `turn`.
    */
-  readonly kind: (typeof FAULTS)[number] | 'evict' | 'block' | 'kill-thread';
+  readonly kind: (typeof FAULTS)[number] | 'evict' | 'block' | 'slow' | 'kill-thread';
+  readonly turn?: number;
   readonly at: number;
   readonly lasts: number;
   readonly instance: number;

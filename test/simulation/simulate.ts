@@ -91,6 +91,7 @@ class Simulation {
     this.history.log(time, 'FAULT', () => `${kind} ${process.name} ${key} ${lasts.toFixed(1)}`);
     if (kind === 'freeze') process.freeze(lasts, false);
     if (kind === 'block') void process.block(lasts, false);
+    if (kind === 'slow') process.slowDown(fault.turn!, time + lasts);
     if (kind === 'kill-thread') process.thread.kill();
     if (kind === 'wipe') this.server.wipe();
     if (kind === 'evict') this.server.evict();

@@ -2,6 +2,7 @@ import { describe, expect, it, onTestFinished } from 'vitest';
 import type { LockerOptions } from '../../lib/core/options.js';
 import type { LockStore, StoreContext } from '../../lib/core/store/contract.js';
 import { Batcher } from '../../lib/patterns/batches/batcher.js';
+import { Reservations } from '../../lib/patterns/reservations/reservations.js';
 import { MemoryStore } from '../../lib/stores/memory/memory.store.js';
 import { SimulatedClock } from '../simulation/clock.js';
 import { openInstance } from '../support/instance.js';
@@ -29,15 +30,15 @@ function remote(store: LockStore, describe?: () => any): LockStore {
 }
 
 /** Instance `a` runs on `clock`. Its thread, the store and `b` go on while that is blocked. */
-async function withThread(options: LockerOptions = {}) {
+async function withThread(options: LockerOptions = {}, traits = {}) {
   const clock = newClock();
   const outside = new SimulatedClock({ timeline: clock.timeline });
   const store = new MemoryStore(outside);
   const [link, threadLink] = [new UnreliableStore(store), new UnreliableStore(store)];
   const connections: StoreContext[] = [];
-  const stallThread = simulatedThread(outside, (_, context) => {
+  const stallThread = simulatedThread(outside, async (_, context) => {
     connections.push(context);
-    return threadLink.connect(context);
+    return { ...(await threadLink.connect(context)), ...traits };
   });
   const described = remote(link, () => ({ kind: 'redis', settings: {} }));
   const a = await openInstance(described, { ...OPTIONS, ...options }, { clock, stallThread });
@@ -70,14 +71,68 @@ describe('the thread', () => {
     ]);
   });
 
-  it('opens no connection while the event loop turns, even in an outage', async () => {
-    const { a, clock, link, connections } = await withThread();
+  it('opens no connection for a process that renews in time, or that was frozen whole', async () => {
+    const { a, clock, outside, link, connections } = await withThread();
+    link.intercept = (send) => clock.sleep(TTL / 10).then(send);
+    const locks = [];
+    for (const key of 'abcdefg') locks.push(await a.acquire(key));
+    await clock.sleep(9 * TTL);
+    expect(locks.every(({ held }) => held)).toBe(true);
+    outside.block(2 * TTL);
+    clock.block(2 * TTL + 1);
+    await clock.sleep(TTL);
+    expect(connections).toEqual([]);
+  });
+
+  it("keeps a lock whose own renewals fail, past maxStall, and leaves when they don't", async () => {
+    const { a, clock, link, threadLink } = await withThread({ maxStall: 2 * TTL });
     const lock = await a.acquire('k');
-    await clock.sleep(3 * TTL);
     link.silence();
+    await clock.sleep(9 * TTL);
+    link.heal();
+    await clock.sleep(TTL);
+    threadLink.batches.length = 0;
+    await clock.sleep(3 * TTL);
+    expect([lock.held, threadLink.batches]).toEqual([true, []]);
+  });
+
+  it('renews only the tickets that are late', async () => {
+    const { a, clock, link, threadLink } = await withThread();
+    const locks = [await a.acquire('late'), await a.acquire('in time')];
+    link.intercept = async (send, requests) =>
+      (await send()).map((status, index) =>
+        requests[index].ticket.key === 'late'
+          ? { state: 'failed', error: new Error('stuck'), keyOnly: true }
+          : status,
+      );
+    await clock.sleep(3 * TTL);
+    expect(locks.map(({ held }) => held)).toEqual([true, true]);
+    expect(new Set(threadLink.batches.flat().map(({ ticket }) => ticket.key))).toEqual(
+      new Set(['late']),
+    );
+  });
+
+  it('blames no stall when the store is down for both', async () => {
+    const { a, clock, link, threadLink } = await withThread();
+    const lock = await a.acquire('k');
+    for (const each of [link, threadLink]) each.silence();
     await clock.sleep(2 * TTL);
     expect(lock.signal.reason).toMatchObject({ reason: 'expired', detail: undefined });
-    expect(connections).toEqual([]);
+    expect(a.warnings).toEqual([]);
+  });
+
+  it('cuts the connection of a slow process only at the last moment, and of a blocked one at once', async () => {
+    const { a, clock, link, threadLink } = await withThread({}, { displaces: true });
+    const lock = await a.acquire('k');
+    link.intercept = (send) => clock.sleep(0.3 * TTL).then(send);
+    await clock.sleep(5 * TTL);
+    expect(threadLink.batches).toEqual([]);
+    link.silence();
+    await clock.sleep(3 * TTL);
+    const before = threadLink.batches.length;
+    await clock.blockWhileOthersRun(3 * TTL);
+    expect(lock.held).toBe(true);
+    expect([before < 6, threadLink.batches.length - before > 7]).toEqual([true, true]);
   });
 
   it('needs no timer in an instance that holds nothing', async () => {
@@ -248,6 +303,22 @@ describe('the thread', () => {
       await block(4 * TTL);
       expect(readers.map(({ held }) => held)).toEqual([false, true, false]);
     });
+  });
+});
+
+describe("a reservation's run", () => {
+  it.each([1.2, 9])('asks again after a stall of %f ttl as it starts', async (length) => {
+    const { a, clock } = await withThread();
+    const reservation = await new Reservations(a).reserve('k', 60 * TTL, a.settings({}));
+    const tickets = a.reservations('test');
+    const extend = tickets.extend.bind(tickets);
+    tickets.extend = async (...args) => {
+      tickets.extend = extend;
+      const status = await extend(...args);
+      await clock.blockWhileOthersRun(length * TTL);
+      return status;
+    };
+    expect(await reservation.run((lock) => clock.sleep(2 * TTL).then(() => lock.held))).toBe(true);
   });
 });
 

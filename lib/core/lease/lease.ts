@@ -60,6 +60,7 @@ export class Lease implements Ticket, HeldTicket, Sender, Lender {
   readonly serial: number;
   token = 0;
   storedAs = '';
+  renewedAt = 0;
 
   private readonly createdAt: number;
   private served = 0;
@@ -295,6 +296,10 @@ export class Lease implements Ticket, HeldTicket, Sender, Lender {
     const queued = status.state === 'waiting' || status.state === 'paused';
     if (status.state === 'granted' || (this.pending && queued)) {
       this.extend(sentAt, ttl);
+      this.renewedAt = sentAt;
+      for (let grant = this.grants.first; grant; grant = grant.next) {
+        if (grant.place) store.stalls!.tickets.setRenewedAt(grant.place, sentAt);
+      }
       this.renewAt = sentAt + delayOfNextRequest(status, ttl);
       renewer.wakeBy(this.renewAt);
     }

@@ -9,6 +9,8 @@ export interface HeldTicket {
   readonly storedAs: string;
   /** Whether it is a reservation, which is extended rather than renewed. */
   readonly reserved: boolean;
+  /** When the application sent the latest request of its own that renewed it. */
+  readonly renewedAt: number;
 }
 
 export interface HeldEntry extends HeldTicket {
@@ -16,12 +18,12 @@ export interface HeldEntry extends HeldTicket {
   readonly until: number;
 }
 
-// The memory is counted in words of 8 bytes. The first has the heartbeat, and entries follow.
+// The memory is counted in words of 8 bytes. The first has `beatAt`, and entries follow.
 const FIRST_ENTRY = 1;
 const FIRST_BYTES = 16_384;
 /** An entry's words. Its first holds a version, which is odd while the entry is in use. */
-const [SIZE, SERIAL, LIMIT, TOKEN, RESERVED, UNTIL, KEY_LENGTH, ID_LENGTH, TEXT] = [
-  1, 2, 3, 4, 5, 6, 7, 8, 9,
+const [SIZE, SERIAL, LIMIT, TOKEN, RESERVED, RENEWED_AT, UNTIL, KEY_LENGTH, ID_LENGTH, TEXT] = [
+  1, 2, 3, 4, 5, 6, 7, 8, 9, 10,
 ];
 /** Entries come in a few sizes and never move, so that a free one soon fits another ticket. */
 const SMALLEST_ENTRY = 16;
@@ -49,23 +51,24 @@ export class HeldTickets {
     return this.words.buffer as SharedArrayBuffer;
   }
 
-  /** A number that changes for as long as the holders' event loop turns. */
-  get heartbeat(): number {
-    return Atomics.load(this.counters, 0);
+  /** When the holders' event loop was last seen to turn. */
+  get beatAt(): number {
+    return this.words[0]!;
   }
 
-  beat(): void {
-    Atomics.add(this.counters, 0, 1);
+  set beatAt(time: number) {
+    this.words[0] = time;
   }
 
   /** Returns the entry's place, which is never 0. */
-  add({ serial, key, limit, token, storedAs, reserved }: HeldTicket): number {
+  add({ serial, key, limit, token, storedAs, reserved, renewedAt }: HeldTicket): number {
     const place = this.allocate(TEXT + ((key.length + storedAs.length + 3) >> 2));
     const { words } = this;
     words[place + SERIAL] = serial;
     words[place + LIMIT] = limit;
     words[place + TOKEN] = token;
     words[place + RESERVED] = reserved ? 1 : 0;
+    words[place + RENEWED_AT] = renewedAt;
     words[place + UNTIL] = Infinity;
     words[place + KEY_LENGTH] = key.length;
     words[place + ID_LENGTH] = storedAs.length;
@@ -73,6 +76,10 @@ export class HeldTickets {
     Atomics.add(this.counters, place * 2, 1);
     this.count++;
     return place;
+  }
+
+  setRenewedAt(place: number, time: number): void {
+    this.words[place + RENEWED_AT] = time;
   }
 
   setUntil(place: number, until: number): void {
@@ -85,13 +92,17 @@ export class HeldTickets {
     this.count--;
   }
 
-  /** Each ticket once, with the latest `until` of its holders. Any thread may call it. */
-  read(): HeldEntry[] {
+  /**
+   * The tickets that were last renewed by `renewedBy`. Each comes once, with the latest `until` of
+   * its holders. Any thread may call it.
+   */
+  read(renewedBy = Infinity): HeldEntry[] {
     const { words, counters } = this;
     const entries = new Map<number, HeldEntry>();
     for (let place = FIRST_ENTRY; words[place + SIZE]; place += words[place + SIZE]!) {
       const version = Atomics.load(counters, place * 2);
-      const entry = version & 1 ? this.entryAt(place) : undefined;
+      const wanted = version & 1 && words[place + RENEWED_AT]! <= renewedBy;
+      const entry = wanted ? this.entryAt(place) : undefined;
       // An entry that changed while it was read may be a mix of two tickets.
       if (!entry || Atomics.load(counters, place * 2) !== version) continue;
       const other = entries.get(entry.serial);
@@ -111,6 +122,7 @@ export class HeldTickets {
       token: word(TOKEN),
       storedAs: text(word(KEY_LENGTH), word(ID_LENGTH)),
       reserved: word(RESERVED) === 1,
+      renewedAt: word(RENEWED_AT),
       until: word(UNTIL),
     };
   }

@@ -5,7 +5,7 @@ import type { StoreConnection, TicketStatus } from '../store/contract.js';
 import { ticketId } from '../store/ticket-id.js';
 import { type HeldTicket, HeldTickets } from './held-tickets.js';
 import type { Renewal, StallChannel, StallJob, StallThread } from './messages.js';
-import { BEAT, MISSED_BEATS } from './stall-renewer.js';
+import { BEAT, BLOCKED } from './stall-renewer.js';
 
 /** What the guard needs from the client of its store. */
 export interface GuardedStore {
@@ -27,8 +27,8 @@ interface Stall {
 }
 
 /**
- * Keeps one locker's locks while its event loop is blocked. It shows the thread which tickets are
- * held and that the loop still turns, and afterwards hands the leases what the store confirmed.
+ * Keeps one locker's locks while it is too busy or blocked to renew them. It shows the thread which
+ * tickets are held and that the event loop still turns, and hands the leases what the store confirmed.
  */
 export class StallGuard {
   readonly tickets = new HeldTickets();
@@ -39,7 +39,6 @@ export class StallGuard {
   private unavailable: string | undefined;
   /** The next beat. There is none while no lock is held. */
   private timer: Timer | undefined;
-  private beatAt = 0;
   private prolongedAt = -Infinity;
   /** Since the last beat: whether anything was renewed, and why the latest try failed, if it did. */
   private renewed = false;
@@ -55,7 +54,6 @@ export class StallGuard {
 
   /** Returns the ticket's place in `tickets`. */
   hold(ticket: HeldTicket): number {
-    // First, or the thread might take the rest since the last lock for a stall.
     if (!this.timer) this.environment.inBackground(() => this.beat());
     const place = this.tickets.add(ticket);
     if (this.shared !== this.tickets.memory) this.sendJob();
@@ -120,8 +118,7 @@ export class StallGuard {
 
   private beat(): void {
     const { clock } = this.environment;
-    this.beatAt = clock.now();
-    this.tickets.beat();
+    this.tickets.beatAt = clock.now();
     this.timer = clock.setTimeout(this.nextBeat, Math.ceil(this.store.ttl * BEAT)).unref();
     this.sendJob();
   }
@@ -141,18 +138,19 @@ export class StallGuard {
   };
 
   private isStalled(time: number): boolean {
-    return this.timer !== undefined && time - this.beatAt >= this.store.ttl * BEAT * MISSED_BEATS;
+    return this.timer !== undefined && time - this.tickets.beatAt >= this.store.ttl * BLOCKED;
   }
 
   private stallUntil(endedAt: number): Stall {
-    const length = endedAt - this.beatAt;
+    const length = endedAt - this.tickets.beatAt;
     const obstacle = this.unavailable ?? this.failure;
     return { endedAt, length, obstacle, renewed: this.renewed, tooLong: length > this.maxStall };
   }
 
   /** A store in this process stood still too, so the renewals can be made up for afterwards. */
   private prolongAll(): void {
-    const { store, beatAt } = this;
+    const { store } = this;
+    const { beatAt } = this.tickets;
     const { ttl, connection, context } = store;
     const time = this.environment.clock.now();
     if (!this.isStalled(time) || time - this.prolongedAt < ttl * BEAT) return;

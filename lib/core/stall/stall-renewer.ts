@@ -15,29 +15,36 @@ import type { StallJob, StallReport } from './messages.js';
 
 /** In `ttl`s: how often the event loop shows that it turns, and how often the thread looks. */
 export const BEAT = 0.05;
-/** Looks are counted, and not time, so that a process that was frozen whole has not stalled. */
-export const MISSED_BEATS = 3;
+/** With no beat for so long, the event loop counts as blocked. */
+export const BLOCKED = 3 * BEAT;
+/** The age at which a renewal is late. A healthy application has sent its own at 0.35 at most. */
+const LATE = 0.5;
 const RENEW_AFTER = 0.25;
+/** As late as leaves the thread time to renew before the lease runs out at 0.9. */
+const LAST_MOMENT = 0.7;
 
 /** As much of a connection as the thread uses. */
 export type ThreadConnection = Pick<
   StoreConnection,
   'send' | 'close' | 'ttl' | 'partitionOf' | 'batchSize' | 'renewals'
-> & { readonly reservations?: Pick<ReservationStore, 'extend'> | undefined };
+> & {
+  readonly reservations?: Pick<ReservationStore, 'extend'> | undefined;
+  /** Whether its first request cuts the application's own connection. */
+  readonly displaces?: boolean;
+};
 
 export type Connect = (store: StoreDescription, context: StoreContext) => Promise<ThreadConnection>;
 
 /**
- * Watches one locker's heartbeat, and renews its held tickets while that stands still. It decides
+ * Renews the held tickets that one locker has not renewed in time, whatever the reason. It decides
  * nothing about who holds a lock: it passes the store's answers on, and the leases judge them.
  */
 export class StallRenewer {
   private timer: Timer | undefined;
-  private heartbeat: number | undefined;
-  private missed = 0;
-  private stalledAt = 0;
-  private renewAt = 0;
   private connection: Promise<ThreadConnection> | undefined;
+  /** By the leases' numbers: when the latest renewal from here left, of those that were answered. */
+  private readonly renewedAt = new Map<number, number>();
+  private readonly underWay = new Set<number>();
 
   constructor(
     /** It may be replaced at any time. */
@@ -55,27 +62,31 @@ export class StallRenewer {
   }
 
   private look(): void {
-    const { clock, job } = this;
+    const { clock, job, renewedAt } = this;
+    const { ttl, maxStall } = job;
     const tickets = new HeldTickets(job.tickets);
     const time = clock.now();
-    this.timer = clock.setTimeout(() => this.look(), Math.ceil(job.ttl * BEAT));
-    if (tickets.heartbeat !== this.heartbeat) {
-      this.heartbeat = tickets.heartbeat;
-      this.missed = 0;
-      this.stalledAt = time;
-    }
-    if (this.missed++ < MISSED_BEATS || time - this.stalledAt >= job.maxStall) {
-      return this.disconnect();
-    }
-    if (time < this.renewAt) return;
-    const due = tickets.read().filter(({ until }) => until > time);
-    if (due.length > 0 && tickets.heartbeat === this.heartbeat) void this.renewAll(due, time);
+    this.timer = clock.setTimeout(() => this.look(), Math.ceil(ttl * BEAT));
+    for (const [serial, at] of renewedAt) if (time - at >= ttl) renewedAt.delete(serial);
+    // A lease that has run out is lost for good, as when the whole process was frozen.
+    const late = tickets
+      .read(time - ttl * LATE)
+      .filter((entry) => time < entry.until && this.ageOf(entry) < 1);
+    const sinceBeat = time - tickets.beatAt;
+    if (late.length > 0 && sinceBeat < maxStall) void this.keep(late, sinceBeat >= ttl * BLOCKED);
     else this.disconnect();
   }
 
-  /** After a failure it tries again at the next look. */
-  private async renewAll(entries: HeldEntry[], time: number): Promise<void> {
-    const { store, context, ttl } = this.job;
+  /** In `ttl`s since either side last renewed it. */
+  private ageOf({ serial, renewedAt }: HeldEntry): number {
+    const latest = Math.max(renewedAt, this.renewedAt.get(serial) ?? -Infinity);
+    return (this.clock.now() - latest) / this.job.ttl;
+  }
+
+  /** Renews those that are due. What fails is still due at the next look. */
+  private async keep(late: HeldEntry[], blocked: boolean): Promise<void> {
+    const { underWay } = this;
+    const { store, context } = this.job;
     const connecting = (this.connection ??= this.connect(store, {
       ...context,
       owner: `${context.owner}-stall`,
@@ -83,36 +94,40 @@ export class StallRenewer {
       notify() {},
       recheck() {},
     }));
-    // The stall may end at any step, and what fails after that is of no interest.
+    // The application may catch up at any step, and what fails after that is of no interest.
     const current = (): boolean => this.connection === connecting;
     const fail = (error: unknown): void => {
       if (current()) this.report({ failure: messageOf(error) });
     };
-    this.renewAt = Infinity;
     const connection = await connecting.catch(fail);
     if (!current()) return;
     if (!connection) return this.disconnect();
-    const batches = batchesOf(entries, connection);
-    const done = await Promise.all(batches.map((one) => this.renew(one, connection).catch(fail)));
-    if (current()) this.renewAt = done.every(Boolean) ? time + ttl * RENEW_AFTER : 0;
+    // A slow application needs many turns to connect again, and gets no lock meanwhile.
+    const dueAt = connection.displaces && !blocked ? LAST_MOMENT : RENEW_AFTER;
+    const due = late.filter((entry) => this.ageOf(entry) >= dueAt && !underWay.has(entry.serial));
+    for (const { serial } of due) underWay.add(serial);
+    for (const batch of batchesOf(due, connection)) {
+      void this.renew(batch, connection)
+        .catch(fail)
+        .then(() => batch.forEach(({ serial }) => underWay.delete(serial)));
+    }
   }
 
-  /** Resolves to whether the store has had its last word on each. */
-  private async renew(batch: HeldEntry[], connection: ThreadConnection): Promise<boolean> {
+  private async renew(batch: HeldEntry[], connection: ThreadConnection): Promise<void> {
     const { clock, job } = this;
     const sentAt = clock.now();
     const answers = await within(job.context.timeout, this.send(batch, connection), clock);
-    const statuses = batch.map(({ serial }, index) => [serial, answers[index]!] as const);
+    const statuses = batch
+      .map(({ serial }, index) => [serial, answers[index]!] as const)
+      .filter(([, { state }]) => state !== 'failed');
+    for (const [serial, { state }] of statuses) {
+      // These are not the store's last word.
+      if (state !== 'waiting' && state !== 'paused') this.renewedAt.set(serial, sentAt);
+    }
     const ttl = Math.min(job.ttl, connection.ttl ?? Infinity);
+    this.report({ sentAt, answeredAt: clock.now(), ttl, statuses });
     const failed = answers.find((status) => status.state === 'failed');
-    this.report({
-      sentAt,
-      answeredAt: clock.now(),
-      ttl,
-      statuses: statuses.filter(([, { state }]) => state !== 'failed'),
-    });
     if (failed) throw failed.error;
-    return answers.every(({ state }) => state !== 'waiting' && state !== 'paused');
   }
 
   private async send(batch: HeldEntry[], connection: ThreadConnection): Promise<TicketStatus[]> {
@@ -129,7 +144,7 @@ export class StallRenewer {
   private disconnect(): void {
     this.connection?.then((connection) => connection.close()).catch(() => {});
     this.connection = undefined;
-    this.renewAt = 0;
+    this.underWay.clear();
   }
 }
 

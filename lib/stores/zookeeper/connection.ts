@@ -30,6 +30,8 @@ const LONGEST_SWEEP_INTERVAL = 10_000;
 
 /** One application's locks in ZooKeeper: one session, and more while that one is full. */
 export class ZooKeeperConnection implements StoreConnection {
+  /** All at once, or a busy instance falls behind, and the thread has to take its session away. */
+  readonly renewals = { batchSize: 128, concurrency: 256 };
   readonly records: ZooKeeperRecords;
   readonly reservations: ReservationStore = {
     extend: (ticket, duration) => this.extend(ticket, duration),

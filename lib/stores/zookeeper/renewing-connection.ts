@@ -35,6 +35,7 @@ let nextHost = 0;
  * takes each session over. The instance takes it back by reconnecting, as after any broken link.
  */
 export class RenewingConnection {
+  readonly displaces = true;
   readonly reservations: Pick<ReservationStore, 'extend'> = {
     extend: async (ticket, duration) => {
       const [session] = await this.takeOver();

@@ -1,7 +1,7 @@
 import { LockLostError } from '../../../lib/base/errors.js';
 import type { History, Hold } from '../history.js';
 
-/** A lock outlasts a blocked event loop, for up to `maxStall`, if nothing else is wrong. */
+/** A lock outlasts a blocked or slow event loop, for up to `maxStall`, if nothing else is wrong. */
 export function checkStall(history: History, { call }: Hold): void {
   const { name, process, error } = call;
   if (!(error instanceof LockLostError) || error.reason !== 'expired') return;
@@ -15,7 +15,7 @@ export function checkStall(history: History, { call }: Hold): void {
       from < call.settledAt &&
       (kind === 'wipe' ||
         kind === 'fail-key' ||
-        (instance === process.instance && kind !== 'block')),
+        (instance === process.instance && kind !== 'block' && kind !== 'slow')),
   );
   if (!disturbed) history.violate('Stalls', `${name} expired, though its thread could renew it`);
 }

@@ -3,9 +3,11 @@ import type { Plan } from '../plan.js';
 import { withBlockedLoops } from './blocked-loops.js';
 import { CombinationAuthor } from './combinations.js';
 import { LockAuthor } from './locks.js';
+import { withSlowLoops } from './slow-loops.js';
 
 export function planFor(seed: number): Plan {
-  return withBlockedLoops(workloadFor(seed), new Random(`stalls ${seed}`));
+  const plan = withBlockedLoops(workloadFor(seed), new Random(`stalls ${seed}`));
+  return withSlowLoops(plan, new Random(`overload ${seed}`));
 }
 
 /** Of each twenty seeds, the first nine combine the patterns, and the last has a cron job. */
