@@ -27,15 +27,15 @@ export const BUGS: Bug[] = [
   },
   {
     name: 'Callers in one turn share a token',
-    file: 'lib/core/lease/lease.ts',
+    file: 'lib/core/lease/turn.ts',
     right: 'this.served++',
     wrong: '0',
   },
   {
     name: 'A turn lasts a second',
-    file: 'lib/core/queue/key-queue.ts',
-    right: 'turnEnds = time +',
-    wrong: 'turnEnds = time + 1000 +',
+    file: 'lib/core/lease/turn.ts',
+    right: 'this.ends = time +',
+    wrong: 'this.ends = time + 1000 +',
   },
   {
     name: 'A fork enters its holder',
@@ -69,9 +69,9 @@ export const BUGS: Bug[] = [
   },
   {
     name: 'A ticket whose request failed is not removed',
-    file: 'lib/core/lease/lease.ts',
-    right: 'if (this.queueings === 0) return this.end();',
-    wrong: "if (this.queueings === 0 || this.state === 'new') return this.end();",
+    file: 'lib/core/lease/ticket-sender.ts',
+    right: 'if (this.timesQueued === 0) return this.end();',
+    wrong: "if (this.timesQueued === 0 || this.state === 'new') return this.end();",
   },
   {
     name: 'A store that lost its data does not pause',

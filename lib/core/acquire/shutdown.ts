@@ -5,7 +5,8 @@ import { quote } from '../../base/text.js';
 import { sleep } from '../../base/time.js';
 import type { Environment } from '../environment.js';
 import type { Grant } from '../lease/grant.js';
-import type { Renewable, Renewer } from '../lease/renewer.js';
+import type { Renewer } from '../lease/renewer.js';
+import type { TicketSender } from '../lease/ticket-sender.js';
 import type { KeyQueue } from '../queue/key-queue.js';
 import type { Call } from './call.js';
 import { Lock } from './lock.js';
@@ -58,7 +59,7 @@ export class Shutdown {
     this.stage = 'closing';
     await this.waitWhile(() => calls.some(({ settled }) => !settled), this.waitsEnd);
     for (const call of calls) call.cancel(shuttingDown());
-    const isAwaited = (lease: Renewable): boolean =>
+    const isAwaited = (lease: TicketSender): boolean =>
       lease.state !== 'leaving' && !this.overdue.has(lease);
     await this.waitWhile(
       () => this.calls.size > 0 || renewer.all().some(isAwaited),

@@ -26,7 +26,7 @@ export interface ExternalTicket {
 /** Runs a lease on such a ticket instead of the store, so that it is renewed and lost like any other. */
 export class ExternalLease implements LeaseOwner {
   readonly asksOnce = false;
-  readonly outboxes: Outboxes;
+  readonly couriers: Outboxes;
   readonly grant: Promise<Grant>;
   private lease: Lease;
   private settle: ((lease: Lease) => void) | undefined;
@@ -48,10 +48,10 @@ export class ExternalLease implements LeaseOwner {
         void store.ask(() => carryOut(request!)).then(answer, fail),
       healthChanged: () => store.closed && outbox.close(),
     });
-    this.outboxes = { main: outbox, renewals: outbox };
+    this.couriers = { main: outbox, renewals: outbox };
     this.grant = new Promise((resolve, reject) => {
       this.settle = (lease) => {
-        if (lease.state === 'granted') return resolve(lease.lend(true));
+        if (lease.state === 'granted') return resolve(lease.lend(0));
         reject(lease.failure ?? new LockLostError(key, this.verify() ?? 'gone'));
         lease.drop();
       };

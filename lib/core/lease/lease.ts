@@ -1,13 +1,13 @@
 import { Chain } from '../../base/chain.js';
-import type { LockStoreError, LossReason } from '../../base/errors.js';
-import { backoff } from '../../base/time.js';
+import type { LossReason } from '../../base/errors.js';
 import type { HeldTicket } from '../stall/held-tickets.js';
 import type { Renewal } from '../stall/messages.js';
-import type { Ticket, TicketRequest, TicketStatus } from '../store/contract.js';
-import { CALLERS_PER_TICKET, ticketId } from '../store/ticket-id.js';
+import type { TicketStatus } from '../store/contract.js';
+import { ticketId } from '../store/ticket-id.js';
 import { Grant, type Lender, type Release } from './grant.js';
-import type { Outbox, Sender } from './outbox.js';
-import type { Outboxes, StoreClient } from './store-client.js';
+import type { StoreClient } from './store-client.js';
+import { type TicketOwner, TicketSender } from './ticket-sender.js';
+import type { Turn } from './turn.js';
 
 /** The part of a `ttl` that is relied on. The rest allows for clock drift and late timers. */
 const TRUSTED = 0.9;
@@ -18,84 +18,53 @@ const POLL_AFTER = 0.05;
 const SLOW_ANSWER = 250;
 
 /** Whoever a lease works for. */
-export interface LeaseOwner {
+export interface LeaseOwner extends TicketOwner<Lease> {
   readonly key: string;
   readonly store: StoreClient;
-  readonly outboxes: Outboxes;
-  /** Whether none of its callers will wait. */
-  readonly asksOnce: boolean;
   /** The id of the reservation's ticket that the lease stands for, if it has none of its own. */
   readonly reservation?: string;
-  leaseChanged(lease: Lease): void;
   /** One of the lease's grants has come back. */
   released(lease: Lease, inBackground: boolean): Release;
   /** Reads the clock, and says why the lease is lost if something else that it rests on is. */
   verify?(): LossReason | undefined;
 }
 
-/**
- * This process's knowledge of one ticket: whether it is granted, and until when that is certain.
- * Once it is, callers pass it on among themselves for a **turn** of a few milliseconds.
- */
-export class Lease implements Ticket, HeldTicket, Sender, Lender {
+/** This process's knowledge of one ticket: whether it is granted, and until when that is certain. */
+export class Lease extends TicketSender implements HeldTicket, Lender {
   previous: Lease | undefined;
   next: Lease | undefined;
   /** The list that its owner keeps it in. */
   list: Chain<Lease> | undefined;
+  /** Its owner starts it, once the ticket is granted. */
+  turn: Turn | undefined;
   readonly id: string;
   readonly key: string;
-  /** It only moves forward. `declined` is the store's "busy", which queues nothing. */
-  state: 'new' | 'declined' | 'waiting' | 'granted' | 'lost' | 'leaving' | 'ended' = 'new';
+  readonly serial: number;
   readonly grants = new Chain<Grant>();
+  token = 0;
+  storedAs = '';
   /** Whether it had to wait for other tickets. */
   contended = false;
   /** Whether the wait for it was the store's doing, and no other holder's. */
   slow = false;
-  /** Why the store cannot say whether it is granted, or has not removed it. */
-  failure: LockStoreError | undefined;
-  validUntil = Infinity;
-  turnEnds: number | undefined;
-  /** Whether it leaves with the next batch, unless a caller takes it first. */
-  leavesWithNextBatch = false;
-  readonly serial: number;
-  token = 0;
-  storedAs = '';
   renewedAt = 0;
-
-  private readonly createdAt: number;
-  private served = 0;
-  private renewAt = Infinity;
+  validUntil = Infinity;
   /** When the store may let it expire. */
   private endsAt = Infinity;
-  /** Whether it is in an outbox or awaits an answer. */
-  private posted = false;
-  private mustAsk = true;
-  private sent: TicketRequest['action'] | undefined;
-  /** How many requests may have added it to the store. */
-  private queueings = 0;
-  private failures = 0;
-  private earlyNotice: TicketStatus | undefined;
+  private renewAt = Infinity;
+  private readonly createdAt: number;
   private lastGrant: Grant | undefined;
-  private removed: Promise<void> | undefined;
-  private onRemoved: (() => void) | undefined;
 
   constructor(
     readonly limit: number,
-    private readonly owner: LeaseOwner,
+    protected readonly owner: LeaseOwner,
   ) {
+    super();
     this.key = owner.key;
     this.serial = owner.store.renewer.add(this);
     this.id = ticketId(owner.store.owner, this.serial);
     this.createdAt = owner.store.clock.now();
     this.post();
-  }
-
-  get pending(): boolean {
-    return this.state === 'new' || this.state === 'waiting' || this.state === 'declined';
-  }
-
-  get live(): boolean {
-    return this.pending || this.state === 'granted';
   }
 
   get held(): boolean {
@@ -111,29 +80,13 @@ export class Lease implements Ticket, HeldTicket, Sender, Lender {
     return this.state === 'granted' && (this.limit === Infinity || !this.held);
   }
 
-  get unanswered(): boolean {
-    return this.state === 'new' && !this.failure;
+  /** Whether a caller that wants `limit` could hold it now. */
+  fits(limit: number, time: number): boolean {
+    return time < this.validUntil && this.hasRoom && this.limit === limit;
   }
 
-  get unsent(): boolean {
-    return !this.sent;
-  }
-
-  /** While it leaves: resolves when the store has answered for that, or has failed to. */
-  get removal(): Release {
-    if (this.state !== 'leaving' || this.failure) return undefined;
-    return (this.removed ??= new Promise((resolve) => (this.onRemoved = resolve)));
-  }
-
-  /** Whether a caller that wants `limit`, or a ticket that nobody has used, can have it now. */
-  admits(limit: number, unused: boolean, time: number): boolean {
-    const inTurn = time < this.turnEnds! && this.served < (unused ? 1 : CALLERS_PER_TICKET);
-    return inTurn && time < this.validUntil && this.hasRoom && this.limit === limit;
-  }
-
-  lend(alone: boolean): Grant {
-    if (alone) this.turnEnds = -Infinity;
-    const caller = this.limit === Infinity ? 0 : this.served++;
+  /** `caller` is the last part of the grant's fencing token. */
+  lend(caller: number): Grant {
     const grant = new Grant(this.key, this.limit, this, this.token, caller);
     this.grants.push(grant);
     grant.place = this.owner.store.stalls?.hold(this) ?? 0;
@@ -164,7 +117,7 @@ export class Lease implements Ticket, HeldTicket, Sender, Lender {
       this.owner.leaseChanged(this);
     }
     if (!this.live) return this.state === 'lost' ? this.endsAt : Infinity;
-    if (time >= this.renewAt && !this.posted) this.poll();
+    if (time >= this.renewAt) this.renew();
     // No sooner than this, or leases that began apart would each get a batch of their own.
     return Math.min(this.validUntil, Math.max(this.renewAt, time + this.owner.store.ttl / 10));
   }
@@ -173,21 +126,6 @@ export class Lease implements Ticket, HeldTicket, Sender, Lender {
     if (time >= this.validUntil) this.owner.store.stalls?.catchUp();
     const loss = time >= this.validUntil ? 'expired' : this.owner.verify?.();
     if (loss) this.lose(loss);
-  }
-
-  /** Asks the store about it, and again if an answer is on its way, as that may be out of date. */
-  poll(): void {
-    if (!this.live || this.state === 'declined') return;
-    this.mustAsk = true;
-    this.post();
-  }
-
-  /** Takes the store's word on it that came unasked. */
-  notify(status: TicketStatus): void {
-    // Queued twice, it may be two tickets with one id, and the notice may be about the first.
-    if (this.queueings > 1) this.poll();
-    else if (this.state === 'new') this.earlyNotice = status;
-    else this.learn(status);
   }
 
   renewedInStall(status: TicketStatus, { sentAt, answeredAt, ttl }: Renewal): void {
@@ -213,78 +151,17 @@ export class Lease implements Ticket, HeldTicket, Sender, Lender {
     this.owner.leaseChanged(this);
   }
 
-  leaveWithNextBatch(): void {
-    this.leavesWithNextBatch = true;
-    this.post();
-  }
-
-  /** Removes the ticket from the store, in the background and for as long as that takes. */
-  drop(): void {
-    if (!this.live && this.state !== 'lost') return;
-    if (this.queueings === 0) return this.end();
-    this.state = 'leaving';
-    this.failure = undefined;
-    this.post();
-  }
-
-  /** Forgets the ticket, and leaves it in the store if it is there. */
-  end(): void {
-    this.state = 'ended';
+  override end(): void {
     this.owner.store.renewer.forget(this.serial);
-    this.onRemoved?.();
+    super.end();
   }
 
-  nextRequest(outbox: Outbox): TicketRequest | undefined {
-    if (this.leavesWithNextBatch) this.drop();
-    const wanted = this.state === 'leaving' || (this.live && this.mustAsk);
-    if (!wanted || outbox !== this.outbox) {
-      this.posted = false;
-      if (wanted) this.post();
-      return undefined;
-    }
-    this.mustAsk = false;
-    this.sent = this.state === 'leaving' ? 'remove' : this.state === 'new' ? 'queue' : 'renew';
-    const ifFree = this.sent === 'queue' && this.queueings++ === 0 && this.owner.asksOnce;
-    const token = this.state === 'granted' ? this.token : undefined;
-    return new LeaseRequest(this.sent, this, ifFree, this.state === 'waiting', token);
+  /** If the ticket was still relied on then, its holder would otherwise never know. */
+  protected vanished(time: number): void {
+    if (time < this.validUntil) this.lastGrant?.lose('gone');
   }
 
-  answered(status: TicketStatus, sentAt: number, time: number): void {
-    this.posted = false;
-    this.failures = 0;
-    if (status.state === 'busy') this.queueings = 0;
-    if (this.state === 'leaving' && (this.sent === 'remove' || this.queueings === 0)) {
-      // The ticket vanished while it was relied on, and the holder would otherwise never know.
-      if (status.state === 'gone' && time < this.validUntil) this.lastGrant?.lose('gone');
-      this.end();
-      return this.owner.leaseChanged(this);
-    }
-    // Expiry is final: an answer that comes after it revives nothing.
-    this.verify(time);
-    if (this.live) this.accept(status, sentAt, time);
-    if (this.state === 'leaving' || this.mustAsk || this.leavesWithNextBatch) this.post();
-  }
-
-  failed(error: LockStoreError, keyOnly: boolean): void {
-    const { clock, longestBackoff, ttl } = this.owner.store;
-    this.posted = false;
-    if (this.state === 'ended') return;
-    this.failure = error;
-    this.mustAsk = true;
-    if (this.state === 'leaving') {
-      // From here on, "gone" may only mean that an earlier try got through.
-      this.lastGrant = undefined;
-      this.onRemoved?.();
-      // A key that is broken for good would get these retries for ever. The ticket has expired.
-      if (keyOnly && this.failures > (4 * ttl) / longestBackoff) this.end();
-    }
-    if (!keyOnly) this.post();
-    else
-      clock.setTimeout(() => this.post(), backoff(++this.failures, longestBackoff, clock)).unref();
-    this.owner.leaseChanged(this);
-  }
-
-  private accept(status: TicketStatus, sentAt: number, time: number): void {
+  protected accept(status: TicketStatus, sentAt: number, time: number): void {
     const { store } = this.owner;
     const { ttl, renewer } = store;
     if (this.state === 'new' && status.state === 'granted') {
@@ -304,8 +181,6 @@ export class Lease implements Ticket, HeldTicket, Sender, Lender {
       renewer.wakeBy(this.renewAt);
     }
     this.learn(status);
-    if (this.earlyNotice && this.queueings === 1) this.learn(this.earlyNotice);
-    this.earlyNotice = undefined;
   }
 
   /** The store starts the lease no earlier than the request left, so count from there. */
@@ -321,7 +196,7 @@ export class Lease implements Ticket, HeldTicket, Sender, Lender {
     grant.place = 0;
   }
 
-  private learn(status: TicketStatus): void {
+  protected learn(status: TicketStatus): void {
     if (status.state === 'gone' || status.state === 'revoked') return this.lose(status.state);
     if (status.state === 'granted' && this.state === 'granted') {
       if (status.token !== this.token) this.lose('gone');
@@ -337,27 +212,6 @@ export class Lease implements Ticket, HeldTicket, Sender, Lender {
       this.owner.leaseChanged(this);
     }
   }
-
-  private get outbox(): Outbox {
-    const { main, renewals } = this.owner.outboxes;
-    return this.state === 'granted' && !this.leavesWithNextBatch ? renewals : main;
-  }
-
-  private post(): void {
-    if (this.posted) return;
-    this.posted = true;
-    this.outbox.post(this, this.state !== 'new');
-  }
-}
-
-class LeaseRequest implements TicketRequest {
-  constructor(
-    readonly action: TicketRequest['action'],
-    readonly ticket: Ticket,
-    readonly ifFree: boolean,
-    readonly waiting: boolean,
-    readonly token: number | undefined,
-  ) {}
 }
 
 /** How long after a request the next one is due. */

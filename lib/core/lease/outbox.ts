@@ -2,15 +2,7 @@ import type { Clock, Timer } from '../../base/clock.js';
 import { LockStoreError, toStoreError } from '../../base/errors.js';
 import { backoff } from '../../base/time.js';
 import type { TicketRequest, TicketStatus } from '../store/contract.js';
-
-/** A ticket with something to tell the store. It has one request under way at most. */
-export interface Sender {
-  /** What to send through this outbox now, if there still is something. */
-  nextRequest(outbox: Outbox): TicketRequest | undefined;
-  answered(status: TicketStatus, sentAt: number, receivedAt: number): void;
-  /** Its request failed, or is held up behind one that did. It has to post again. */
-  failed(error: LockStoreError, keyOnly: boolean): void;
-}
+import type { Courier, TicketSender } from './ticket-sender.js';
 
 /** The way to the store that one or more outboxes share. */
 export interface Channel {
@@ -31,7 +23,7 @@ export interface Channel {
 
 class SentRequests {
   constructor(
-    readonly senders: Sender[],
+    readonly senders: TicketSender[],
     readonly sentAt: number,
   ) {}
 }
@@ -40,7 +32,7 @@ class SentRequests {
 const WORTH_HALVING = 32;
 
 /** Sends the requests of one tick to one partition of the store together, and paces retries. */
-export class Outbox {
+export class Outbox implements Courier {
   /** Why the latest batch failed, if it did. */
   failure: LockStoreError | undefined;
   /** A running average of the time that a batch takes. */
@@ -48,8 +40,8 @@ export class Outbox {
 
   private readonly clock: Clock;
   /** Renewals and removals go first, so that a flood of new callers costs nobody a lease. */
-  private readonly urgent: Sender[] = [];
-  private readonly ordinary: Sender[] = [];
+  private readonly urgent: TicketSender[] = [];
+  private readonly ordinary: TicketSender[] = [];
   private underWay: SentRequests[] = [];
   private deadlineTimer: Timer | undefined;
   private retry: Timer | undefined;
@@ -65,7 +57,7 @@ export class Outbox {
     this.clock = channel.clock;
   }
 
-  post(sender: Sender, urgent: boolean): void {
+  post(sender: TicketSender, urgent: boolean): void {
     (urgent ? this.urgent : this.ordinary).push(sender);
     if (this.scheduled) return;
     this.scheduled = true;
@@ -87,7 +79,7 @@ export class Outbox {
     return this.urgent.length + this.ordinary.length;
   }
 
-  private takeSenders(count: number): Sender[] {
+  private takeSenders(count: number): TicketSender[] {
     const { urgent, ordinary } = this;
     if (urgent.length === 0) return ordinary.splice(0, count);
     if (ordinary.length === 0) return urgent.splice(0, count);

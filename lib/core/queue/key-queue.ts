@@ -3,17 +3,12 @@ import { LockConfigError } from '../../base/errors.js';
 import type { Release } from '../lease/grant.js';
 import { Lease, type LeaseOwner } from '../lease/lease.js';
 import type { Outboxes, StoreClient } from '../lease/store-client.js';
+import { Turn } from '../lease/turn.js';
 import { Busy, tooSlow, type Waiter, WaitQueue } from './wait-queue.js';
-
-/** A turn is long enough to pay for handing the key to another process, and no longer. */
-const ROUND_TRIPS_PER_TURN = 8;
-/** A process with several callers waiting is owed more than a process with one. */
-const SHORTEST_TURN = { alone: 2, crowd: 8 };
-const LONGEST_TURN = 10;
 
 /** Matches this process's calls for one key with as few tickets as will serve them. */
 export class KeyQueue extends WaitQueue implements LeaseOwner {
-  readonly outboxes: Outboxes;
+  readonly couriers: Outboxes;
   // Each lease is in the list for its state, so that a change costs the same however many there are.
   private readonly pending = new Chain<Lease>();
   private readonly open = new Chain<Lease>();
@@ -25,8 +20,8 @@ export class KeyQueue extends WaitQueue implements LeaseOwner {
   /** The latest lease to be given up. The store may not have removed its ticket yet. */
   private unconfirmed: Lease | undefined;
   /** Whether the last caller to leave a contended key came straight back. */
-  private looping = false;
-  private watching = false;
+  private callerCameBack = false;
+  private watchingForReturn = false;
 
   constructor(
     key: string,
@@ -34,7 +29,7 @@ export class KeyQueue extends WaitQueue implements LeaseOwner {
     private readonly forget: (queue: KeyQueue) => void,
   ) {
     super(key);
-    this.outboxes = store.outboxesFor(key);
+    this.couriers = store.outboxesFor(key);
   }
 
   get asksOnce(): boolean {
@@ -69,7 +64,7 @@ export class KeyQueue extends WaitQueue implements LeaseOwner {
     if (waiters.first && !this.askingForOne()) this.delayAll();
     if (this.overdue && !holdingOff) this.refuseOverdue(this.overdue);
     const leases = pending.size + this.open.size + this.full.size + this.leaving.size;
-    if (leases === 0 && !this.watching) this.forget(this);
+    if (leases === 0 && !this.watchingForReturn) this.forget(this);
   }
 
   leaseChanged(lease: Lease): void {
@@ -78,8 +73,23 @@ export class KeyQueue extends WaitQueue implements LeaseOwner {
       this.refuseAll(lease.failure);
     }
     if (lease.state === 'declined') this.declined = true;
-    if (lease.state === 'ended' && lease.contended) this.watchForLoop();
+    if (lease.state === 'ended') this.watchForReturn(lease);
     this.advance();
+  }
+
+  released(lease: Lease, inBackground: boolean): Release {
+    const unwanted = lease.state === 'granted' && !lease.held && !this.waiters.first;
+    if (unwanted && (inBackground || this.expectsCallerBack(lease))) {
+      lease.leaveWithNextBatch();
+      this.watchForReturn(lease);
+    }
+    this.unconfirmed = lease;
+    this.file(lease);
+    this.advance();
+    const { main } = this.couriers;
+    if (lease.contended && lease.state === 'leaving') main.sendEarly();
+    // While the store is down, the caller has nothing to gain from waiting for its word.
+    return inBackground || main.failure ? undefined : lease.removal;
   }
 
   /**
@@ -87,42 +97,29 @@ export class KeyQueue extends WaitQueue implements LeaseOwner {
    * call, so its ticket is kept until the next batch. A process that exits before then strands the
    * ticket for a `ttl`, so the caller first has to be seen to come straight back.
    */
-  released(lease: Lease, inBackground: boolean): Release {
-    const idle = lease.state === 'granted' && !lease.held && !this.waiters.first;
-    const leavesLater = idle && (inBackground || (lease.contended && this.looping));
-    if (leavesLater) lease.leaveWithNextBatch();
-    if (leavesLater && lease.contended) this.watchForLoop();
-    this.unconfirmed = lease;
-    this.file(lease);
-    this.advance();
-    const { main } = this.outboxes;
-    if (lease.contended && lease.state === 'leaving') main.sendEarly();
-    // While the store is down, the caller has nothing to gain from waiting for its word.
-    return inBackground || main.failure ? undefined : lease.removal;
+  private expectsCallerBack({ contended }: Lease): boolean {
+    return contended && this.callerCameBack;
   }
 
-  private watchForLoop(): void {
-    if (this.watching || this.waiters.first) return;
-    this.watching = true;
+  private watchForReturn({ contended }: Lease): void {
+    if (!contended || this.watchingForReturn || this.waiters.first) return;
+    this.watchingForReturn = true;
     this.store.clock.setImmediate(() => {
-      this.looping = this.waiters.size + this.full.size > 0;
-      this.watching = false;
+      this.callerCameBack = this.waiters.size + this.full.size > 0;
+      this.watchingForReturn = false;
       this.advance();
     });
   }
 
   private serve(granted: Lease): void {
     const time = this.store.clock.now();
-    const lease = granted.turnEnds === undefined ? this.startTurn(granted, time) : granted;
+    const lease = granted.turn ? granted : this.startTurn(granted, time);
+    const turn = lease.turn!;
     for (let waiter = this.waiters.first; waiter; waiter = this.waiters.first) {
-      const { limit, ownTicket, lastChance, hasShortWait } = waiter.request;
-      if (!lease.admits(limit, ownTicket, time)) break;
-      if (time <= lastChance) waiter.admit(lease.lend(ownTicket));
-      // Had the key been busy, a caller with a short wait would have heard so long before its last chance.
-      else
-        waiter.refuse(
-          lease.slow || hasShortWait || !waiter.delayed ? tooSlow() : new Busy(this.key),
-        );
+      const { limit, ownTicket, lastChance } = waiter.request;
+      if (!turn.admits(ownTicket, time) || !lease.fits(limit, time)) break;
+      if (time <= lastChance) waiter.admit(lease.lend(turn.serve(ownTicket, limit)));
+      else waiter.refuse(wasKeptOutByOthers(waiter, lease) ? new Busy(this.key) : tooSlow());
     }
     this.file(lease);
   }
@@ -132,15 +129,11 @@ export class KeyQueue extends WaitQueue implements LeaseOwner {
    * that long reads do not grow the queue.
    */
   private startTurn(granted: Lease, time: number): Lease {
-    const lease =
-      granted.limit === Infinity
-        ? (this.open.toArray().find(({ limit, hasRoom }) => limit === Infinity && hasRoom) ??
-          granted)
-        : granted;
-    const length = this.outboxes.main.roundTrip * ROUND_TRIPS_PER_TURN;
+    const firstShared = granted.limit === Infinity ? this.open.toArray().find(isShared) : undefined;
+    const lease = firstShared ?? granted;
     const { size, first } = this.waiters;
-    const shortest = SHORTEST_TURN[size > 1 || first!.request.callers > 1 ? 'crowd' : 'alone'];
-    lease.turnEnds = time + Math.min(LONGEST_TURN, Math.max(shortest, length));
+    const callers = size > 1 || first!.request.callers > 1 ? 'crowd' : 'alone';
+    lease.turn = new Turn(time, this.couriers.main.roundTrip, callers);
     return lease;
   }
 
@@ -184,7 +177,7 @@ export class KeyQueue extends WaitQueue implements LeaseOwner {
     if (this.pending.last?.unanswered) return;
     const pending = this.pending.toArray();
     if (pending.some(({ unanswered }) => unanswered)) return;
-    const outage = this.outboxes.main.failure ?? pending.find(({ failure }) => failure)?.failure;
+    const outage = this.couriers.main.failure ?? pending.find(({ failure }) => failure)?.failure;
     const refused = [...overdue];
     for (const waiter of refused) this.remove(waiter);
     this.advance();
@@ -215,4 +208,13 @@ export class KeyQueue extends WaitQueue implements LeaseOwner {
     if (lease.state === 'leaving') return this.leaving;
     return lease.pending ? this.pending : undefined;
   }
+}
+
+function isShared({ limit, hasRoom }: Lease): boolean {
+  return limit === Infinity && hasRoom;
+}
+
+/** Had the key been busy, a caller with a short wait would have heard so long before its last chance. */
+function wasKeptOutByOthers({ delayed, request }: Waiter, { slow }: Lease): boolean {
+  return delayed && !slow && !request.hasShortWait;
 }
