@@ -1,9 +1,14 @@
-import { LockConfigError, LockLostError, type LossReason } from '../../base/errors.js';
-import type { TicketRequest, TicketStatus } from '../store/contract.js';
+import {
+  LockConfigError,
+  LockLostError,
+  type LockStoreError,
+  type LossReason,
+} from '../../base/errors.js';
+import type { TicketStatus } from '../store/contract.js';
 import type { Grant, Release } from './grant.js';
 import { Lease, type LeaseOwner } from './lease.js';
-import { Outbox } from './outbox.js';
-import type { Outboxes, StoreClient } from './store-client.js';
+import type { StoreClient } from './store-client.js';
+import type { Courier, TicketSender } from './ticket-sender.js';
 
 /** Keeps a ticket that is not this process's own, such as a reservation's. Both may be repeated. */
 export interface ExternalTicket {
@@ -24,38 +29,20 @@ export interface ExternalTicket {
 }
 
 /** Runs a lease on such a ticket instead of the store, so that it is renewed and lost like any other. */
-export class ExternalLease implements LeaseOwner {
+export class ExternalLease implements LeaseOwner, Courier {
   readonly asksOnce = false;
-  readonly couriers: Outboxes;
+  readonly couriers: LeaseOwner['couriers'] = { main: this, renewals: this };
   readonly grant: Promise<Grant>;
   private lease: Lease;
-  private settle: ((lease: Lease) => void) | undefined;
+  /** Until `grant` has settled. */
+  private caller: { resolve(grant: Grant): void; reject(error: Error): void } | undefined;
 
   constructor(
     readonly key: string,
     readonly store: StoreClient,
     private readonly external: ExternalTicket,
   ) {
-    const carryOut = async ({ action }: TicketRequest): Promise<TicketStatus[]> => [
-      action === 'remove' ? await external.end().then(() => REMOVED) : await external.keepAlive(),
-    ];
-    const outbox = new Outbox({
-      clock: store.clock,
-      timeout: store.timeout,
-      longestBackoff: store.longestBackoff,
-      batches: 0,
-      send: ([request], answer, fail) =>
-        void store.ask(() => carryOut(request!)).then(answer, fail),
-      healthChanged: () => store.closed && outbox.close(),
-    });
-    this.couriers = { main: outbox, renewals: outbox };
-    this.grant = new Promise((resolve, reject) => {
-      this.settle = (lease) => {
-        if (lease.state === 'granted') return resolve(lease.lend(0));
-        reject(lease.failure ?? new LockLostError(key, this.verify() ?? 'gone'));
-        lease.drop();
-      };
-    });
+    this.grant = new Promise((resolve, reject) => (this.caller = { resolve, reject }));
     this.lease = new Lease(1, this);
     external.within.signal.addEventListener('abort', () => this.lease.verify());
   }
@@ -69,22 +56,42 @@ export class ExternalLease implements LeaseOwner {
     return within.held ? undefined : (within.loss?.reason ?? 'released');
   }
 
+  post(lease: TicketSender): void {
+    this.store.clock.setImmediate(() => this.send(lease));
+  }
+
   leaseChanged(lease: Lease): void {
-    if (lease.pending && this.mayTryAgain(lease)) return;
-    if (this.settle && lease.state === 'granted' && this.store.clock.now() >= lease.validUntil) {
+    const { caller } = this;
+    if (!caller || (lease.pending && this.mayTryAgain(lease))) return;
+    if (lease.state === 'granted' && this.store.clock.now() >= lease.validUntil) {
       // The answer waited out a stall, and proves nothing now. The ticket itself must stay.
       lease.end();
       this.lease = new Lease(1, this);
       return;
     }
-    const { settle } = this;
-    this.settle = undefined;
-    settle?.(lease);
+    this.caller = undefined;
+    if (lease.state === 'granted') return caller.resolve(lease.lend(0));
+    caller.reject(lease.failure ?? new LockLostError(this.key, this.verify() ?? 'gone'));
+    lease.drop();
   }
 
   released(lease: Lease, inBackground: boolean): Release {
     lease.drop();
     return inBackground ? undefined : lease.removal;
+  }
+
+  private send(lease: TicketSender): void {
+    const { store, external } = this;
+    const action = lease.nextRequest(this)?.action;
+    if (!action) return;
+    const sentAt = store.clock.now();
+    store
+      .ask(() => (action === 'remove' ? external.end().then(() => REMOVED) : external.keepAlive()))
+      .then(
+        (status) => lease.answered(status, sentAt, store.clock.now()),
+        // As a fault of its key alone, so that the lease paces its own retries.
+        (error: LockStoreError) => lease.failed(error, true),
+      );
   }
 
   private mayTryAgain({ failure }: Lease): boolean {
