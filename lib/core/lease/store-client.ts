@@ -3,7 +3,7 @@ import { LockConfigError, LockStoreError, toStoreError } from '../../base/errors
 import { promised } from '../../base/promises.js';
 import { within } from '../../base/time.js';
 import type { Environment } from '../environment.js';
-import type { Renewal, StallThread } from '../stall/messages.js';
+import type { StallThread } from '../stall/messages.js';
 import { type GuardedStore, StallGuard } from '../stall/stall-guard.js';
 import { systemThread } from '../stall/thread.js';
 import type {
@@ -128,10 +128,6 @@ export class StoreClient implements Channel, GuardedStore {
     void this.environment.inBackground(() =>
       promised(() => this.connection.send(requests)).then(check, fail),
     );
-  }
-
-  renewed(serial: number, status: TicketStatus, renewal: Renewal): void {
-    this.renewer.get(serial)?.renewedInStall(status, renewal);
   }
 
   /** Makes one request that is not about a lease. */

@@ -1,10 +1,11 @@
 import type { Timer } from '../../base/clock.js';
 import { messageOf } from '../../base/text.js';
 import type { Environment } from '../environment.js';
-import type { StoreConnection, TicketStatus } from '../store/contract.js';
+import type { Renewer } from '../lease/renewer.js';
+import type { StoreConnection } from '../store/contract.js';
 import { ticketId } from '../store/ticket-id.js';
 import { type HeldTicket, HeldTickets } from './held-tickets.js';
-import type { Renewal, StallChannel, StallJob, StallThread } from './messages.js';
+import type { StallChannel, StallJob, StallThread } from './messages.js';
 import { BEAT, BLOCKED } from './stall-renewer.js';
 
 /** What the guard needs from the client of its store. */
@@ -13,17 +14,7 @@ export interface GuardedStore {
   readonly ttl: number;
   readonly connection: StoreConnection;
   readonly context: StallJob['context'];
-  /** Hands a lease the store's answer to a renewal that was made for it. */
-  renewed(serial: number, status: TicketStatus, renewal: Renewal): void;
-}
-
-interface Stall {
-  readonly endedAt: number;
-  readonly length: number;
-  /** Why the thread could not renew, if it could not. */
-  readonly obstacle: string | undefined;
-  readonly renewed: boolean;
-  readonly tooLong: boolean;
+  readonly renewer: Renewer;
 }
 
 /**
@@ -43,7 +34,7 @@ export class StallGuard {
   /** Since the last beat: whether anything was renewed, and why the latest try failed, if it did. */
   private renewed = false;
   private failure: string | undefined;
-  private lastStall: Stall | undefined;
+  private lastStall: { readonly endedAt: number; readonly explanation: string } | undefined;
 
   constructor(
     private readonly store: GuardedStore,
@@ -89,25 +80,28 @@ export class StallGuard {
   /** Brings the leases up to date. It has to come before any of them is taken for expired. */
   catchUp(): void {
     if (this.store.connection.prolong) return this.prolongAll();
-    const others: Parameters<GuardedStore['renewed']>[] = [];
+    const losses: (() => void)[] = [];
     for (let report; (report = this.channel?.receive());) {
       this.failure = 'failure' in report ? report.failure : undefined;
       if ('failure' in report) continue;
       this.renewed = true;
-      for (const [serial, status] of report.statuses) {
-        if (status.state === 'granted') this.store.renewed(serial, status, report);
-        else others.push([serial, status, report]);
+      const { statuses, ...renewal } = report;
+      for (const [serial, status] of statuses) {
+        const tell = (): void => this.store.renewer.get(serial)?.renewedInStall(status, renewal);
+        if (status.state === 'granted') tell();
+        else losses.push(tell);
       }
     }
     // Losses come last, as one holder's listener may look at another's lock.
-    for (const answer of others) this.store.renewed(...answer);
+    for (const tell of losses) tell();
   }
 
   /** For the error of a lock that has just expired: the stall that may be to blame. */
   explainExpiry(): string | undefined {
     const time = this.environment.clock.now();
-    const stall = this.isStalled(time) ? this.stallUntil(time) : this.lastStall;
-    return stall && time - stall.endedAt < this.store.ttl ? describeStall(stall, true) : undefined;
+    if (this.isStalled(time)) return this.describeStall(time, true);
+    const stall = this.lastStall;
+    return stall && time - stall.endedAt < this.store.ttl ? stall.explanation : undefined;
   }
 
   close(): void {
@@ -128,8 +122,8 @@ export class StallGuard {
     this.catchUp();
     const time = clock.now();
     if (this.isStalled(time)) {
-      this.lastStall = this.stallUntil(time);
-      if (this.renewed || this.failure) events.warn(describeStall(this.lastStall, false));
+      this.lastStall = { endedAt: time, explanation: this.describeStall(time, true) };
+      if (this.renewed || this.failure) events.warn(this.describeStall(time, false));
     }
     this.renewed = false;
     this.failure = undefined;
@@ -141,10 +135,18 @@ export class StallGuard {
     return this.timer !== undefined && time - this.tickets.beatAt >= this.store.ttl * BLOCKED;
   }
 
-  private stallUntil(endedAt: number): Stall {
+  /** The words for the log, or for the error of a lock that was `lost`. */
+  private describeStall(endedAt: number, lost: boolean): string {
     const length = endedAt - this.tickets.beatAt;
     const obstacle = this.unavailable ?? this.failure;
-    return { endedAt, length, obstacle, renewed: this.renewed, tooLong: length > this.maxStall };
+    const blocked = `blocked for ${(length / 1000).toFixed(1)} s`;
+    const start = `The event loop was ${blocked}`;
+    if (obstacle) return `${start}, and no thread could renew its locks: ${obstacle}.`;
+    if (!this.renewed) return `The process was frozen or ${blocked}.`;
+    if (length > this.maxStall) return `${start}. Its locks were renewed only for "maxStall".`;
+    return lost
+      ? `${start}, and a renewal came too late.`
+      : `${start}. Its locks were renewed meanwhile.`;
   }
 
   /** A store in this process stood still too, so the renewals can be made up for afterwards. */
@@ -161,7 +163,8 @@ export class StallGuard {
       const token = connection.prolong!(key, id, sentAt + ttl - time);
       if (token === undefined) continue;
       this.renewed = true;
-      store.renewed(serial, { state: 'granted', token }, { sentAt, answeredAt: beatAt, ttl });
+      const renewal = { sentAt, answeredAt: beatAt, ttl };
+      store.renewer.get(serial)?.renewedInStall({ state: 'granted', token }, renewal);
     }
   }
 
@@ -176,16 +179,4 @@ export class StallGuard {
     this.channel?.close();
     this.channel = undefined;
   }
-}
-
-/** The words for the log, or for the error of a lock that was `lost`. */
-function describeStall({ length, obstacle, renewed, tooLong }: Stall, lost: boolean): string {
-  const blocked = `blocked for ${(length / 1000).toFixed(1)} s`;
-  const start = `The event loop was ${blocked}`;
-  if (obstacle) return `${start}, and no thread could renew its locks: ${obstacle}.`;
-  if (!renewed) return `The process was frozen or ${blocked}.`;
-  if (tooLong) return `${start}. Its locks were renewed only for "maxStall".`;
-  return lost
-    ? `${start}, and a renewal came too late.`
-    : `${start}. Its locks were renewed meanwhile.`;
 }

@@ -1,5 +1,6 @@
 // This runs in the thread, so it imports nothing that is slow to load.
 import type { Clock, Timer } from '../../base/clock.js';
+import { chunks } from '../../base/split-by-size.js';
 import { messageOf } from '../../base/text.js';
 import { within } from '../../base/time.js';
 import type {
@@ -151,17 +152,11 @@ export class StallRenewer {
 /** A batch keeps to one partition of the store, and a reservation goes alone. */
 function batchesOf(entries: HeldEntry[], connection: ThreadConnection): HeldEntry[][] {
   const size = connection.renewals?.batchSize ?? connection.batchSize ?? 128;
-  const batches: HeldEntry[][] = [];
-  const open = new Map<number, HeldEntry[]>();
+  const groups = new Map<HeldEntry | number, HeldEntry[]>();
   for (const entry of entries) {
-    const partition = connection.partitionOf?.(entry.key) ?? 0;
-    const batch = entry.reserved ? undefined : open.get(partition);
-    if (batch && batch.length < size) {
-      batch.push(entry);
-    } else {
-      batches.push([entry]);
-      if (!entry.reserved) open.set(partition, batches.at(-1)!);
-    }
+    const group = entry.reserved ? entry : (connection.partitionOf?.(entry.key) ?? 0);
+    if (groups.has(group)) groups.get(group)!.push(entry);
+    else groups.set(group, [entry]);
   }
-  return batches;
+  return [...groups.values()].flatMap((group) => chunks(group, size));
 }

@@ -5,9 +5,12 @@ import { type LockKeys, parseKeys } from '../../core/keys.js';
 import type { Locker } from '../../core/locker.js';
 import type { CallSettings } from '../../core/options.js';
 import { Batch, type IfRefused } from './batch.js';
-import { signatureOf } from './signature.js';
 
 const DEFAULT_MAX_BATCH = 1000;
+
+/** A number for each object that has been part of a signature. */
+const ids = new WeakMap<object, number>();
+let lastId = 0;
 
 /** A method whose last parameter is a list, and that returns one result for each item. */
 export interface BatchMethod {
@@ -96,4 +99,25 @@ export class Batcher {
 function describe(value: unknown): string {
   if (Array.isArray(value)) return String(value.length);
   return value === undefined || value === null ? String(value) : `a value of type ${typeof value}`;
+}
+
+/**
+ * Text that two calls share only if they have the same object, the same keys and identical
+ * arguments before their lists. It finds a call's batch in one look-up, however many are waiting.
+ */
+function signatureOf(instance: unknown, keys: readonly string[], args: readonly unknown[]): string {
+  let signature = partOf(instance) + keys.length;
+  for (const key of keys) signature += partOf(key);
+  for (let index = 0; index < args.length - 1; index++) signature += partOf(args[index]);
+  return signature;
+}
+
+function partOf(value: unknown): string {
+  if (typeof value === 'string') return `"${value.length}:${value}`;
+  // Two symbols can read alike, and not every symbol can be a weak key.
+  if (typeof value === 'symbol') return `#${++lastId};`;
+  if (Object(value) !== value) return `=${typeof value}${String(value)};`;
+  let id = ids.get(value as object);
+  if (id === undefined) ids.set(value as object, (id = ++lastId));
+  return `#${id};`;
 }
