@@ -137,7 +137,7 @@ export const BUGS: Bug[] = [
     name: 'The thread renews only while the event loop is blocked',
     file: 'lib/core/stall/stall-renewer.ts',
     right: 'late.length > 0 &&',
-    wrong: 'late.length > 0 && sinceBeat >= ttl * BLOCKED &&',
+    wrong: 'late.length > 0 && blocked &&',
   },
   {
     name: "A lease expires before it reads the thread's renewals",

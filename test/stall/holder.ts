@@ -22,7 +22,7 @@ const tools = {
   spin,
   /** Stalls briefly until the thread has renewed once. A busy machine is slow to load a driver. */
   warmUp: async (locks: LockService, ttl: number): Promise<void> => {
-    const stall = () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, ttl * 0.75);
+    const stall = () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, ttl * 0.6);
     for (
       let tries = 1;
       !tools.warnings.some((text) => text.includes('renewed meanwhile'));

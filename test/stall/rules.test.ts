@@ -240,6 +240,16 @@ describe('the thread', () => {
     expect(threadLink.batches[0]).toMatchObject([{ ticket: { id: 'another' }, token: 7 }]);
   });
 
+  it('has over half a ttl to connect when a body blocks from its grant on', async () => {
+    const { a, clock, outside, threadLink } = await withThread();
+    const lock = await a.acquire('k');
+    let firstTry = Infinity;
+    threadLink.intercept = (send) => ((firstTry = Math.min(firstTry, outside.now())), send());
+    const { validUntil } = lock;
+    await clock.blockWhileOthersRun(2 * TTL);
+    expect(validUntil - firstTry).toBeGreaterThan(TTL / 2);
+  });
+
   it('rides out a short outage', async () => {
     const { a, outside, threadLink, block } = await withThread();
     const lock = await a.acquire('k');

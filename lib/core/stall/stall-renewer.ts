@@ -69,12 +69,14 @@ export class StallRenewer {
     const time = clock.now();
     this.timer = clock.setTimeout(() => this.look(), Math.ceil(ttl * BEAT));
     for (const [serial, at] of renewedAt) if (time - at >= ttl) renewedAt.delete(serial);
+    const sinceBeat = time - tickets.beatAt;
+    // A blocked application is not about to renew, and loading a driver takes time.
+    const blocked = sinceBeat >= ttl * BLOCKED;
     // A lease that has run out is lost for good, as when the whole process was frozen.
     const late = tickets
-      .read(time - ttl * LATE)
+      .read(time - ttl * (blocked ? RENEW_AFTER : LATE))
       .filter((entry) => time < entry.until && this.ageOf(entry) < 1);
-    const sinceBeat = time - tickets.beatAt;
-    if (late.length > 0 && sinceBeat < maxStall) void this.keep(late, sinceBeat >= ttl * BLOCKED);
+    if (late.length > 0 && sinceBeat < maxStall) void this.keep(late, blocked);
     else this.disconnect();
   }
 
