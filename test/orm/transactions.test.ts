@@ -138,6 +138,14 @@ describe.each([
     expect(await sold()).toBe(6);
   });
 
+  it("an outer lock's `reentrant: 'always'` serves later calls whose await is hidden", async () => {
+    const hidden = (tx: unknown) =>
+      new Promise((done) => void CALLS.withLock(tx).then(() => done(0)));
+    const order = () => shop.orm.transaction((tx) => hidden(tx).then(() => hidden(tx)));
+    await shop.locks.withLock('stock:tea', order, { reentrant: 'always' });
+    expect(await sold()).toBe(2);
+  });
+
   it('@Once runs again after an error that was swallowed has undone the commit', async () => {
     const swallowing = shop.orm.transaction(async (tx) => {
       await shop.stock.paid(tx, id);

@@ -252,6 +252,23 @@ describe('on any driver', () => {
     await second;
   });
 
+  it('under a lock that is outside, nested calls enter however hidden their transaction is', async () => {
+    const { a, b, locks, sold } = await open('pg');
+    const helper = async (on: typeof a) => {
+      await sleep(1);
+      await locks.withLock('k', () => on.sell(), { wait: '3s' });
+    };
+    const transaction = async (on: typeof a, calls: number) => {
+      await on.query('BEGIN');
+      while (calls-- > 0) await helper(on);
+      await sleep(10);
+      await on.query('COMMIT');
+    };
+    await locks.withLock('k', () => transaction(a, 2));
+    await locks.withLock('k', () => Promise.all([transaction(a, 1), transaction(b, 1)]));
+    expect(await sold()).toBe(4);
+  });
+
   it('two transactions that keep what the other wants are a deadlock, which is broken', async () => {
     const { a, b, locks } = await open('pg');
     const [first, second] = [gate(), gate()];

@@ -46,7 +46,7 @@ export const BUGS: Bug[] = [
   {
     name: 'A fork enters a key that its transaction keeps',
     file: 'lib/core/reentry/nesting.ts',
-    right: 'if (!standing && !this.lends(keeper)) return undefined;',
+    right: 'if (!standing && !vouched && !this.lends(keeper)) return undefined;',
     wrong: '',
   },
   {

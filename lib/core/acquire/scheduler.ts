@@ -72,7 +72,9 @@ export class Scheduler implements CallHost {
         `Locked calls can be nested at most ${MAX_DEPTH} deep. Take the lock once, around the recursion.`,
       );
     }
-    const membership = settings.ownTicket ? undefined : Membership.current(environment);
+    const membership = settings.ownTicket
+      ? undefined
+      : (Membership.current(environment) ?? Membership.inside(outer, keys));
     const nesting =
       (outer ?? membership) && new Nesting(outer, membership, settings, reenters, environment);
     if (this.shutdown.refuses(nesting !== undefined)) throw shuttingDown();

@@ -32,6 +32,11 @@ export class NestedQueue extends WaitQueue implements Lender, Borrowers {
     return this.grant.lender.validUntil;
   }
 
+  /** The grant that is lent now, or the first of several. */
+  get lent(): Grant | undefined {
+    return this.inside.first;
+  }
+
   get inUse(): boolean {
     return this.inside.size + this.waiters.size > 0;
   }

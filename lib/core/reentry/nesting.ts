@@ -58,10 +58,13 @@ export class Nesting {
 
   /** Notes it if the call has entered a kept key with nothing to prove that it may. */
   entered(grants: readonly Grant[]): void {
-    if (this.standing !== 'presumed') return;
-    this.membership!.presumed = grants.some(({ parent }) => {
+    const { membership, standing } = this;
+    if (!membership || standing === 'awaited' || standing === 'given') return;
+    membership.presumed = grants.some(({ parent }) => {
       const lender = Lock.holding(parent);
-      return lender && !lender.running && !this.lends(lender);
+      return (
+        lender && !lender.running && !this.lends(lender) && (standing || membership.isOnlyWatched)
+      );
     });
   }
 
@@ -117,16 +120,18 @@ export class Nesting {
   private keptFor(key: string): Grant | undefined {
     const { membership, standing } = this;
     const kept = membership?.lender?.grantOf(key);
-    if (!kept) return undefined;
+    if (!membership || !kept) return undefined;
     const keeper = Lock.holding(kept)!;
-    if (!standing && !this.lends(keeper)) return undefined;
-    // It could not see what was written under the key in a transaction that it is not in. But one
-    // that was begun by hand counts twice, by its handle and by its driver, and a call shows only one.
-    const byHand = standing === 'given' || membership!.given || membership!.isOnlyWatched;
-    if (!byHand && !membership!.isInAllOf(Membership.of(keeper))) return undefined;
     // A transaction never lends what a running holder around it would not.
     const around = lendersOf(kept).find(({ running }) => running);
-    return !around || this.lends(around) ? kept : undefined;
+    if (around && !this.lends(around)) return undefined;
+    // That holder speaks for a transaction that has no frame, and with 'always' for any.
+    const vouched = around && (membership.isOnlyWatched || around.settings.reentrant === 'always');
+    if (!standing && !vouched && !this.lends(keeper)) return undefined;
+    // It could not see what was written under the key in a transaction that it is not in. But one
+    // that was begun by hand counts twice, by its handle and by its driver, and a call shows only one.
+    const byHand = standing === 'given' || membership.given || membership.isOnlyWatched;
+    return byHand || membership.isInAllOf(Membership.of(keeper)) ? kept : undefined;
   }
 
   private sharesTransaction({ transactions }: Lock): boolean {

@@ -2,6 +2,7 @@ import { Lock, type LockTransactions, scope } from '../acquire/lock.js';
 import type { Environment } from '../environment.js';
 import type { Grant } from '../lease/grant.js';
 import { type Frame, originOfAwaits } from '../reentry/await-chain.js';
+import type { NestedQueue } from '../reentry/nested-queue.js';
 import type { Attempt, TransactionHook } from './attempt.js';
 import { attemptsIn, chainOf, type Context, contexts, hasLeft, hookedAttempt } from './context.js';
 import { KeptLocks } from './kept-locks.js';
@@ -49,6 +50,24 @@ export class Membership implements LockTransactions {
     const isFollowed = chain.some(({ attempt }) => attempt?.outermost === guess);
     if (guess && (isFollowed || hasLeft(chain, guess))) guess = undefined;
     return (known[0] ?? guess) && new Membership(environment, chain, known, guess);
+  }
+
+  /**
+   * For a call that shows no transaction, inside a holder that has lent one of its keys to a
+   * transaction which only a driver shows. The call is most likely a further one of that.
+   */
+  static inside(outer: Lock | undefined, keys: readonly string[]): Membership | undefined {
+    if (openTransactions.size === 0) return undefined;
+    for (let lock = outer; lock; lock = lock.outer) {
+      for (const key of keys) {
+        const queue = lock.grantOf(key)?.borrowers as NestedQueue | undefined;
+        const borrower = Lock.holding(queue?.lent);
+        const kept = borrower?.running === false ? Membership.of(borrower) : undefined;
+        const guess = kept?.isOnlyWatched && kept.keepers[0]?.transaction.open;
+        if (guess) return new Membership(lock.environment, [], [], guess);
+      }
+    }
+    return undefined;
   }
 
   static of(lock: Lock): Membership {

@@ -53,11 +53,18 @@ export function transactionsOf({
 }
 
 /** Whether the transaction, or a savepoint in it, awaits the call. `'always'` vouches for that. */
-function isPartOf(transaction: Transaction, { call, from }: Hold, key: string): boolean {
+function isPartOf(
+  transaction: Transaction,
+  { call, from }: Hold,
+  key: string,
+  holds: Hold[],
+): boolean {
+  const around = holds.map((hold) => hold.call).filter((outer) => pathTo(outer, call));
   const keepers = transaction.holds
     .filter(({ tokens }) => tokens.has(key))
     .map((kept) => kept.call);
-  if ([call, ...keepers].some(({ plan }) => plan.options.reentrant === 'always')) return true;
+  if ([call, ...keepers, ...around].some(({ plan }) => plan.options.reentrant === 'always'))
+    return true;
   for (
     let origin: Origin | undefined = call.origin;
     origin?.parent;
@@ -76,7 +83,9 @@ export function borrows(hold: Hold, lender: Hold, key: string, holds: Hold[]): b
     const { transaction } = hold.call;
     const kept =
       from.to < hold.from &&
-      transactionsOf(hold.call).some((one) => one.holds.includes(from) && isPartOf(one, hold, key));
+      transactionsOf(hold.call).some(
+        (one) => one.holds.includes(from) && isPartOf(one, hold, key, holds),
+      );
     // A release holds the key for its transaction, under the run that it is made in, if any.
     const reservation = from.call.reservation!;
     const released =
