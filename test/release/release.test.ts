@@ -5,13 +5,20 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { promisify } from 'node:util';
 import { afterAll, beforeAll, describe, expect, it, vi } from 'vitest';
 import * as current from '../../lib/index.js';
-import { buildRelease, FIRST_RELEASE, hasHistory, type Package, RELEASE } from './released.js';
+import {
+  buildRelease,
+  FIRST_RELEASE,
+  hasHistory,
+  type Package,
+  RELEASE,
+  SECOND_RELEASE,
+} from './released.js';
 import { type Locks, SharedStore, STORES, TTL } from './stores.js';
 
 // The build, and six stores that start at once, take a while on a busy machine.
 vi.setConfig({ hookTimeout: 300_000 });
 
-/** Every kind of value that the release keeps. */
+/** Every kind of value that 0.2 keeps. */
 const RESULT = {
   plain: ['é😀', 1.5, true, null, undefined, { nested: [] }],
   date: new Date(1e12),
@@ -25,9 +32,10 @@ const KEEP = { keep: '1h' };
 const neverRuns = () => expect.unreachable('The body ran again.');
 
 let release: Package;
+let secondRelease: Package;
 let firstRelease: string;
 
-const skipped = !hasHistory(RELEASE) || !hasHistory(FIRST_RELEASE);
+const skipped = ![RELEASE, SECOND_RELEASE, FIRST_RELEASE].every((commit) => hasHistory(commit));
 if (skipped) {
   it('works beside the release', ({ skip }) => {
     skip(`This checkout's history lacks a release's commit, so that cannot be built.`);
@@ -44,6 +52,12 @@ describe.skipIf(skipped)('beside the release', () => {
   beforeAll(async () => {
     const built = await buildRelease(FIRST_RELEASE);
     firstRelease = join(built.folder, 'dist/esm/index.js');
+    return built.remove;
+  });
+
+  beforeAll(async () => {
+    const built = await buildRelease(SECOND_RELEASE);
+    secondRelease = built.release;
     return built.remove;
   });
 
@@ -69,6 +83,19 @@ describe.skipIf(skipped)('beside the release', () => {
       // That version had no records, so their place in the store has to be added.
       await now.once('job', () => RESULT, KEEP);
       expect(await now.once('job', neverRuns, KEEP)).toEqual(RESULT);
+    });
+
+    ifRecords('opens the results and reservations that 0.2 stored', async () => {
+      const options = await store.newNamespace('second');
+      const old = await store.open(secondRelease, options);
+      await old.once('job', () => RESULT, KEEP);
+      await expect(old.once('refused', () => NaN, KEEP)).rejects.toThrow('cannot be stored');
+      const { id, fencingToken } = await old.reserve('doc', { for: '1m', note: 'é' });
+
+      const now = await store.open(current, options);
+      expect(await now.once('job', neverRuns, KEEP)).toEqual(RESULT);
+      await expect(now.once('refused', neverRuns, KEEP)).rejects.toThrow('cannot be stored');
+      expect(await now.resume(id)).toMatchObject({ key: 'doc', note: 'é', fencingToken });
     });
 
     describe.each(['upgrade', 'rollback'])('after the %s', (direction) => {
@@ -132,18 +159,6 @@ describe.skipIf(skipped)('beside the release', () => {
         }
         await now.once('order', () => new Order(), { ...KEEP, fingerprint: 1 });
         expect(await old.once('order', neverRuns, KEEP)).toStrictEqual({ total: '9.99' });
-      });
-
-      ifRecords('gives it an error, and no run, for a result that it cannot read', async () => {
-        for (const [key, result] of Object.entries({ buffer: Buffer.from('a'), number: NaN })) {
-          await now.once(key, () => result, KEEP);
-          await expect(old.once(key, neverRuns, KEEP)).rejects.toThrow('version 0.3 or later');
-        }
-      });
-
-      ifRecords('does not run a body again whose result it refused', async () => {
-        await expect(old.once('refused', () => NaN, KEEP)).rejects.toThrow('cannot be stored');
-        await expect(now.once('refused', neverRuns, KEEP)).rejects.toThrow('cannot be stored');
       });
 
       it('tells it of a forced release, and is told by it', async () => {

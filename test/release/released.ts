@@ -9,7 +9,8 @@ import { scratchDirectory } from '../servers/server-process.js';
 /** The commit of the latest release, which the current code has to work beside. */
 export const RELEASE = 'f79016e';
 
-/** The commit of version 0.1. It no longer runs beside this code, but what it stored has to open. */
+/** Versions 0.2 and 0.1 no longer run beside this code, but what they stored has to open. */
+export const SECOND_RELEASE = '374a5cb';
 export const FIRST_RELEASE = 'f0b1293';
 
 /** The part of the package that all versions have. */
