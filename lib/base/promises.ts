@@ -15,3 +15,9 @@ export function singleFlight<T>(start: () => Promise<T>): () => Promise<T> {
   let flight: Promise<T> | undefined;
   return () => (flight ??= start().finally(() => (flight = undefined)));
 }
+
+/** `Promise.all`, but it rejects only once nothing is under way, so that the caller can clean up. */
+export async function allFinished<T>(work: readonly Promise<T>[]): Promise<T[]> {
+  await Promise.allSettled(work);
+  return await Promise.all(work);
+}

@@ -29,23 +29,22 @@ export function asLastTry(lastChance: number, settings: CallSettings): CallSetti
   return { ...settings, wait: 0, lastChance };
 }
 
-/** The ticket of a lock that was taken `withOwnTicket`. */
-export function ticketOf(lock: Lock): Ticket {
-  const { id, key, limit } = leaseOf(lock);
-  return { id, key, limit };
+/** The tickets of a lock that was taken `withOwnTicket`, in the order of its keys. */
+export function ticketsOf(lock: Lock): Ticket[] {
+  return leasesOf(lock).map(({ id, key, limit }) => ({ id, key, limit }));
 }
 
 /**
- * Ends such a lock, and leaves its ticket in the store. It throws `LockLostError` if a removal of the
- * ticket may be on its way there.
+ * Ends such a lock, and leaves its tickets in the store. It throws `LockLostError` if a removal of
+ * one may be on its way there.
  */
 export function handOver(lock: Lock): void {
-  const lease = leaseOf(lock);
-  if (lease.state === 'leaving' || lease.state === 'ended') lock.assertHeld();
-  lease.end();
+  const leases = leasesOf(lock);
+  if (leases.some(({ state }) => state === 'leaving' || state === 'ended')) lock.assertHeld();
+  for (const lease of leases) lease.end();
   void lock.end();
 }
 
-function leaseOf({ grants }: Lock): Lease {
-  return grants[0]!.lender as Lease;
+function leasesOf({ grants }: Lock): Lease[] {
+  return grants.map(({ lender }) => lender as Lease);
 }

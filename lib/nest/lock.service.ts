@@ -101,16 +101,16 @@ export class LockService {
   }
 
   /**
-   * Takes a key for a set time, on behalf of an id instead of this process. It needs no renewal, and
-   * survives deploys.
+   * Takes up to 100 keys, all or none, for a set time, on behalf of an id instead of this process.
+   * It needs no renewal, and survives deploys.
    *
    * @example
-   * const { id } = await locks.reserve('doc:7', { for: '15m', wait: 0 });
+   * const { id } = await locks.reserve(['seat:7', 'seat:8'], { for: '15m', wait: 0 });
    */
-  reserve(key: string, options: ReserveOptions): Promise<Reservation> {
+  reserve(keys: LockKeys, options: ReserveOptions): Promise<Reservation> {
     return promised(() => {
       const { for: time, owner, ...rest } = parseOptions(reserveOptions, options ?? {});
-      return this.runtime.reservations.reserve(key, time, this.settings(rest), owner);
+      return this.runtime.reservations.reserve(keys, time, this.settings(rest), owner);
     });
   }
 

@@ -1,4 +1,5 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
+import { hash, randomUUID } from 'node:crypto';
 import { expect } from 'vitest';
 import { parseOptions } from '../../lib/base/parse-options.js';
 import type { LockHandle } from '../../lib/core/acquire/lock.js';
@@ -105,9 +106,9 @@ export async function openPatterns(store: LockStore, options: LockerOptions = {}
     return pattern.run(key, body, locker.settings(rest), { keep, fingerprint, revive });
   };
   const reservations = new Reservations(locker);
-  const reserve = (key: string, given: Partial<ReserveOptions> = {}) => {
+  const reserve = (keys: string | string[], given: Partial<ReserveOptions> = {}) => {
     const { for: time, owner, ...rest } = parseOptions(reserveOptions, { for: '15m', ...given });
-    return reservations.reserve(key, time, locker.settings(rest), owner);
+    return reservations.reserve(keys, time, locker.settings(rest), owner);
   };
   return {
     link,
@@ -123,6 +124,30 @@ export async function openPatterns(store: LockStore, options: LockerOptions = {}
 export async function fleet(options: LockerOptions = {}, store: LockStore = new MemoryStore()) {
   const open = () => openPatterns(store, options);
   return { store, a: await open(), b: await open(), c: await open() };
+}
+
+export type Instance = Awaited<ReturnType<typeof openPatterns>>;
+
+/** Fails the link's requests from the `nth` on, for `lasts` of them. With `late`, they get through first. */
+export function failFrom(link: Link, nth: number, lasts = Infinity, late = false) {
+  const state = { seen: 0, reached: false };
+  link.intercept = async (_kind, carryOut) => {
+    const place = state.seen++;
+    if (place < nth || place >= nth + lasts) return carryOut();
+    state.reached = true;
+    if (late && place === nth) await carryOut();
+    throw new Error('refused');
+  };
+  return state;
+}
+
+export async function evict({ link }: Instance, name: string) {
+  const { records } = link.connection;
+  const stored = hash('sha256', name, 'base64url');
+  const [record] = await records!.read([stored]);
+  await records!.write([
+    { name: stored, expected: record!.version, version: randomUUID(), value: '', keep: 0 },
+  ]);
 }
 
 export const never = () => expect.unreachable('the body ran again');

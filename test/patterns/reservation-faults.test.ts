@@ -1,4 +1,4 @@
-import { hash, randomUUID } from 'node:crypto';
+import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { afterAll, beforeAll, describe, expect, it } from 'vitest';
 import { LockBusyError, LockDeadlockError, LockStoreError } from '../../lib/base/errors.js';
@@ -7,33 +7,9 @@ import { untilEmpty } from '../../lib/testing/contract-fixture.js';
 import { gate } from '../core/fixture.js';
 import type { Deployment } from '../servers/server-process.js';
 import { PLAIN_STORES, TOPOLOGIES } from '../servers/topologies.js';
-import { errorOf, fleet, type Link } from './fixture.js';
-
-type Instance = Awaited<ReturnType<typeof fleet>>['a'];
+import { errorOf, evict, failFrom, fleet, type Instance } from './fixture.js';
 
 const refuse = () => Promise.reject(new Error('refused'));
-
-/** Fails the link's requests from the `nth` on, for `lasts` of them. With `late`, they get through first. */
-function failFrom(link: Link, nth: number, lasts = Infinity, late = false) {
-  const state = { seen: 0, reached: false };
-  link.intercept = async (_kind, carryOut) => {
-    const place = state.seen++;
-    if (place < nth || place >= nth + lasts) return carryOut();
-    state.reached = true;
-    if (late && place === nth) await carryOut();
-    return refuse();
-  };
-  return state;
-}
-
-async function evict({ link }: Instance, name: string) {
-  const { records } = link.connection;
-  const stored = hash('sha256', name, 'base64url');
-  const [record] = await records!.read([stored]);
-  await records!.write([
-    { name: stored, expected: record!.version, version: randomUUID(), value: '', keep: 0 },
-  ]);
-}
 
 const enters = ({ locker }: Instance, key: string) =>
   locker.withLock(key, () => 'entered', locker.settings({ wait: '15s' }));

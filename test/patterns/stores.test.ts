@@ -7,7 +7,8 @@ import { forceRelease } from '../../lib/patterns/reservations/force-release.js';
 import { resolveStore } from '../../lib/stores/resolve-store.js';
 import type { Deployment } from '../servers/server-process.js';
 import { PLAIN_STORES, TOPOLOGIES } from '../servers/topologies.js';
-import { errorOf, fleet, never } from './fixture.js';
+import { errorOf, fleet, type Instance, never } from './fixture.js';
+import { ANN, endOf, heldKeys, seats, tokensOf } from './seats.js';
 
 describe.each(['memory', ...PLAIN_STORES])('on %s', (name) => {
   let servers: Deployment | undefined;
@@ -94,5 +95,60 @@ describe.each(['memory', ...PLAIN_STORES])('on %s', (name) => {
     expect([await b.isFree('j'), await b.resume(long.id)]).toEqual([true, null]);
     await expect.poll(() => b.isFree('k'), { timeout: 5000 }).toBe(true);
     expect(await b.resume(short.id)).toBeNull();
+  });
+
+  it('several keys are one reservation of up to 100, which other instances run, extend and release', async () => {
+    const { a, b, c } = await open();
+    const keys = seats(100).toReversed();
+    const made = await a.reserve(keys, { label: 'cart', note: [1] });
+    await a.locker.close();
+    const resumed = (await b.resume(made.id))!;
+    const { id, fencingToken, expiresAt } = made;
+    expect(resumed).toMatchObject({ id, keys, key: 'seat:99', fencingToken, expiresAt, note: [1] });
+    expect((await c.locker.inspect('seat:7')).holders).toMatchObject([
+      { label: 'cart', note: [1], fencingToken: made.fencingTokenOf('seat:7') },
+    ]);
+    expect(await resumed.run(tokensOf)).toEqual(tokensOf(made));
+
+    await resumed.extend('1h');
+    const extended = (await c.resume(id))!;
+    expect(Number(extended.expiresAt) - Number(expiresAt)).toBeGreaterThan(2_000_000);
+    expect(await endOf(c, 'seat:7')).toBeGreaterThanOrEqual(Number(extended.expiresAt));
+    await extended.release();
+    expect([await b.resume(id), await heldKeys(b)]).toEqual([null, []]);
+  });
+
+  it('several keys go whole to one buyer after another, in whatever order they name them', async () => {
+    const { a, b, c } = await open();
+    let buyers = 0;
+    const buy = async ({ reserve }: Instance, keys: string[], owner?: string) => {
+      const reservation = await reserve(keys, { owner, wait: '20s' });
+      expect(++buyers).toBe(1);
+      await reservation.run(async () => (await reservation.release(), buyers--));
+    };
+    await Promise.all([
+      buy(a, ['x', 'y', 'z']),
+      buy(b, ['z', 'y', 'x'], 'ann'),
+      buy(c, ['y', 'x'], 'bob'),
+      buy(a, ['z', 'y']),
+    ]);
+    expect(await heldKeys(a)).toEqual([]);
+  });
+
+  it('a buyer who cannot add a key keeps hers as they were, and extends them when she can', async () => {
+    const { a, b } = await open();
+    const [two, taken] = [await a.reserve(['x', 'y'], ANN), await a.reserve('z')];
+    const ends = await endOf(a, 'x');
+    const more = () => b.reserve(['w', 'x', 'y', 'z'], { ...ANN, for: '1h', wait: 0 });
+    expect(await errorOf(more())).toMatchObject({ name: 'LockBusyError', key: 'z' });
+    expect([await b.isFree('w'), await endOf(b, 'x')]).toEqual([true, ends]);
+    expect(await b.resume(two.id)).toMatchObject({ expiresAt: two.expiresAt });
+
+    await taken.release();
+    const four = await more();
+    expect(tokensOf(four).slice(1, 3)).toEqual(tokensOf(two));
+    expect(await endOf(b, 'x')).toBeGreaterThanOrEqual(Number(four.expiresAt));
+    await four.release();
+    expect([await a.resume(two.id), await heldKeys(b)]).toEqual([null, []]);
   });
 });

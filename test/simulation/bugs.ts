@@ -118,7 +118,7 @@ export const BUGS: Bug[] = [
   {
     name: 'A rollback leaves its reservation',
     file: 'lib/patterns/reservations/reservations.ts',
-    right: 'if (ended && !existing)',
+    right: 'if (ended && made.length > 0)',
     wrong: 'if (false)',
   },
   {

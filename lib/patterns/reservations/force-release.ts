@@ -1,6 +1,9 @@
 import type { Locker } from '../../core/locker.js';
+import { Deadline } from '../retry.js';
+import { removeReservation } from './removal.js';
 import { runLockKey, shortenTo } from './run-lock.js';
-import { FEATURE } from './stored-reservation.js';
+import { FEATURE, setOf } from './stored-reservation.js';
+import { StoredSet } from './stored-set.js';
 
 /** What a forced release has done so far. */
 export interface Revocation {
@@ -30,8 +33,13 @@ export async function revoke(locker: Locker, key: string): Promise<Revocation> {
 
   await locker.forceRelease(runLockKey(key));
   const ticket = { id: reserved.id, key, limit: 1 };
-  const removed = locker.inBackground(() =>
-    locker.withLock(runLockKey(key), (runLock) => shortenTo(tickets, ticket, runLock, () => 0)),
-  );
+  const removed = locker.inBackground(async () => {
+    await locker.withLock(runLockKey(key), (runLock) =>
+      shortenTo(tickets, ticket, runLock, () => 0),
+    );
+    const set = await setOf(locker.records(FEATURE), ticket.id);
+    if (set)
+      await removeReservation((await StoredSet.find(locker, set)).parts, new Deadline(locker));
+  });
   return { found: true, removed };
 }

@@ -1,4 +1,5 @@
 import { LockLostError } from '../../base/errors.js';
+import { allFinished } from '../../base/promises.js';
 import type { LockHandle } from '../../core/acquire/lock.js';
 import type { Locker } from '../../core/locker.js';
 import { withoutBusyDetails } from '../../core/special-calls.js';
@@ -10,23 +11,26 @@ import { FEATURE, hasRecords, type StoredReservation } from './stored-reservatio
 export const TIME_TO_WRITE_RECORDS = 0.25;
 
 /**
- * Waits for any run, and takes the reservation out of the store. Given `onlyIfEnds`, it leaves one
- * alone whose ticket's end is none of those.
+ * Waits for any run, and takes the parts out of the store. Given `onlyIfEnds`, it leaves one alone
+ * whose ticket's end is none of those.
  */
 export async function removeReservation(
-  stored: StoredReservation,
+  parts: readonly StoredReservation[],
   deadline: Deadline,
   onlyIfEnds?: readonly number[],
 ): Promise<void> {
-  const { locker, ticket, tickets, terms } = stored;
+  if (parts.length === 0) return;
+  const { locker, tickets, terms } = parts[0]!;
   let kept = false;
   const target = (ends: number): number => {
     kept = onlyIfEnds?.includes(ends) === false;
     return kept ? Infinity : 0;
   };
   const tryToRemove = async (runLock: LockHandle): Promise<void> => {
+    const remove = (part: StoredReservation): Promise<void> =>
+      shortenTo(tickets, part.ticket, runLock, target, part.terms.ends);
     try {
-      await deadline.retry(() => shortenTo(tickets, ticket, runLock, target, terms.ends), runLock);
+      await deadline.retry(() => allFinished(parts.map(remove)), runLock);
     } catch (error) {
       runLock.assertHeld();
       throw error;
@@ -34,7 +38,7 @@ export async function removeReservation(
   };
   const attempt = (): Promise<void> =>
     locker.withLock(
-      runLockKey(ticket.key),
+      parts.map(({ ticket }) => runLockKey(ticket.key)),
       tryToRemove,
       locker.settings({ label: terms.label, wait: deadline.lockWait }),
     );
@@ -50,7 +54,7 @@ export async function removeReservation(
   }
   // Last, so that after a failure the reservation can still be resumed and released. Without the
   // ticket the records mean nothing, and they expire.
-  if (!kept) await stored.erase().catch(() => {});
+  if (!kept) await Promise.allSettled(parts.map((part) => part.erase()));
 }
 
 /**

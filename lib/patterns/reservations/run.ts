@@ -5,7 +5,6 @@ import type { Locker } from '../../core/locker.js';
 import { type CallSettings, FIRST_ANSWER } from '../../core/options.js';
 import type { TicketStatus } from '../../core/store/contract.js';
 import { RUN_EXTENSION } from '../../core/store/stall.js';
-import { Membership } from '../../core/transactions/membership.js';
 import { type Deadline, retry } from '../retry.js';
 import { shortenTo } from './run-lock.js';
 import type { StoredReservation } from './stored-reservation.js';
@@ -14,22 +13,20 @@ import type { StoredReservation } from './stored-reservation.js';
 const SLACK = 20;
 
 /**
- * A reservation's state while this process has its run lock:
+ * The state of one key's reservation while this process has its run lock:
  *
  * - `reserved`: the run renews the ticket, and will give back the time that this adds.
  * - `released`: the records are deleted, and the run's end will remove the ticket.
  *
  * It finishes when the key is let go, which nested calls or a transaction may put off, and its
- * releases have settled. Only then does it let go of the run lock.
+ * releases have settled. Only then may the run lock go.
  */
 export class Run {
-  /** For the run lock, and each loan of it to a nested run: the lock on the key inside it. */
-  readonly keyLocks = new WeakMap<Lock, Lock>();
+  /** Absent until the key is let go. */
+  finishing: Promise<void> | undefined;
   private state: 'reserved' | 'released' = 'reserved';
   /** Releases that are under way or wait for a commit. */
   private readonly releases = new Set<Promise<void>>();
-  private finishing: Promise<void> | undefined;
-  private onFinished: (() => void) | undefined;
   private readonly locker: Locker;
   /** How far ahead it keeps the ticket's end. */
   private readonly lease: number;
@@ -43,6 +40,7 @@ export class Run {
     readonly runLock: Lock,
     /** Called before its last look at the record, after which no release can join it. */
     private readonly onClosed: () => void,
+    private readonly onFinished: () => Promise<void>,
   ) {
     this.locker = stored.locker;
     this.lease = Math.ceil(this.locker.ttl * RUN_EXTENSION);
@@ -92,17 +90,6 @@ export class Run {
     this.state = 'released';
   }
 
-  /**
-   * After the body: lets a transaction that keeps the key keep the run lock too, so that it can lend
-   * both to its later runs. It says whether there is one.
-   */
-  handToTransaction(): boolean {
-    const membership = Membership.of(this.runLock);
-    if (this.finishing || !membership.wouldKeep) return false;
-    membership.lastsUntil = new Promise<void>((resolve) => (this.onFinished = resolve));
-    return true;
-  }
-
   /** Keeps the run from finishing until `release` has settled. */
   waitFor(release: Promise<void>): Promise<void> {
     this.releases.add(release);
@@ -134,7 +121,6 @@ export class Run {
     };
     // If this fails, the key only stays reserved for one more lease.
     await retry(locker, runLock, trim).catch(() => {});
-    this.onFinished?.();
-    await runLock.end();
+    await this.onFinished();
   }
 }

@@ -20,6 +20,8 @@ export interface Terms {
   readonly note?: unknown;
   /** The name of the record by which its owner finds it. */
   readonly owner?: string | undefined;
+  /** For one of several keys that have no owner: the record of the only set that can use it. */
+  readonly set?: RecordName | undefined;
 }
 
 /** The JSON in the records that lead to a reservation, from its ticket and from its owner. */
@@ -27,6 +29,7 @@ interface Pointer {
   /** The record under the id. */
   readonly record?: RecordName;
   readonly ends?: number;
+  readonly set?: RecordName;
   /** Only in the owner's record. */
   readonly id?: string;
 }
@@ -43,16 +46,24 @@ export function ownerName(key: string, owner: string): string {
 /** Whether a reserved ticket still has the records without which nobody can use or end it. */
 export async function hasRecords(records: Records, ticketId: string): Promise<boolean> {
   const pointer = pointerIn(await records.read(ticketName(ticketId)));
+  if (pointer?.set && !(await records.read(pointer.set))) return false;
   // Version 0.2 does not say which record is the id's.
   if (!pointer?.record) return pointer !== undefined;
   return (await records.read(pointer.record)) !== undefined;
 }
 
-/** What the store has of one reservation: a ticket and its records. Each method can be repeated. */
+/** The record of the set that ends with this ticket, and whose other keys nobody could use then. */
+export async function setOf(records: Records, ticketId: string): Promise<RecordName | undefined> {
+  return pointerIn(await records.read(ticketName(ticketId)))?.set;
+}
+
+/** What the store has of one key's reservation: a ticket and its records. Each method can be repeated. */
 export class StoredReservation {
   readonly ticket: Ticket;
   readonly tickets: ReservationClient;
-  private readonly records: Records;
+  readonly records: Records;
+  /** The record of the set that it is the first part of, which is erased with its own. */
+  leads: RecordName | undefined;
   private readonly name: RecordName;
 
   constructor(
@@ -61,7 +72,7 @@ export class StoredReservation {
     /** As of the latest read or write. */
     public terms: Terms,
     /** The version that its records are likely to have. */
-    private readonly version = locker.records(FEATURE).newVersion(),
+    readonly version = locker.records(FEATURE).newVersion(),
   ) {
     this.ticket = { id: terms.ticket, key: terms.key, limit: 1 };
     this.tickets = locker.reservations(FEATURE);
@@ -72,15 +83,17 @@ export class StoredReservation {
   /** The reservation with this id, if it has a record and still holds its key. */
   static async find(locker: Locker, id: string): Promise<StoredReservation | undefined> {
     const record = await locker.records(FEATURE).read(termsName(id));
-    if (!record) return undefined;
-    const found = new StoredReservation(
-      locker,
-      id,
-      JSON.parse(record.value) as Terms,
-      record.version,
-    );
-    const ticket = await found.tickets.find(found.ticket);
-    return ticket?.state === 'granted' ? found : undefined;
+    return record && StoredReservation.open(locker, id, record);
+  }
+
+  /** The same, for a record that has been read. */
+  static async open(
+    locker: Locker,
+    id: string,
+    { value, version }: StoredRecord,
+  ): Promise<StoredReservation | undefined> {
+    const found = new StoredReservation(locker, id, JSON.parse(value) as Terms, version);
+    return (await found.holdsKey()) ? found : undefined;
   }
 
   static async findByOwner(locker: Locker, name: string): Promise<StoredReservation | undefined> {
@@ -93,6 +106,10 @@ export class StoredReservation {
     const record = await this.records.read(this.name);
     if (record) this.terms = JSON.parse(record.value) as Terms;
     return record;
+  }
+
+  async holdsKey(): Promise<boolean> {
+    return (await this.tickets.find(this.ticket))?.state === 'granted';
   }
 
   /** Writes the records of a new reservation. */
@@ -108,11 +125,11 @@ export class StoredReservation {
     ]);
   }
 
-  /** Makes it last at least `time` from now. It rejects with `LockLostError` if it has ended. */
-  async extend(time: number): Promise<void> {
+  /** Makes it last until `time` from now at least, and gives that end. Or it throws `LockLostError`. */
+  async extend(time: number): Promise<number> {
     for (let record = await this.read(); record; record = await this.read()) {
       const terms = { ...this.terms, ends: (await this.extendTicket(time)).now + time };
-      if (terms.ends <= this.terms.ends) return;
+      if (terms.ends <= this.terms.ends) return terms.ends;
       // First, as a ticket whose record has expired counts as abandoned.
       await this.extendPointers(terms, time);
       const version = this.records.newVersion();
@@ -126,7 +143,7 @@ export class StoredReservation {
       this.terms = terms;
       // A run that ended just now may have cut the ticket back to the old terms.
       await this.extendTicket(time);
-      return;
+      return terms.ends;
     }
     throw new LockLostError(this.ticket.key, 'ended');
   }
@@ -143,6 +160,7 @@ export class StoredReservation {
     await Promise.all([
       this.delete(this.name),
       this.delete(ticketName(ticket)),
+      this.leads && this.delete(this.leads),
       owner && this.update(recordName(owner), (old) => (old?.id === this.id ? DELETED : undefined)),
     ]);
   }
@@ -167,8 +185,8 @@ export class StoredReservation {
     ]);
   }
 
-  private ticketRecord({ label, note, ends }: Terms, keep: number): Content {
-    return { value: JSON.stringify({ label, note, record: this.name, ends }), keep };
+  private ticketRecord({ label, note, ends, set }: Terms, keep: number): Content {
+    return { value: JSON.stringify({ label, note, record: this.name, ends, set }), keep };
   }
 
   private ownerRecord({ ends }: Terms, keep: number): Content {
@@ -176,7 +194,7 @@ export class StoredReservation {
   }
 
   /** Replaces a record with what `change` gives for it, unless that is `undefined`. */
-  private async update(
+  async update(
     name: RecordName,
     change: (old: Pointer | undefined) => Content | undefined,
   ): Promise<void> {
@@ -191,7 +209,7 @@ export class StoredReservation {
   }
 }
 
-function termsName(id: string): RecordName {
+export function termsName(id: string): RecordName {
   return recordName(`reservation:${id}`);
 }
 
