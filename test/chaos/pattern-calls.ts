@@ -1,14 +1,17 @@
+import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { isDeepStrictEqual } from 'node:util';
 import { LockLostError } from '../../lib/base/errors.js';
 import type { LockOptions } from '../../lib/core/options.js';
 import { Batcher } from '../../lib/patterns/batches/batcher.js';
 import { Once } from '../../lib/patterns/once/once.js';
+import type { Reservation } from '../../lib/patterns/reservations/reservation.js';
 import { Reservations } from '../../lib/patterns/reservations/reservations.js';
+import { transactions } from './context-calls.js';
 import { clock } from './history.js';
 import { KEEP, ONCE_KEYS, RESERVED_KEYS, TTL } from './keys.js';
 import type { Random } from './random.js';
-import type { Witness } from './witness.js';
+import type { Body, Witness } from './witness.js';
 
 /** Pins a reservation's id where all workers find it, if given one, and resolves to the latest. */
 export type Noticeboard = (id: string | undefined) => Promise<string | undefined>;
@@ -71,19 +74,27 @@ export class PatternCalls {
     return ranAt !== undefined;
   }
 
-  /** Reserves a key, and then releases it, leaves it to end by itself, or lets anyone use it. */
+  /** Reserves keys, and then releases them, leaves them to end by themselves, or lets anyone use them. */
   async reserve(): Promise<void> {
     const { witness, random } = this;
-    const [key, time] = [random.pick(RESERVED_KEYS), Math.ceil(TTL * random.between(0.05, 1.5))];
+    const keys = Array.from({ length: random.pick([1, 1, 2, 3]) }, () =>
+      random.pick(RESERVED_KEYS),
+    );
+    const time = Math.ceil(TTL * random.between(0.05, 1.5));
     const ends = clock() + time;
-    const reservation = await this.reservations
-      .reserve(key, time, witness.locker.settings({ wait: 200 }))
-      .catch(witness.judge);
+    const owner = random.chance(0.5) ? randomUUID() : undefined;
+    const reserve = (named: string[]) =>
+      this.reservations
+        .reserve(named, time, witness.locker.settings({ wait: 200 }), owner)
+        .catch(witness.judge);
+    // An owner adds keys to her first, and keeps that one if she cannot.
+    const first = owner ? await reserve(keys.slice(0, 1)) : undefined;
+    const reservation = (await reserve(keys)) ?? first;
     if (!reservation || clock() >= ends) return;
 
-    const { id, fencingToken } = reservation;
+    const { id } = reservation;
     const terms = { limit: 1, reservation: id, unrenewed: true };
-    const span = witness.span([key], () => fencingToken, terms);
+    const span = witness.span(reservation.keys, (key) => reservation.fencingTokenOf(key), terms);
     span(Math.min(clock(), ends));
     const roll = random.below(3);
     if (roll === 0) {
@@ -111,8 +122,29 @@ export class PatternCalls {
         witness.fail(`The loss of ${reservation.key} was silent.`);
       if (random.chance(0.1)) await reservation.extend(TTL / 2);
       if (random.chance(0.2)) await reservation.release();
+      else if (random.chance(0.2)) await this.sell(reservation);
     } catch (error) {
       witness.judge(error);
+    }
+  }
+
+  /** A run releases its reservation in a transaction, which has the keys until it ends. */
+  private async sell(reservation: Reservation): Promise<void> {
+    const { witness, random } = this;
+    let lookAgain: (() => boolean) | undefined;
+    const body: Body = (_lock, look) => ((lookAgain = look), reservation.release());
+    const work = witness.watched(body, { limit: 1, reservation: reservation.id });
+    let end!: () => void;
+    const ended = new Promise<void>((commit, rollBack) => {
+      end = random.chance(0.5) ? commit : () => rollBack(new Error('rolled back'));
+    });
+    ended.catch(() => {});
+    try {
+      await transactions.run({ ended }, () => reservation.run(work));
+      await sleep(random.between(0, 10));
+      lookAgain?.();
+    } finally {
+      end();
     }
   }
 

@@ -215,25 +215,49 @@ describe.each(['pg', 'pg-oldest', 'mysql2', 'mysql2-oldest'])('on %s', (driver) 
     expect(await payments()).toEqual(['paid']);
   });
 
-  it('a reservation follows it: made, run twice, and released', async () => {
-    const { a, locks, isHeld, untilFree, sold } = await open(driver);
+  it.each([['k'], ['j+k']])(
+    'a reservation of %s follows it: made, run twice, and released',
+    async (named) => {
+      const keys = named.split('+');
+      const { a, locks, isHeld, untilFree, sold } = await open(driver);
+      await a.query('BEGIN');
+      await locks.reserve(keys, { for: '1m' });
+      await a.query('ROLLBACK');
+      await untilFree();
+
+      const reservation = await locks.reserve(keys, { for: '1m' });
+      for (const end of ['ROLLBACK', 'COMMIT']) {
+        await a.query('BEGIN');
+        await reservation.run(() => a.sell(), { wait: '5s' });
+        await reservation.run(() => a.sell().then(() => reservation.release()), { wait: '5s' });
+        const other = locks.detached(() => reservation.run(() => {}, { wait: 0 }));
+        await expect(other).rejects.toThrow(LockBusyError);
+        expect(await isHeld('k')).toBe(true);
+        await a.query(end);
+      }
+      await untilFree();
+      expect(await sold()).toBe(2);
+    },
+  );
+
+  it('a buyer keeps her first key when it rolls back, and her release waits for the commit', async () => {
+    const { a, locks, isHeld, untilFree } = await open(driver);
+    const reserve = (keys: string[]) => locks.reserve(keys, { for: '1m', owner: 'ann' });
+    await reserve(['j']);
     await a.query('BEGIN');
-    await locks.reserve('k', { for: '1m' });
+    await reserve(['j', 'k']);
     await a.query('ROLLBACK');
     await untilFree();
+    expect(await isHeld('j')).toBe(true);
 
-    const reservation = await locks.reserve('k', { for: '1m' });
+    const both = await reserve(['j', 'k']);
     for (const end of ['ROLLBACK', 'COMMIT']) {
       await a.query('BEGIN');
-      await reservation.run(() => a.sell(), { wait: '5s' });
-      await reservation.run(() => a.sell().then(() => reservation.release()), { wait: '5s' });
-      const other = locks.detached(() => reservation.run(() => {}, { wait: 0 }));
-      await expect(other).rejects.toThrow(LockBusyError);
-      expect(await isHeld('k')).toBe(true);
+      await both.release();
+      expect(await locks.resume(both.id)).not.toBeNull();
       await a.query(end);
     }
-    await untilFree();
-    expect(await sold()).toBe(2);
+    await Promise.all([untilFree('j'), untilFree('k')]);
   });
 });
 

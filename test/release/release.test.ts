@@ -145,6 +145,37 @@ describe.skipIf(skipped)('beside the release', () => {
         },
       );
 
+      ifRecords('keeps it from every key of a set, whose id it cannot resume', async () => {
+        const sets = [
+          await now.reserve(['a:1', 'a:2'], { for: '1m', note: 'cart' }),
+          await now.reserve(['b:1', 'b:2'], { for: '1m', note: 'cart', owner: 'ann' }),
+        ];
+        for (const { id } of sets) expect(await old.resume(id)).toBeNull();
+        // Long enough for it to look for abandoned tickets, and to remove any.
+        const keys = sets.flatMap((set) => set.keys);
+        const waits = keys.map((key) => old.acquire(key, { wait: TTL }).catch(String));
+        for (const outcome of await Promise.all(waits)) expect(outcome).toMatch('LockBusyError');
+        expect((await old.inspect('a:2')).holders).toMatchObject([{ note: 'cart' }]);
+        for (const { id } of sets) expect(await now.resume(id)).toMatchObject({ id });
+
+        await old.forceRelease('a:1');
+        expect(await now.resume(sets[0].id)).toBeNull();
+        await old.withLock(['a:1', 'a:2'], () => {});
+      });
+
+      ifRecords('adds keys to one that it has reserved, and their runs take turns', async () => {
+        const options = { for: '1m', owner: 'ann' };
+        const first = await old.reserve('c:1', options);
+        const both = await now.reserve(['c:1', 'c:2'], options);
+        const second = await old.reserve('c:2', options);
+        for (const part of [first, second]) {
+          expect(both.fencingTokenOf(part.key)).toBe(part.fencingToken);
+          await both.run(() => expect(part.run(neverRuns, { wait: 0 })).rejects.toThrow('is busy'));
+        }
+        await both.release();
+        expect([await old.resume(first.id), await old.resume(second.id)]).toEqual([null, null]);
+      });
+
       ifRecords('shares kept results with it, whichever ran the body', async () => {
         const marked = { ...KEEP, fingerprint: { total: 10 } };
         await Promise.all([

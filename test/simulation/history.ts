@@ -59,15 +59,21 @@ export interface Call {
   hold?: Hold;
   /** Whether it ran in a batch that others could join, and so outside its caller's locks. */
   merged?: boolean;
-  /** The reservation that it made or used, as the hold of the call that first got it. */
-  reservation?: Hold;
+  /** The reservation that it made or used. */
+  reservation?: Reserved;
   /** When that reservation was to end, as far as this call was told. */
   expiresAt?: number;
   result?: unknown;
   error?: unknown;
 }
 
-/** One body's time under a lock, or a reservation. */
+export interface Reserved {
+  readonly id: string;
+  /** For each key, the hold of the call that first got it. An owner's reservations may share one. */
+  readonly parts: Hold[];
+}
+
+/** One body's time under a lock, or one key's reservation. */
 export interface Hold {
   readonly call: Call;
   readonly tokens: Map<string, bigint>;

@@ -3,7 +3,7 @@ import type { CallSettings } from '../../lib/core/options.js';
 import { Batcher } from '../../lib/patterns/batches/batcher.js';
 import type { Reservation } from '../../lib/patterns/reservations/reservation.js';
 import { START } from './clock.js';
-import type { Call, Hold } from './history.js';
+import type { Call, Hold, Reserved } from './history.js';
 import type { Instance } from './instance.js';
 import type { Job } from './plan.js';
 import { OUTSIDE, Workload } from './workload.js';
@@ -14,8 +14,10 @@ const MAX_BATCH = 3;
 /** What a call gives when `resume` finds no reservation. */
 export const NOT_RESUMED = 'not resumed';
 
-/** For each key, the reservations that were made of it, whose ids every instance is told. */
-export type SharedIds = Map<string, { readonly id: string; readonly hold: Hold }[]>;
+/** For each set of keys, the reservations that were made of it, whose ids every instance is told. */
+export type SharedIds = Map<string, Reserved[]>;
+
+const nameOf = (keys: string[]): string => keys.toSorted().join();
 
 /** A workload that also makes the calls of lib/patterns. */
 export class PatternWorkload extends Workload {
@@ -90,32 +92,36 @@ export class PatternWorkload extends Workload {
   private async reserve(call: Call, settings: CallSettings): Promise<void> {
     const { keys, lasts, owner } = call.plan;
     const reservation = await this.process.library.reservations.reserve(
-      keys[0]!,
+      keys,
       lasts!,
       settings,
       owner,
     );
-    const { id, key, fencingToken, expiresAt } = reservation;
-    const made = this.ids.get(key) ?? [];
-    if (!made.some((earlier) => earlier.id === id)) {
-      made.push({ id, hold: this.enter(call, new Map([[key, fencingToken]])) });
-    }
-    this.ids.set(key, made);
+    const { id, expiresAt } = reservation;
+    const known = [...this.ids.values()].flat().flatMap(({ parts }) => parts);
+    const partOf = (key: string): Hold => {
+      const token = reservation.fencingTokenOf(key);
+      const earlier = known.find(({ tokens }) => tokens.get(key) === token);
+      return earlier ?? this.enter(call, new Map([[key, token]]));
+    };
+    const made = this.ids.get(nameOf(keys)) ?? [];
+    if (!made.some((earlier) => earlier.id === id)) made.push({ id, parts: keys.map(partOf) });
+    this.ids.set(nameOf(keys), made);
     this.reservations.set(id, reservation);
-    call.reservation = made.find((earlier) => earlier.id === id)!.hold;
+    call.reservation = made.find((earlier) => earlier.id === id)!;
     call.expiresAt = expiresAt.getTime() - START;
   }
 
   private async use(call: Call, { wait, signal }: CallSettings): Promise<unknown> {
     const { kind, keys, lasts } = call.plan;
-    const latest = this.ids.get(keys[0]!)?.at(-1);
+    const latest = this.ids.get(nameOf(keys))?.at(-1);
     if (!latest) return undefined;
-    call.reservation = latest.hold;
+    call.reservation = latest;
     const reservation =
       this.reservations.get(latest.id) ??
       (await this.process.library.reservations.resume(latest.id));
     if (!reservation) return NOT_RESUMED;
-    if (kind === 'release') call.transaction?.released.push(latest.hold);
+    if (kind === 'release') call.transaction?.released.push(...latest.parts);
     if (kind === 'release') return await reservation.release();
     if (kind === 'run')
       return await reservation.run((lock) => this.body(call, lock), { wait, signal });

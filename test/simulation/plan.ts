@@ -66,7 +66,7 @@ export interface TransactionPlan {
   readonly endTime?: number;
 }
 
-/** All but the first use the latest reservation that any instance has made of their key. */
+/** All but the first use the latest reservation that any instance has made of their keys. */
 const RESERVATION_CALLS = ['reserve', 'run', 'extend', 'release'] as const;
 
 export function isOfReservation(kind: Task['kind']): boolean {

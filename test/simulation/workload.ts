@@ -58,9 +58,9 @@ export class Workload {
   /** Runs the steps of a call that has its lock, and looks at `held` after each. */
   protected async body(call: Call, lock: LockHandle): Promise<string> {
     const { process } = this;
-    const tokens = new Map(
-      lock.keys.map((key, at) => [call.plan.keys[at]!, lock.fencingTokenOf(key)]),
-    );
+    // The key of a `once` has a prefix, and a reservation's keys are in its maker's order.
+    const named = call.reservation ? lock.keys : call.plan.keys;
+    const tokens = new Map(lock.keys.map((key, at) => [named[at]!, lock.fencingTokenOf(key)]));
     const hold = this.enter(call, tokens);
     this.locks.set(hold, lock);
     if (!call.plan.deaf && !call.plan.blind) this.listen(hold, lock);

@@ -36,7 +36,7 @@ describe.each(['cluster', 'quorum', 'ensemble', 'mariadb', 'postgres'])(
         await standing('leader', (body) => locks.lead('leader', body));
         if (reserves) {
           await standing('once', (body) => locks.once('once', body, { keep: '1m' }));
-          const reservation = await locks.reserve('reserved', { for: ttl / 2 });
+          const reservation = await locks.reserve(['reserved', 'reserved too'], { for: ttl / 2 });
           await standing('reserved', (body) => reservation.run(body));
         }
         const waiter = locks.withLock('awaited', () => 'served');
@@ -65,7 +65,13 @@ describe.each(['cluster', 'quorum', 'ensemble', 'mariadb', 'postgres'])(
         ['revoked', 'overstayed', 'awaited'].map((key) => rival.withLock(key, () => {})),
       );
       await outlasted;
-      const kept = ['blocker', 'shared', 'first', 'second ✓', ...(reserves ? ['reserved'] : [])];
+      const kept = [
+        'blocker',
+        'shared',
+        'first',
+        'second ✓',
+        ...(reserves ? ['reserved', 'reserved too'] : []),
+      ];
       for (const key of kept) expect(await rival.isBusy(key), key).toBe(true);
       holder.unblock();
 

@@ -5,6 +5,7 @@ import type { Lock } from '../../core/acquire/lock.js';
 import type { Locker } from '../../core/locker.js';
 import { type CallSettings, isNote } from '../../core/options.js';
 import { handOver, ticketsOf } from '../../core/special-calls.js';
+import type { ReservationStatus } from '../../core/store/contract.js';
 import type { Deadline } from '../retry.js';
 import type { Lifecycle } from './lifecycle.js';
 import { TIME_TO_WRITE_RECORDS } from './removal.js';
@@ -20,6 +21,8 @@ export interface ReserveRequest {
   readonly deadline: Deadline;
   readonly owner: string | undefined;
 }
+
+type Extended = ReservationStatus & { state: 'granted'; part: StoredReservation };
 
 /**
  * Turns the lock's tickets into reservations, which make a set with those that the owner has `kept`.
@@ -39,7 +42,7 @@ export async function convert(
   /** Once its owner may have found a part, any other end shows that another call was given it. */
   const ownEnds = new Map(made.map((part) => [part, [] as number[]]));
   let mayBeFound = false;
-  const extendTickets = (by: number) =>
+  const extendTickets = (by: number): Promise<Extended[]> =>
     allFinished(
       made.map(async (part) => {
         const status = await deadline.retry(() => part.tickets.extend(part.ticket, by));

@@ -105,8 +105,8 @@ export class Reservations {
     const { locker, lifecycle } = this;
     locker.reservations(FEATURE);
     if (!v.is(ID, id)) return null;
-    const find = () => StoredSet.find(locker, termsName(id), id);
-    const { parts, set } = await new Deadline(locker).retry(find);
+    const name = termsName(id);
+    const { parts, set } = await new Deadline(locker).retry(() => StoredSet.find(locker, name, id));
     if (parts.some((part) => lifecycle.hasReleased(part))) return null;
     if (set) return new ReservationHandle(set, lifecycle);
     lifecycle.releaseRemains(parts);
@@ -139,8 +139,11 @@ export class Reservations {
 
   private async findOwn(owner: string, request: ReserveRequest): Promise<StoredReservation[]> {
     const { locker, lifecycle } = this;
-    const find = (key: string) => StoredReservation.findByOwner(locker, ownerName(key, owner));
-    const found = await request.deadline.retry(() => Promise.all(request.keys.map(find)));
+    const found = await request.deadline.retry(() =>
+      Promise.all(
+        request.keys.map((key) => StoredReservation.findByOwner(locker, ownerName(key, owner))),
+      ),
+    );
     const isGoing = (part: StoredReservation): boolean =>
       lifecycle.hasReleased(part) ||
       (this.transactionHolds(part.terms.key) && lifecycle.isReleasing(part));
@@ -194,7 +197,7 @@ export class Reservations {
     const { locker } = this;
     const undone = Promise.resolve(ended).catch(async () => {
       for (const part of made) this.lifecycle.releaseInBackground(part);
-      const erase = () => Promise.all(made.map((part) => part.erase()));
+      const erase = (): Promise<unknown> => Promise.all(made.map((part) => part.erase()));
       // The release may have to wait for a run, and the owner's next call must not find it meanwhile.
       if (ownerLock) await retry(locker, ownerLock, erase).catch(() => {});
     });

@@ -87,12 +87,14 @@ export function borrows(hold: Hold, lender: Hold, key: string, holds: Hold[]): b
         (one) => one.holds.includes(from) && isPartOf(one, hold, key, holds),
       );
     // A release holds the key for its transaction, under the run that it is made in, if any.
-    const reservation = from.call.reservation!;
+    const reservation = from.call.reservation?.parts.find(({ tokens }) => tokens.has(key)) ?? from;
     const released =
       !!transaction?.released.includes(reservation) &&
       (from === reservation || !!pathTo(from.call, hold.call));
     if (kept || released) return true;
-    return hold.call.reservation === from || mayEnter(hold.call, from.call, hold.from);
+    return (
+      !!hold.call.reservation?.parts.includes(from) || mayEnter(hold.call, from.call, hold.from)
+    );
   };
   return holds.some(
     (from) => directly(from) && (from === lender || borrows(from, lender, key, holds)),

@@ -10,7 +10,7 @@ export function dateReservations(history: History): void {
   for (const hold of history.holds.filter(({ call }) => call.plan.kind === 'reserve')) {
     const uses = usesOf(history, hold);
     const ends = Math.min(
-      Math.max(...uses.map(({ expiresAt }) => expiresAt ?? 0)) - 1,
+      endOf(uses),
       // The library may let go as soon as a callback has thrown, before the rollback is through.
       rolledBackAt(hold.call) < Infinity ? hold.from : Infinity,
       ...uses.filter(isRelease).map(takesEffectAt),
@@ -30,26 +30,33 @@ export function checkReservations(history: History): void {
     const wrong = (what: string): void => history.violate('Reservations', `${name} ${what}`);
     if (plan.mustEnter && !call.hold) wrong('was kept out by a reservation that has ended');
     if (!reservation) continue;
-    const maker = reservation.call;
     const ended =
       result === NOT_RESUMED || (error instanceof LockLostError && error.reason === 'ended');
-    if (ended && !call.hold && settledAt < reservation.lastHeld)
-      wrong(`was told that ${maker.name} had ended`);
-    const own = call === maker || (plan.owner !== undefined && plan.owner === maker.plan.owner);
-    if (plan.kind === 'reserve' && !own) wrong(`was given ${maker.name}, which is another's`);
+    // An owner's other reservations may keep its keys for longer than its own id lasts.
+    const uses = history.calls.filter((use) => use.reservation === reservation);
+    const lastHeld = Math.min(endOf(uses), ...reservation.parts.map((part) => part.lastHeld));
+    if (ended && !call.hold && settledAt < lastHeld)
+      wrong('was told that its reservation had ended');
+    for (const { call: maker } of plan.kind === 'reserve' ? reservation.parts : []) {
+      const own = call === maker || (plan.owner !== undefined && plan.owner === maker.plan.owner);
+      if (!own) wrong(`was given ${maker.name}, which is another's`);
+    }
   }
 }
 
 /** The keys that were asked for as reservations, and that none of those has a right to at `time`. */
 export function keysToBeFree(history: History, time: number): string[] {
   const asked = history.calls.filter(({ plan }) => plan.kind === 'reserve');
-  const keys = new Set(asked.map(({ plan }) => plan.keys[0]!));
-  for (const call of asked) if (mayLast(history, call, time)) keys.delete(call.plan.keys[0]!);
+  const keys = new Set(asked.flatMap(({ plan }) => plan.keys));
+  for (const call of asked) {
+    for (const key of call.plan.keys) if (mayLast(history, call, key, time)) keys.delete(key);
+  }
   return [...keys];
 }
 
-function mayLast(history: History, call: Call, time: number): boolean {
-  const { reservation, settledAt } = call;
+function mayLast(history: History, call: Call, key: string, time: number): boolean {
+  const { settledAt } = call;
+  const reservation = call.reservation?.parts.find(({ tokens }) => tokens.has(key));
   const couldFinish = ({ process }: Call, from: number): boolean =>
     throughBy(history, process, from) < goneAt(history, process);
   // Nobody has the id of one that failed halfway, but an owner can ask for its own again.
@@ -74,7 +81,11 @@ function mayLast(history: History, call: Call, time: number): boolean {
 }
 
 function usesOf({ calls }: History, reservation: Hold): Call[] {
-  return calls.filter((call) => call.reservation === reservation);
+  return calls.filter((call) => call.reservation?.parts.includes(reservation));
+}
+
+function endOf(uses: Call[]): number {
+  return Math.max(...uses.map(({ expiresAt }) => expiresAt ?? 0)) - 1;
 }
 
 function isRelease({ plan }: Call): boolean {

@@ -3,6 +3,7 @@ import type { Plan } from '../plan.js';
 import { withBlockedLoops } from './blocked-loops.js';
 import { CombinationAuthor } from './combinations.js';
 import { LockAuthor } from './locks.js';
+import { withReservedSets } from './sets.js';
 import { withSlowLoops } from './slow-loops.js';
 
 export function planFor(seed: number): Plan {
@@ -26,7 +27,8 @@ function workloadFor(seed: number): Plan {
   };
   if (combines || schedules) {
     const author = new CombinationAuthor(random, setting);
-    return { ...setting, ...(schedules ? author.cron() : author.combination()) };
+    const plan = { ...setting, ...(schedules ? author.cron() : author.combination()) };
+    return [1, 2, 5, 6].includes(seed % 20) ? withReservedSets(plan, random) : plan;
   }
   const author = new LockAuthor(random, setting);
   if (calm && random.chance(0.25)) return { ...setting, faults: [], ...author.ring() };
