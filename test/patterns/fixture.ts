@@ -17,7 +17,7 @@ import { MemoryStore } from '../../lib/stores/memory/memory.store.js';
 import { gate } from '../core/fixture.js';
 import { openInstance } from '../support/instance.js';
 
-type Request = 'send' | 'read' | 'write' | 'extend' | 'shorten';
+type Request = 'send' | 'read' | 'write' | 'extend' | 'shorten' | 'inspect';
 
 /** One instance's way to a store, with every request recorded and open to interference. */
 export class Link implements LockStore {
@@ -59,7 +59,7 @@ export class Link implements LockStore {
         return this.intercept(kind, () => carryOut(...args), args);
       };
     const { records, reservations } = connection;
-    return Object.create(watch(connection, ['send']), {
+    return Object.create(watch(connection, ['send', 'inspect']), {
       records: { value: records && watch(records, ['read', 'write']) },
       reservations: { value: reservations && watch(reservations, ['extend', 'shorten']) },
     }) as StoreConnection;
