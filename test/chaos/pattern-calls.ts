@@ -122,7 +122,7 @@ export class PatternCalls {
         witness.fail(`The loss of ${reservation.key} was silent.`);
       if (random.chance(0.1)) await reservation.extend(TTL / 2);
       if (random.chance(0.2)) await reservation.release();
-      else if (random.chance(0.2)) await this.sell(reservation);
+      else if (random.chance(0.25)) await this.sell(reservation);
     } catch (error) {
       witness.judge(error);
     }
