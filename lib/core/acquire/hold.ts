@@ -54,7 +54,8 @@ export class BodyFrame extends Frame {
     }
     let result: T;
     try {
-      result = await hold.run(body, this);
+      const returned = hold.run(body, this);
+      result = await (isLazy(returned) ? hold.run(() => Promise.resolve(returned)) : returned);
       const replacement = exits?.takeOver?.(result, hold);
       if (replacement !== undefined) return replacement as T;
     } catch (error) {
@@ -76,6 +77,11 @@ export class BodyFrame extends Frame {
       throw error;
     }
   }
+}
+
+/** An ORM's query starts only when it is awaited, and has to find the lock in its async context. */
+function isLazy(value: unknown): boolean {
+  return !(value instanceof Promise) && typeof (value as PromiseLike<unknown>)?.then === 'function';
 }
 
 /** What the work returned, unless its hold was lost before it ended. */
