@@ -1,5 +1,6 @@
 // Where `pg` and `mysql2` show their statements and answers. Neither is imported here.
 import type { EventEmitter } from 'node:events';
+import { ownerOf } from '../recognise.js';
 import { wrap } from '../wrap.js';
 import { trails } from './trail.js';
 import { WatchedConnection } from './watched-connection.js';
@@ -83,8 +84,10 @@ function listenToPg(client: PgClient): WatchedConnection | undefined {
 }
 
 /** The same for `mysql2` and its `Connection`. `query`, `execute` and prepared statements all add a command. */
-export function watchMysql2(prototype: object): void {
+export function watchMysql2(connection: object): void {
   prepare();
+  // In some versions, a pool's connections share only a base class with it.
+  const prototype = ownerOf(connection, 'addCommand');
   wrap(prototype, 'addCommand', (add, args, receiver) => {
     const command = args[0] as MysqlCommand | undefined;
     if (typeof command?.sql !== 'string') return add(...args);
