@@ -18,6 +18,13 @@ export interface Host {
 
 type Class = { readonly prototype: object };
 
+/**
+ * The generated Prisma client, and clients that are often no providers: `typeorm-transactional`
+ * keeps its data sources to itself, and Objection's models their Knex.
+ */
+const CLIENT_FILES =
+  /\.prisma|\/(?:typeorm\/entity-manager\/EntityManager|knex\/lib\/dialects\/\w+\/index)\.js$/;
+
 /** Watches the drivers that are installed, as a library may load its own only when it first connects. */
 export async function watchDrivers(warn: (message: string) => void): Promise<void> {
   const [pg, mysql2] = await Promise.allSettled([loadPg(), loadMysql2()]);
@@ -47,17 +54,14 @@ export function followClients(
 
 /**
  * What CommonJS shows besides the providers: other copies of the drivers, what the application's
- * own files export, a generated Prisma client, and TypeORM, whose data sources
- * `typeorm-transactional` keeps to itself.
+ * own files export, and the classes of `CLIENT_FILES`.
  */
 function followLoaded(path: string, exports: unknown): void {
-  if (!path.includes('/node_modules/') || path.includes('.prisma')) {
+  if (!path.includes('/node_modules/') || CLIENT_FILES.test(path)) {
     for (const value of [exports, ...storedValues(exports)]) {
       if (types.isProxy(value) || followIfKnown(value) || typeof value !== 'function') continue;
       followClass(ownValue(value, 'prototype'));
     }
-  } else if (path.endsWith('/typeorm/entity-manager/EntityManager.js')) {
-    followClass((exports as { EntityManager?: Class }).EntityManager?.prototype);
   } else if (/\/pg[^/]*\/lib\/client\.js$/.test(path) && isDriver(exports, 'getStartupConf')) {
     watchPg(exports.prototype);
   } else if (/\/mysql2[^/]*\/lib\/connection\.js$/.test(path) && isDriver(exports, 'addCommand')) {

@@ -3,7 +3,15 @@ import { LockConfigError } from '../../base/errors.js';
 import { messageOf, quote } from '../../base/text.js';
 import { LIBRARIES, prisma } from './libraries.js';
 import type { Library } from './library.js';
-import { hasMethod, isObject, type Kind, kindOf, ownerOf, ownValue } from './recognise.js';
+import {
+  asPassed,
+  hasMethod,
+  isObject,
+  type Kind,
+  kindOf,
+  ownerOf,
+  ownValue,
+} from './recognise.js';
 import { TransactionCall } from './transaction-call.js';
 import { around, type Method, wrap } from './wrap.js';
 
@@ -12,7 +20,9 @@ const callbacks = new WeakMap<object, Library>();
 
 /** Follows the transactions of a known library's client, and says whether it is one. */
 export function followIfKnown(client: unknown): boolean {
-  return followKind(kindOf(client), client as object) || followBound(client);
+  const kind = kindOf(client);
+  const isKnown = followKind(kind, client as object);
+  return followBound(client, kind) || isKnown;
 }
 
 /** The same for a class, before there is any instance of it. */
@@ -65,12 +75,16 @@ function storedAt(client: object, path: string): unknown {
 }
 
 /** A service that did `this.$transaction = client.$transaction.bind(client)` before we came. */
-function followBound(service: unknown): boolean {
-  if (!isObject(service) || types.isProxy(service)) return false;
-  const method = ownValue(service, prisma.method);
-  const isBound = typeof method === 'function' && method.name.startsWith('bound ');
-  if (isBound) followAt(service, prisma, prisma.method);
-  return isBound;
+function followBound(service: unknown, kind: Kind | undefined): boolean {
+  if (!isObject(service)) return false;
+  const isProxy = types.isProxy(service);
+  if (isProxy && !(kind?.library === prisma && kind.hasMethod && !asPassed(service))) return false;
+  // A subclass of the client is a proxy, which hides whether a member has a getter. That refuses a write.
+  const method: unknown = (isProxy ? Reflect.get : ownValue)(service, prisma.method);
+  if (typeof method !== 'function' || !method.name.startsWith('bound ')) return false;
+  if (isProxy && !Reflect.set(service, prisma.method, method)) return false;
+  followAt(service, prisma, prisma.method);
+  return true;
 }
 
 function followAt(owner: object, library: Library, method: string): void {

@@ -216,6 +216,7 @@ const postgresJs: Library = {
   method: 'begin',
   members: ['begin', 'unsafe', 'listen'],
   savepoints: ['savepoint', 'begin'],
+  awaitsArrays: true,
   passed: [['savepoint', 'unsafe']],
   handleOf: (sql) => sql,
   // Since version 4, a callback can roll back and still succeed.

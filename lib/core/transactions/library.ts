@@ -17,6 +17,8 @@ export interface Library {
   readonly savepoints?: readonly string[];
   /** Whether it may send one caller's statement from another's async context. */
   readonly mixesContexts?: boolean;
+  /** Whether it awaits each element of an array that a callback returns. */
+  readonly awaitsArrays?: boolean;
   /** The members of each class that an application passes around in a transaction. */
   readonly passed?: readonly (readonly string[])[];
   /** The handle behind such an object, if it stands for a transaction that may be open. */

@@ -34,7 +34,7 @@ export function kindOf(value: unknown): Kind | undefined {
 }
 
 export function kindOfShape(shape: unknown): Kind | undefined {
-  if (!isObject(shape)) return undefined;
+  if (!isObject(shape) || types.isProxy(shape)) return undefined;
   let kind = kinds.get(shape);
   if (kind === undefined) kinds.set(shape, (kind = classify(shape)));
   return kind ?? undefined;

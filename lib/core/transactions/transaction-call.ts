@@ -56,7 +56,9 @@ export class TransactionCall extends Frame {
     if (!attempt) return contexts.run(context, callback);
 
     const awaited = (): unknown => {
-      const result = callback();
+      const returned = callback();
+      const isList = this.library.awaitsArrays && Array.isArray(returned);
+      const result = isList ? Promise.all(returned) : returned;
       return types.isPromise(result) ? this.awaitCallback(result) : result;
     };
     const check = (): void => attempt.beforeCommit();
@@ -141,7 +143,7 @@ export class TransactionCall extends Frame {
       if (!this.endsByHandle) this.own = attempt.outermost;
       return attempt;
     }
-    const begunBelow = this.begunByAnotherLibrary(handle);
+    const begunBelow = this.begunByAnotherCall(handle);
     if (begunBelow) return begunBelow;
     if (parent && library.joins?.(args, handle, outerHandle)) return parent;
     this.own = parent?.savepoint() ?? new Attempt(this.databaseOf(handle));
@@ -149,10 +151,12 @@ export class TransactionCall extends Frame {
     return this.own;
   }
 
-  /** As when `@nestjs-cls/transactional` has TypeORM begin it. */
-  private begunByAnotherLibrary(handle: unknown): Attempt | undefined {
+  /** As when `@nestjs-cls/transactional` has TypeORM begin it, or a service passes its open one on. */
+  private begunByAnotherCall(handle: unknown): Attempt | undefined {
     const known = lookUp(asPassed(handle)?.handle ?? handle);
-    if (!known || known.library === this.library || handle === this.outerHandle) return undefined;
+    if (!known || handle === this.outerHandle) return undefined;
+    // Handles of a class that we do not know may be the same for all transactions.
+    if (known.library === this.library && !this.library.passed) return undefined;
     const { open } = known.attempt;
     return open === this.parent ? undefined : open;
   }
