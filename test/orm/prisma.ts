@@ -12,13 +12,19 @@ export const PRISMA_TABLES = `CREATE TABLE prisma_orders (
   id serial PRIMARY KEY, total numeric NOT NULL, receipt bytea, placed timestamp NOT NULL DEFAULT now()
 )`;
 
-/** The generated package, with `PrismaClient` and `Prisma`. It is made once for each schema. */
+const require = createRequire(import.meta.url);
+
+/** The generated package, with `PrismaClient` and `Prisma`. */
 export function generatedPrisma() {
-  const require = createRequire(import.meta.url);
+  return require(prismaFolder());
+}
+
+/** Where that package is. It is made once for each schema. */
+export function prismaFolder() {
   const inputs = readFileSync(SCHEMA, 'utf8') + require('prisma/package.json').version;
   const folder = join(ROOT, 'build', `prisma-${hash('sha1', inputs)}`);
   if (!existsSync(folder)) generate(folder);
-  return require(folder);
+  return folder;
 }
 
 export function prismaOptions(url: string) {
