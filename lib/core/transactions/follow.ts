@@ -91,6 +91,7 @@ function followAt(owner: object, library: Library, method: string): void {
   wrap(owner, method, (call, args, receiver) => {
     const place = args.findLastIndex((arg) => typeof arg === 'function');
     if (place < 0 || callbacks.get(args[place] as Method) === library) return call(...args);
+    if (isResolver(args[place] as Method)) return call(...args);
     const transaction = new TransactionCall(library, receiver ?? owner, args);
     const callback = around(args[place] as Method, (body, given) => {
       followHandle(given[0], library);
@@ -99,6 +100,12 @@ function followAt(owner: object, library: Library, method: string): void {
     callbacks.set(callback, library);
     return transaction.run(() => call(...args.with(place, callback)));
   });
+}
+
+/** Knex begins one by hand with a promise's `resolve` as the callback. MikroORM may be its owner. */
+function isResolver(callback: Method): boolean {
+  if (callback.name !== '' || types.isProxy(callback)) return false;
+  return Function.prototype.toString.call(callback).endsWith('{ [native code] }');
 }
 
 /** A transaction's handle may have a method of its own for savepoints. */

@@ -4,7 +4,7 @@
 import { median } from 'simple-statistics';
 import { openLab } from './lab.js';
 
-const [WARM_UP, ROUNDS, STATEMENTS] = [8, 21, 250];
+const [WARM_UP, ROUNDS, STATEMENTS] = [6, 15, 200];
 const subjects = ['pg', 'mysql2'];
 
 const lab = await openLab();

@@ -36,8 +36,8 @@ export type Lab = Awaited<ReturnType<typeof openLab>>;
 export type Run = Awaited<ReturnType<Lab['run']>>;
 
 /** What differs from run to run: the names of savepoints, and the names and numbers of prepared statements. */
-// oxlint-disable-next-line no-control-regex -- The protocols' messages are binary.
 const RANDOM =
+  // oxlint-disable-next-line no-control-regex -- The protocols' messages are binary.
   /[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}|(?<=^(P|DS|B\w*\0))[^\0]+|(?<=^[\x17\x19]).{4}/gs;
 
 export async function openLab() {
