@@ -16,7 +16,9 @@ const { exports } = JSON.parse(readFileSync('package.json', 'utf8')) as {
 
 const configs = Object.entries(exports).flatMap(([path, target]) => {
   if (typeof target === 'string') return [];
-  return configFor(path === '.' ? 'index' : basename(path), target.import.replace(/js$/, 'd.ts'));
+  // The build's declarations before they are joined, which is where unnamed.d.ts finds its types.
+  const declarations = target.import.replace('dist/esm', 'build/types').replace(/js$/, 'd.ts');
+  return configFor(path === '.' ? 'index' : basename(path), declarations);
 });
 configs.push(configFor('unnamed', 'test/api/unnamed.d.ts'));
 const entryPoints = configs.map(({ mainEntryPointFilePath }) => mainEntryPointFilePath);

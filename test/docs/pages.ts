@@ -1,5 +1,5 @@
 import { readdirSync, readFileSync } from 'node:fs';
-import { join } from 'node:path';
+import { dirname, join } from 'node:path';
 import { marked, type Token } from 'marked';
 import { ROOT } from '../package/manifest.js';
 
@@ -18,4 +18,14 @@ export function tokensOf<Type extends string>(page: string, type: Type) {
     if (token.type === type) found.push(token);
   });
   return found as Extract<Token, { type: Type }>[];
+}
+
+/** A page's links within the checkout, each with its target as a path from the root. */
+export function linksOf(page: string) {
+  return [...tokensOf(page, 'link'), ...tokensOf(page, 'image')]
+    .filter(({ href }) => !URL.canParse(href))
+    .map(({ href }) => {
+      const [path, anchor] = href.split('#');
+      return { href, target: path ? join(dirname(page), path) : page, anchor };
+    });
 }

@@ -2,6 +2,7 @@ import { existsSync } from 'node:fs';
 import { writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { afterAll, beforeAll, describe, expect, it, vi } from 'vitest';
+import { linksOf, PAGES } from '../docs/pages.js';
 import { startRedis } from '../servers/redis.js';
 import type { Deployment } from '../servers/server-process.js';
 import { bundleLikeNest, BUNDLERS } from './bundlers.js';
@@ -16,6 +17,7 @@ vi.setConfig({ hookTimeout: 600_000, testTimeout: 180_000 });
 
 type Name = keyof typeof STACKS;
 const NAMES = Object.keys(STACKS) as Name[];
+const SHIPPED_FOLDERS = /^(dist\/(esm|cjs)|docs|sample-app)\//;
 
 let workspace: Workspace;
 let tarball: string;
@@ -148,6 +150,12 @@ describe('an application that has ioredis and no other optional peer', () => {
 });
 
 describe.concurrent('the tarball', () => {
+  async function shippedFiles(): Promise<string[]> {
+    const installed = await apps.nest12.below(INSTALLED).files();
+    // npm puts a dependency there when the application has another version of it.
+    return installed.filter((file) => !file.startsWith('node_modules'));
+  }
+
   it('has types for subpaths under the `node` resolution on Nest 11 too', async () => {
     const flags = ['--noEmit', '--module', 'commonjs', '--moduleResolution', 'node'];
     expect(await compile(apps.nest11, ...flags)).toEqual([]);
@@ -178,19 +186,21 @@ describe.concurrent('the tarball', () => {
     expect(status).toBe(1);
   });
 
-  it('holds the two builds of lib and a few notices, and nothing else', async () => {
-    const checkout = new Folder(ROOT);
-    const sources = (await checkout.below('lib').files()).filter((file) => file.endsWith('.ts'));
-    const built = ['esm', 'cjs'].flatMap((format) =>
-      sources.flatMap((file) =>
-        ['js', 'd.ts'].map((end) => `dist/${format}/${file.slice(0, -2)}${end}`),
-      ),
+  it('holds the two builds, the manual with its sample, and nothing else', async () => {
+    const others = (await shippedFiles()).filter((file) => !SHIPPED_FOLDERS.test(file));
+    expect(others).toEqual(['CHANGELOG.md', 'LICENSE', 'README.md', 'package.json']);
+  });
+
+  it('has everything that its pages link to', async () => {
+    const files = await shippedFiles();
+    const pages = files.filter((file) => file.endsWith('.md'));
+    const dangling = pages.flatMap((page) =>
+      linksOf(page)
+        .filter(({ target }) => !existsSync(join(apps.nest12.path, INSTALLED, target)))
+        .map(({ href }) => `${page}: ${href}`),
     );
-    const allowed = [...built, 'dist/cjs/package.json', 'package.json', 'CHANGELOG.md'];
-    const installed = await apps.nest12.below(INSTALLED).files();
-    // npm puts a dependency there when the application has another version of it.
-    const files = installed.filter((file) => !file.startsWith('node_modules'));
-    expect(files.filter((file) => !allowed.includes(file))).toEqual(['LICENSE', 'README.md']);
+    expect(pages).toEqual(expect.arrayContaining(PAGES));
+    expect(dangling).toEqual([]);
   });
 
   it.each([

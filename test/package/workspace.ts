@@ -44,13 +44,15 @@ export class Workspace extends Folder {
     await app.writeJson('tsconfig.json', {
       compilerOptions: {
         strict: true,
+        // As in a new Nest project. An inferred type then needs a name that the application can import.
+        declaration: true,
         experimentalDecorators: true,
         emitDecoratorMetadata: true,
         types: ['node'],
         outDir: 'dist',
         ...stack.compilerOptions,
       },
-      files: ['main.ts', 'stall-main.ts', 'entries.ts'],
+      files: ['main.ts', 'stall-main.ts', 'inferred.ts', 'entries.ts'],
     });
     const nest = ['common', 'core', 'testing'].map((part) => `@nestjs/${part}@${stack.nest}`);
     const packages = [source, ...nest, '@types/node@20', ...stack.packages];

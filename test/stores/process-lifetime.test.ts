@@ -9,10 +9,9 @@ import { openInstance } from '../support/instance.js';
 import { FaultyProxy } from '../support/proxy.js';
 
 const worker = `
-  import { Locker } from './dist/esm/core/locker.js';
-  import { resolveStore } from './dist/esm/stores/resolve-store.js';
-  const locks = await Locker.open(await resolveStore(process.argv[1]), { shutdownTimeout: 0 });
-  await locks.acquire('k', locks.settings({ wait: Infinity, maxHold: 3_600_000 }));
+  import { createLocks } from 'nestjs-distributed-lock';
+  const locks = await createLocks({ store: process.argv[1], shutdownTimeout: 0 });
+  await locks.acquire('k', { wait: Infinity, maxHold: 3_600_000 });
   await locks.close();
 `;
 
