@@ -58,3 +58,4 @@ export type { CronNameOptions } from './nest/cron/cron-method.js';
 export type { OnceOptions } from './patterns/once/once.js';
 export type { Reservation } from './patterns/reservations/reservation.js';
 export type { ReserveOptions } from './patterns/reservations/reservations.js';
+export type { PerItemKeys } from './nest/keys/method-keys.js';

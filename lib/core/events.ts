@@ -84,7 +84,7 @@ export async function reportWait<Granted>(
     announce({ type: 'acquired', ...call, waitTime: clock.now() - start });
     return lock;
   } catch (error) {
-    if (!(error instanceof LockBusyError)) throw error;
+    if (!(error instanceof LockBusyError) || settings.onBehalfOf?.tentative) throw error;
     const { holders, waiting } = error;
     announce({ type: 'busy', ...call, waitTime: clock.now() - start, holders, waiting });
     throw error;

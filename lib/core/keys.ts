@@ -4,7 +4,7 @@ import { LockKeyError } from '../base/errors.js';
 export type LockKeys = string | readonly string[];
 
 const MAX_KEY_BYTES = 1024;
-const MAX_KEYS = 1000;
+export const MAX_KEYS = 1000;
 
 /** The distinct keys of a call, in the order they were named. */
 export function parseKeys(keys: LockKeys): string[] {

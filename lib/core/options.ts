@@ -74,6 +74,8 @@ export interface CallSettings {
 /** The callers that one call stands in for. */
 export interface Represented {
   readonly waiting: number;
+  /** Whether they go on waiting if a key is busy, which is then no event. */
+  readonly tentative?: boolean;
   /** Those that were made inside a lock. */
   readonly nested: readonly { look(): void; blockedGrants(): Grant[] }[];
 }

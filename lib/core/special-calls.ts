@@ -2,8 +2,10 @@
 // core sets those parts of `CallSettings` only through these.
 import type { Lock } from './acquire/lock.js';
 import type { Lease } from './lease/lease.js';
-import type { CallSettings, Represented } from './options.js';
+import { type CallSettings, FIRST_ANSWER, type Represented } from './options.js';
 import type { Ticket } from './store/contract.js';
+
+export { tooSlow } from './queue/wait-queue.js';
 
 /** For a lock whose ticket is to outlive it, and so must serve no other caller. */
 export function withOwnTicket(settings: CallSettings): CallSettings {
@@ -24,9 +26,19 @@ export function onBehalfOf(
   return { ...settings, wait, signal, onBehalfOf: callers };
 }
 
-/** For a call that asks once more for an earlier one, and must not be let in later than that. */
-export function asLastTry(lastChance: number, settings: CallSettings): CallSettings {
-  return { ...settings, wait: 0, lastChance };
+/**
+ * For a call that asks once more at an earlier one's deadline. It may be let in after that one's
+ * last chance, or a free key's refusal would hide a busy one, so its body has to look at the time.
+ */
+export function asLastTry(
+  lastChance: number,
+  deadline: number,
+  settings: CallSettings,
+): CallSettings {
+  if (lastChance === Infinity) return { ...settings, wait: 0 };
+  const release = lastChance > deadline ? settings.release : 'background';
+  // With a wait of 0, a silent store would get a second try, for which there is no time.
+  return { ...settings, wait: 1, release, lastChance: deadline + FIRST_ANSWER };
 }
 
 /** The tickets of a lock that was taken `withOwnTicket`, in the order of its keys. */

@@ -22,7 +22,7 @@ export class WaitingCaller<Outcome, Detail> {
   private readonly total: { waiting: number };
 
   constructor(
-    private readonly group: Group<Outcome, Detail>,
+    private group: Group<Outcome, Detail>,
     readonly detail: Detail,
     /** When its wait runs out, on the monotonic clock. */
     readonly deadline: number,
@@ -36,6 +36,18 @@ export class WaitingCaller<Outcome, Detail> {
     this.total.waiting++;
     group.callers.push(this);
     if (signal) watch(signal, this);
+  }
+
+  /** Whether a signal or a timer may take it out of its group. */
+  get mayLeave(): boolean {
+    return this.signal !== undefined || this.timer !== undefined;
+  }
+
+  /** It keeps its signal and its timer. */
+  moveTo(group: Group<Outcome, Detail>): void {
+    this.group.callers.remove(this);
+    group.callers.push(this);
+    this.group = group;
   }
 
   /** At its deadline it leaves the group, and settles as `instead` does. */

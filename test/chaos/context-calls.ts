@@ -77,6 +77,14 @@ export class ContextCalls {
     await rival;
   }
 
+  /** Makes the call in a transaction that ends a moment after it. */
+  async committingAfter(call: () => Promise<unknown>): Promise<void> {
+    let end!: () => void;
+    await transactions.run({ ended: new Promise<void>((resolve) => (end = resolve)) }, call);
+    await sleep(this.random.between(0, 5));
+    end();
+  }
+
   /** Reads, does `meanwhile`, and writes a moment later, so that an intruder loses an update. */
   private update(key: string, meanwhile?: () => void): Promise<unknown> {
     return this.witness.call([key], {}, async (lock) => {

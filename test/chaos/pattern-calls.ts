@@ -19,6 +19,7 @@ export type Noticeboard = (id: string | undefined) => Promise<string | undefined
 /** An item of a batch counts the runs that it was in. */
 interface Item {
   readonly serial: number;
+  readonly keys: string[];
   runs: number;
 }
 
@@ -41,15 +42,23 @@ export class PatternCalls {
     this.reservations = new Reservations(locker);
   }
 
-  /** A caller gets the results of its own items, and one that was refused was in no run. */
-  async batched(key: string, options: LockOptions): Promise<void> {
+  /**
+   * A caller gets the results of its own items, and one that was refused was in no run. Given a
+   * function, each item names its own keys.
+   */
+  async batched(source: string | (() => string[]), options: LockOptions): Promise<void> {
     const { witness } = this;
+    const perItem = typeof source === 'function';
     const items = Array.from({ length: 1 + this.random.below(3) }, () => {
-      return { serial: ++this.serial, runs: 0 };
+      return { serial: ++this.serial, keys: perItem ? source() : [source], runs: 0 };
     });
+    const named = perItem ? (item: unknown) => (item as Item).keys : source;
+    const key = items[0]!.keys.join();
     let allowed = [1];
     try {
-      const results = await this.batcher.call(key, witness.locker.settings(options), null, [items]);
+      const results = await this.batcher.call(named, witness.locker.settings(options), null, [
+        items,
+      ]);
       const own = items.map(({ serial }) => serial);
       if (!isDeepStrictEqual(results, own)) witness.fail(`A batch on ${key} mixed its results up.`);
     } catch (error) {
@@ -150,8 +159,11 @@ export class PatternCalls {
 
   private async runBatch(items: Item[]): Promise<number[]> {
     const { witness } = this;
+    const lock = witness.locker.current()!;
     for (const item of items) item.runs++;
-    await witness.watched((lock) => witness.increment(lock))(witness.locker.current()!);
+    const unlocked = items.flatMap(({ keys }) => keys).find((key) => !lock.keys.includes(key));
+    if (unlocked) witness.fail(`A batch ran without ${unlocked}.`);
+    await witness.watched(() => witness.increment(lock))(lock);
     return items.map(({ serial }) => serial);
   }
 }

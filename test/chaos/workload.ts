@@ -33,6 +33,7 @@ export class Workload {
       ...this.loops(4, 30, () => this.hotCall()),
       ...this.loops(1, 200, () => this.contextCalls()),
       ...this.loops(1, 100, () => this.batchedCalls()),
+      ...this.loops(1, 150, () => this.cartCalls()),
       ...this.loops(2, 60, () => this.poolCall()),
       ...this.loops(3, 60 / around.pace, () => this.slowCall()),
       ...this.loops(1, 600, () => Promise.all(Array.from({ length: 128 }, () => this.coldCall()))),
@@ -123,6 +124,17 @@ export class Workload {
   private batchedCalls(): Promise<unknown> {
     const key = this.around.random.pick(HOT_KEYS);
     return Promise.all([1, 2, 3, 4].map(() => this.patterns.batched(key, this.impatience())));
+  }
+
+  /** The same with keys that differ, of which one may stay busy, and one call in a transaction. */
+  private cartCalls(): Promise<unknown> {
+    const { random } = this.around;
+    const keys = () => [
+      random.pick(HOT_KEYS),
+      random.chance(0.02) ? random.pick(SLOW_KEYS) : this.coldKey(),
+    ];
+    const call = () => this.patterns.batched(keys, { wait: TTL, ...this.impatience() });
+    return Promise.all([call(), call(), call(), this.contexts.committingAfter(call)]);
   }
 
   /** Keeps a key at its limit. */

@@ -5,6 +5,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { promisify } from 'node:util';
 import { afterAll, beforeAll, describe, expect, it, vi } from 'vitest';
 import * as current from '../../lib/index.js';
+import { Carts, expectCartsExclude } from './carts.js';
 import {
   buildRelease,
   FIRST_RELEASE,
@@ -105,11 +106,14 @@ describe.skipIf(skipped)('beside the release', () => {
       beforeAll(async () => {
         const options = await store.newNamespace(direction);
         if (direction === 'upgrade') old = await store.open(release, options);
-        now = await store.open(current, options);
+        now = await store.open(current, options, [Carts]);
         old ??= await store.open(release, options);
       });
 
       it('never overlaps with it, and their tokens grow as one', () => takeTurns(old, now));
+
+      it('excludes it from the keys that the items of a batch name', () =>
+        expectCartsExclude(old, store.provider(now, Carts)));
 
       it('excludes it, shares with it, and each lists the locks of the other', async () => {
         await expectRespected(old, now, 'old:');

@@ -1,4 +1,5 @@
 import 'reflect-metadata';
+import type { INestApplicationContext, Type } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
 import type { LockService } from '../../lib/index.js';
 import { mariaDbQuery, startMariaDb } from '../servers/mariadb.js';
@@ -33,7 +34,7 @@ export const TTL = 3000;
 /** A store's servers, and the applications of any version that use them. */
 export class SharedStore {
   private deployment: Deployment | undefined;
-  private readonly apps: { close(): Promise<void> }[] = [];
+  private readonly apps = new Map<Locks, INestApplicationContext>();
 
   constructor(private readonly kind: StoreKind) {}
 
@@ -52,18 +53,24 @@ export class SharedStore {
     return { store, namespace, ttl: TTL, shutdownTimeout: 0 };
   }
 
-  async open(version: Package, options: object): Promise<Locks> {
-    const root = version.DistributedLockModule.forRoot(options);
+  async open(version: Package, options: object, providers: Type[] = []): Promise<Locks> {
+    const imports = [version.DistributedLockModule.forRoot(options)];
+    const root = { module: class Root {}, imports, providers };
     const quiet = { logger: false, abortOnError: false } as const;
     const app = await NestFactory.createApplicationContext(root, quiet);
-    this.apps.push(app);
     const locks = app.get(version.LockService);
+    this.apps.set(locks, app);
     await locks.withLock('set-up', () => {});
     return locks;
   }
 
+  /** One of the providers that the application of `locks` was opened with. */
+  provider<T>(locks: Locks, type: Type<T>): T {
+    return this.apps.get(locks)!.get(type);
+  }
+
   async stop(): Promise<void> {
-    await Promise.all(this.apps.map((app) => app.close()));
+    await Promise.all([...this.apps.values()].map((app) => app.close()));
     await this.deployment?.stop();
   }
 }

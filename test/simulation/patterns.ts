@@ -53,8 +53,10 @@ export class PatternWorkload extends Workload {
     const { kind, keys } = call.plan;
     const body = (lock: LockHandle) => this.body(call, lock);
     switch (kind) {
-      case 'batch':
-        return (await this.batcher.call(keys, settings, this, [[call]], MAX_BATCH)).join();
+      case 'batch': {
+        const named = call.plan.perItem ? () => keys : keys;
+        return (await this.batcher.call(named, settings, this, [[call]], MAX_BATCH)).join();
+      }
       case 'once':
         // A process that has seen many new keys in a row skips a read, and few seeds have so many.
         if (history.plan.narrow) library.once['runsInARow'] = Infinity;
@@ -82,6 +84,9 @@ export class PatternWorkload extends Workload {
       call.merged = !lock.outer && !call.transaction;
       if (call.enteredAt < Infinity || call.settledAt < Infinity) {
         history.violate('Batches', `${call.name} is in a batch after it ran or gave up`);
+      }
+      if (!call.plan.keys.every((key) => lock.keys.includes(key))) {
+        history.violate('Batches', `${call.name} is in a batch that lacks one of its keys`);
       }
       call.enteredAt = this.process.stamp();
     }

@@ -83,6 +83,8 @@ export interface CallPlan {
   /** How long a reservation is made or extended for. */
   readonly lasts?: number;
   readonly owner?: string | undefined;
+  /** Whether a batch's item names the keys, and so is merged with calls for others. */
+  readonly perItem?: boolean;
   /** Whether the body throws. */
   readonly fails?: boolean;
   /** Whether the body leaves its signal alone, which is then never made. */

@@ -59,7 +59,7 @@ export class Workload {
   protected async body(call: Call, lock: LockHandle): Promise<string> {
     const { process } = this;
     // The key of a `once` has a prefix, and a reservation's keys are in its maker's order.
-    const named = call.reservation ? lock.keys : call.plan.keys;
+    const named = call.reservation || call.plan.perItem ? lock.keys : call.plan.keys;
     const tokens = new Map(lock.keys.map((key, at) => [named[at]!, lock.fencingTokenOf(key)]));
     const hold = this.enter(call, tokens);
     this.locks.set(hold, lock);

@@ -3,7 +3,12 @@ import { integer } from '../../base/parse-options.js';
 import type { Locker } from '../../core/locker.js';
 import { Batcher } from '../../patterns/batches/batcher.js';
 import { type ExclusiveOptions, exclusiveOptions } from '../../patterns/options.js';
-import type { KeySource } from '../keys/method-keys.js';
+import {
+  compilePerItem,
+  isPerItem,
+  type KeySource,
+  type PerItemKeys,
+} from '../keys/method-keys.js';
 import { makeDecorator } from './make-decorator.js';
 import {
   type BusyMode,
@@ -30,7 +35,8 @@ const schema = v.strictObject({
 /**
  * `@Locked` for a method whose last parameter is a list, and that returns one result for each item.
  * Calls in this process that wait for the same keys, on the same object and with identical other
- * arguments, run as one call with their lists joined. Each gets its own results back.
+ * arguments, run as one call with their lists joined. Each gets its own results back. With
+ * `{ perItem }` as the key, calls are merged whatever their keys, and the batch locks them all.
  *
  * @example
  * \@LockedBatch('stock:#<args.id>')
@@ -41,27 +47,28 @@ export function LockedBatch<
   Mode extends BusyMode = never,
   Fallback = never,
 >(
-  key: KeySource<Args>,
+  key: KeySource<Args> | PerItemKeys<Args>,
   options: OptionsSource<LockedBatchOptions<Mode, Fallback>> = {},
 ): AsyncMethodDecorator<BusyResult<Mode, Fallback>> {
   return makeDecorator({
     name: '@LockedBatch',
     schema,
-    key: key as KeySource,
+    ...(!isPerItem(key) && { key: key as KeySource }),
     options,
-    prepare: ({ title }) => {
+    prepare: (site) => {
+      const keysOfItem = isPerItem(key) ? compilePerItem(key, site) : undefined;
       const batchers = new WeakMap<Locker, Batcher>();
       return (call) => {
         const { runtime, decorated, settings, instance, args } = call;
         let batcher = batchers.get(runtime.locker);
         if (!batcher) {
           const { method, wrapped } = decorated;
-          batcher = new Batcher(runtime.locker, { name: title, method, wrapped });
+          batcher = new Batcher(runtime.locker, { name: site.title, method, wrapped });
           batchers.set(runtime.locker, batcher);
         }
         const ifRefused = call.handlesBusy ? (error: unknown) => call.ifRefused(error) : undefined;
         return batcher.call(
-          call.keys(),
+          keysOfItem ? (item) => keysOfItem(instance, [item, ...args.slice(0, -1)]) : call.keys(),
           settings,
           instance,
           args,

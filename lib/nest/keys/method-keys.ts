@@ -8,12 +8,32 @@ import { compileTemplates } from './key-template.js';
 export type KeySource<Args extends unknown[] = never[]> =
   string | readonly string[] | ((...args: Args) => LockKeys);
 
+/** The keys of a `@LockedBatch` whose items each name their own. */
+export interface PerItemKeys<Args extends unknown[] = never[]> {
+  /** Gets an item and then the method's other arguments, and gives the item's key or keys. */
+  perItem: (...args: Args) => LockKeys;
+}
+
 /** Gives the keys of one call. */
 export type KeysOf = (instance: unknown, args: unknown[]) => LockKeys;
 
 export function compileKeys(source: KeySource, site: MethodSite, refuseEmpty = false): KeysOf {
   if (typeof source !== 'function') return compileTemplates(source, site, refuseEmpty);
   return (instance, args) => atOnce(source.apply(instance, args as never[]), 'key', site);
+}
+
+export function isPerItem(source: unknown): source is object & { perItem?: unknown } {
+  return typeof source === 'object' && source !== null && !Array.isArray(source);
+}
+
+export function compilePerItem(source: { perItem?: unknown }, site: MethodSite): KeysOf {
+  const { perItem, ...others } = source;
+  if (typeof perItem === 'function' && Object.keys(others).length === 0) {
+    return compileKeys(perItem as KeySource, site);
+  }
+  throw new LockConfigError(
+    `${site.title}: an object as the key must be just { perItem: (item) => keys }. Options go in the second argument.`,
+  );
 }
 
 /** Names the kind of lock, without any caller's data. */

@@ -3,38 +3,46 @@ import type { Clock } from '../../base/clock.js';
 import { LockDeadlockError, LockLostError } from '../../base/errors.js';
 import { type Exits, type Hold, runUnder } from '../../core/acquire/hold.js';
 import type { Locker } from '../../core/locker.js';
-import { type CallSettings, lastChanceOf, type Represented } from '../../core/options.js';
+import type { CallSettings, Represented } from '../../core/options.js';
 import type { DelegatedCall } from '../../core/reentry/delegated-call.js';
-import { asLastTry, onBehalfOf } from '../../core/special-calls.js';
-import { WaitingCaller, type Group } from '../caller.js';
+import { asLastTry, onBehalfOf, tooSlow } from '../../core/special-calls.js';
+import type { Group, WaitingCaller } from '../caller.js';
 
 /** One caller's share of a batch. */
-interface Part {
+export interface Part {
   readonly items: unknown[];
+  readonly keys: readonly string[];
+  readonly settings: CallSettings;
+  readonly maxBatch: number;
+  /** Its place among the calls of its method. */
+  readonly order: number;
   /** The method is not called with its items after this. */
   readonly lastChance: number;
-  readonly signal: AbortSignal | undefined;
   /** Whether the method was called with its items. */
   began: boolean;
-  /** Whether it was made inside a lock, and so can be part of a deadlock. */
-  nested: boolean;
+  /** Only if it was made inside a lock, and so can be part of a deadlock. */
+  nested: DelegatedCall<unknown[]> | undefined;
+  /** How often it has waited apart from its batch, for a key that stayed busy. */
+  timesApart: number;
 }
 
-type Member = WaitingCaller<unknown[], Part>;
+export type Member = WaitingCaller<unknown[], Part>;
 
-/** Gives the outcome of a call whose items never reached the method. */
-export type IfRefused = (error: unknown) => unknown;
-
-/** What the calls of one batch have in common. */
-export interface BatchWork extends Pick<Exits<Hold>, 'method'> {
+/** What calls must have in common to be merged. */
+export interface MethodWork extends Pick<Exits<Hold>, 'method'> {
   readonly locker: Locker;
+  /** Calls the method with this list. */
+  perform(items: unknown[]): Promise<unknown[]>;
+}
+
+export interface BatchWork extends MethodWork {
   readonly keys: readonly string[];
   /** Those of the first caller. Each caller keeps its own `wait` and `signal`. */
   readonly settings: CallSettings;
-  /** Calls the method with this list. */
-  perform(items: unknown[]): Promise<unknown[]>;
   /** Hears that the batch takes no more callers. */
-  closed(batch: Batch): void;
+  closed?(batch: Batch): void;
+  /** Runs under the lock in place of the method, and moves the callers elsewhere. */
+  handOn?(callers: Member[]): Promise<void>;
 }
 
 /** Calls that wait for one lock together. Whoever is still there when it is granted is in the run. */
@@ -44,6 +52,7 @@ export class Batch implements Group<unknown[], Part>, Represented {
   readonly nested: DelegatedCall<unknown[]>[] = [];
   /** How many items its callers have between them. */
   size = 0;
+  tentative = false;
   /** When the request for the lock runs out. A caller that waits as long needs no timer. */
   private deadline: number | undefined;
   /** Whether that request has no wait, and so takes as long as the store does. */
@@ -60,63 +69,58 @@ export class Batch implements Group<unknown[], Part>, Represented {
     return this.callers.size;
   }
 
-  /** Adds a call. `items` becomes the batch's own. */
-  join(items: unknown[], settings: CallSettings, ifRefused?: IfRefused): Promise<unknown[]> {
-    const { wait, signal } = settings;
-    const now = this.clock.now();
-    const part: Part = {
-      items,
-      lastChance: lastChanceOf(now, wait),
-      signal,
-      began: false,
-      nested: false,
-    };
-    const caller = new WaitingCaller(this, part, now + wait, signal);
-    this.size += items.length;
-    if (this.deadline === undefined) this.ask(caller.deadline, wait, signal !== undefined);
-    else if (caller.deadline < this.deadline || (this.asksOnce && wait > 0)) this.expire(caller);
-    const nested = this.work.locker.delegate(caller.outcome, settings);
-    if (nested) this.nested.push(nested);
-    part.nested = nested !== undefined;
-    const outcome = nested?.promise ?? caller.outcome;
-    if (!ifRefused) return outcome;
-    return outcome.catch((error: unknown) => {
-      if (part.began) throw error;
-      return ifRefused(error) as unknown[];
-    });
+  add(caller: Member, now: number): void {
+    const { deadline, detail } = caller;
+    const wait = Math.min(detail.settings.wait, Math.max(0, Math.ceil(deadline - now)));
+    caller.moveTo(this);
+    this.size += detail.items.length;
+    if (detail.nested) this.nested.push(detail.nested);
+    if (this.deadline === undefined) this.ask(deadline, wait, caller.mayLeave);
+    else if (deadline < this.deadline || (this.asksOnce && wait > 0)) expire(caller, this.work);
   }
 
   gaveUp({ detail: { items } }: Member): void {
     this.size -= items.length;
     if (this.callers.size > 0) return;
-    this.work.closed(this);
+    this.work.closed?.(this);
     this.request?.abort();
+  }
+
+  /** Asks for the lock just once. If that is refused it rejects, and the callers are still waiting. */
+  attempt(callers: readonly Member[], wait: number): Promise<void> {
+    this.tentative = true;
+    for (const caller of callers) caller.moveTo(this);
+    return this.take(wait, (error) => Promise.reject(error));
   }
 
   /** A signal costs more than the rest of a lock, so there is one only if everyone may leave early. */
   private ask(deadline: number, wait: number, abortable: boolean): void {
-    const { locker, keys } = this.work;
     this.deadline = deadline;
     this.asksOnce = wait === 0;
     this.request = abortable ? new AbortController() : undefined;
-    const signal = this.request?.signal;
-    const settings = onBehalfOf(this, this.work.settings, { wait, signal });
-    locker.inBackground(() => {
+    void this.take(wait, (error) => this.refuse(error));
+  }
+
+  private take(wait: number, refused: (error: unknown) => void | Promise<void>): Promise<void> {
+    const { locker, keys } = this.work;
+    const settings = onBehalfOf(this, this.work.settings, { wait, signal: this.request?.signal });
+    return locker.inBackground(() =>
       runUnder(locker.enter(keys, settings), () => this.run(), this.work).then(
         () => this.answer(),
-        (error: unknown) => (this.members ? this.fail(error) : this.refuse(error)),
-      );
-    });
+        (error: unknown) => (this.members ? this.fail(error) : refused(error)),
+      ),
+    );
   }
 
   private async run(): Promise<void> {
-    this.work.closed(this);
+    this.work.closed?.(this);
+    this.members = [];
+    if (this.work.handOn) return await this.work.handOn(this.callers.toArray());
     const items: unknown[] = [];
     const now = this.clock.now();
-    this.members = [];
     for (const member of this.callers.toArray()) {
       if (now > member.detail.lastChance) {
-        this.expire(member);
+        expire(member, this.work);
         continue;
       }
       this.members.push(member);
@@ -133,9 +137,12 @@ export class Batch implements Group<unknown[], Part>, Represented {
   /** A loss carries what its body returned, of which a caller may see only its own part. */
   private fail(error: unknown): void {
     this.share((member, results) => {
-      const lost = error instanceof LockLostError;
+      if (!(error instanceof LockLostError)) return member.reject(error);
+      // The batch's keys are lost together, and another caller's key is not this one's to see.
+      const { keys } = member.detail;
+      const foreign = !keys.includes(error.key) && this.work.keys.includes(error.key);
       member.reject(
-        lost ? new LockLostError(error.key, error.reason, results, error.detail) : error,
+        new LockLostError(foreign ? keys[0]! : error.key, error.reason, results, error.detail),
       );
     });
   }
@@ -158,20 +165,22 @@ export class Batch implements Group<unknown[], Part>, Represented {
     }
     if (this.callers.size === 0) return;
     this.ask(latest, Math.max(0, Math.ceil(latest - now)), true);
-    for (const caller of this.callers.toArray()) if (caller.deadline < latest) this.expire(caller);
+    for (const caller of this.callers.toArray())
+      if (caller.deadline < latest) expire(caller, this.work);
   }
+}
 
-  /** It asks once more by itself, as only the locker knows whether the key is busy or the store down. */
-  private expire(caller: Member): void {
-    const { locker, keys } = this.work;
-    caller.expireWith(() => {
-      const { lastChance, signal } = caller.detail;
-      const settings = asLastTry(lastChance, { ...this.work.settings, signal });
-      const perform = (): Promise<unknown[]> => {
-        caller.detail.began = true;
-        return this.work.perform(caller.detail.items);
-      };
-      return locker.inBackground(() => runUnder(locker.enter(keys, settings), perform, this.work));
-    });
-  }
+/** At its deadline it asks once more by itself, as only the locker knows whether a key is busy or the store down. */
+export function expire(caller: Member, work: MethodWork): void {
+  caller.expireWith(() => {
+    const { locker } = work;
+    const { keys, items, lastChance } = caller.detail;
+    const settings = asLastTry(lastChance, caller.deadline, caller.detail.settings);
+    const perform = (): Promise<unknown[]> => {
+      if (locker.clock.now() > lastChance) throw tooSlow();
+      caller.detail.began = true;
+      return work.perform(items);
+    };
+    return locker.inBackground(() => runUnder(locker.enter(keys, settings), perform, work));
+  });
 }

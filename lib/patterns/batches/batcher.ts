@@ -1,10 +1,14 @@
+import { Chain } from '../../base/chain.js';
 import { ChurnMap } from '../../base/churn-map.js';
+import type { Clock } from '../../base/clock.js';
 import { LockConfigError } from '../../base/errors.js';
 import { runUnder } from '../../core/acquire/hold.js';
 import { type LockKeys, parseKeys } from '../../core/keys.js';
 import type { Locker } from '../../core/locker.js';
-import type { CallSettings } from '../../core/options.js';
-import { Batch, type IfRefused } from './batch.js';
+import { type CallSettings, lastChanceOf } from '../../core/options.js';
+import { type Group, WaitingCaller } from '../caller.js';
+import { Batch, type Member, type MethodWork, type Part } from './batch.js';
+import { Gatherer } from './gatherer.js';
 
 const DEFAULT_MAX_BATCH = 1000;
 
@@ -21,55 +25,114 @@ export interface BatchMethod {
   readonly wrapped?: object | undefined;
 }
 
-/** Merges the calls of one method that wait for the same lock in this process. */
-export class Batcher {
+/** Gives the keys of one item. */
+export type KeysOfItem = (item: unknown) => LockKeys;
+
+/** Gives the outcome of a call whose items never reached the method. */
+type IfRefused = (error: unknown) => unknown;
+
+/** Merges the calls of one method that wait in this process. */
+export class Batcher implements Group<unknown[], Part> {
+  readonly clock: Clock;
+  /** A call is here only until it has a batch. */
+  readonly callers = new Chain<Member>();
   /** The newest batch of each signature, until its body begins. */
   private readonly open = new ChurnMap<string, Batch>();
+  /** For calls whose items name the keys, by their signature without those. */
+  private readonly gatherers = new ChurnMap<string, Gatherer>();
+  private calls = 0;
 
   constructor(
     private readonly locker: Locker,
     private readonly target: BatchMethod,
-  ) {}
+  ) {
+    this.clock = locker.clock;
+  }
 
   /** Resolves to the results for the last of `args`. A bad key or list throws at once. */
   call(
-    named: LockKeys,
+    named: LockKeys | KeysOfItem,
     settings: CallSettings,
     instance: unknown,
     args: readonly unknown[],
     maxBatch = DEFAULT_MAX_BATCH,
     ifRefused?: IfRefused,
   ): Promise<unknown[]> {
-    const { locker, open } = this;
-    const { wrapped } = this.target;
-    const keys = parseKeys(named);
+    const { locker } = this;
     const items = this.listOf(args);
+    const perItem = typeof named === 'function';
+    if (perItem && items.length === 0) return Promise.resolve([]);
+    const keys = perItem ? keysOfAll(items, named) : parseKeys(named);
     // In a batch it would leave its transaction, or wait for the lock that it holds itself.
     if (locker.isInside(keys)) {
       const perform = (): Promise<unknown[]> => this.perform(instance, args, items);
       return runUnder(locker.enter(keys, settings), perform, {
-        method: wrapped,
+        method: this.target.wrapped,
         ...(ifRefused && { ifRefused }),
       });
     }
-    settings.signal?.throwIfAborted();
+    const { wait, signal } = settings;
+    signal?.throwIfAborted();
 
+    const now = this.clock.now();
+    const part: Part = {
+      items,
+      keys,
+      settings,
+      maxBatch,
+      order: this.calls++,
+      lastChance: lastChanceOf(now, wait),
+      began: false,
+      nested: undefined,
+      timesApart: 0,
+    };
+    const caller = new WaitingCaller(this, part, now + wait, signal);
+    part.nested = locker.delegate(caller.outcome, settings);
+    if (perItem) this.gathererFor(instance, args).add(caller, now);
+    else this.batchFor(part, instance, args).add(caller, now);
+
+    const outcome = part.nested?.promise ?? caller.outcome;
+    if (!ifRefused) return outcome;
+    return outcome.catch((error: unknown) => {
+      if (part.began) throw error;
+      return ifRefused(error) as unknown[];
+    });
+  }
+
+  /** The batch of the calls with these very keys. */
+  private batchFor(
+    { keys, items, settings, maxBatch }: Part,
+    instance: unknown,
+    args: readonly unknown[],
+  ): Batch {
+    const { open } = this;
     const signature = signatureOf(instance, keys, args);
     let batch = open.get(signature);
-    if (!batch || batch.size + items.length > maxBatch) {
-      batch = new Batch({
-        locker,
-        keys,
-        settings,
-        method: wrapped,
-        perform: (all) => this.perform(instance, args, all),
-        closed: (closed) => open.get(signature) === closed && open.delete(signature),
-      });
-    }
-    // It may refuse the call, and then a new batch must not be left open with nobody in it.
-    const outcome = batch.join(items, settings, ifRefused);
-    if (batch.callers.size === 1) open.set(signature, batch);
-    return outcome;
+    if (batch && batch.size + items.length <= maxBatch) return batch;
+    const closed = (which: Batch): unknown =>
+      open.get(signature) === which && open.delete(signature);
+    batch = new Batch({ ...this.workFor(instance, args), keys, settings, closed });
+    open.set(signature, batch);
+    return batch;
+  }
+
+  private gathererFor(instance: unknown, args: readonly unknown[]): Gatherer {
+    const { gatherers } = this;
+    const signature = signatureOf(instance, [], args);
+    let gatherer = gatherers.get(signature);
+    if (gatherer) return gatherer;
+    gatherer = new Gatherer(
+      this.workFor(instance, args),
+      (part) => this.batchFor(part, instance, args),
+      () => gatherers.get(signature) === gatherer && gatherers.delete(signature),
+    );
+    gatherers.set(signature, gatherer);
+    return gatherer;
+  }
+
+  private workFor(instance: unknown, args: readonly unknown[]): MethodWork {
+    const perform = (items: unknown[]): Promise<unknown[]> => this.perform(instance, args, items);
+    return { locker: this.locker, method: this.target.wrapped, perform };
   }
 
   /** A copy, so that what the caller does to its list later cannot shift others' results. */
@@ -93,6 +156,12 @@ export class Batcher {
       `${this.target.name} must return one result for each item. It was given ${count} and returned ${describe(results)}.`,
     );
   }
+}
+
+function keysOfAll(items: readonly unknown[], keysOf: KeysOfItem): string[] {
+  if (items.length === 1) return parseKeys(keysOf(items[0]));
+  // Items may share keys, and only the distinct ones count towards the limit.
+  return parseKeys([...new Set(items.flatMap((item) => parseKeys(keysOf(item))))]);
 }
 
 /** Never the value itself, which may hold other callers' results. */

@@ -69,6 +69,9 @@ function mayWaitFor({ calls }: History, span: Span): WaitsFor {
 function mustWaitFor({ holds, calls }: History, span: Span): WaitsFor {
   const blocks = ({ call: holder, to }: Hold, other: Call): boolean => {
     const { transaction } = holder;
+    // A batch's body runs outside its callers' locks, so no cycle is seen through it.
+    const path = pathTo(holder, other)?.slice(0, -1);
+    if (path?.some(({ parent }) => (parent as Call).merged)) return false;
     if (to > span.to) return holder.plan.kind === 'withLock' && awaits(holder, other, span.from);
     // A transaction does not keep a reservation.
     if (holder.plan.kind === 'reserve') return false;

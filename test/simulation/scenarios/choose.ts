@@ -1,6 +1,7 @@
 import { Random } from '../../chaos/random.js';
 import type { Plan } from '../plan.js';
 import { withBlockedLoops } from './blocked-loops.js';
+import { CartAuthor } from './carts.js';
 import { CombinationAuthor } from './combinations.js';
 import { LockAuthor } from './locks.js';
 import { withReservedSets } from './sets.js';
@@ -11,7 +12,10 @@ export function planFor(seed: number): Plan {
   return withSlowLoops(plan, new Random(`overload ${seed}`));
 }
 
-/** Of each twenty seeds, the first nine combine the patterns, and the last has a cron job. */
+/**
+ * Seeds that end in 7 have carts. Otherwise, of each twenty, the first nine combine the patterns, and
+ * the last has a cron job.
+ */
 function workloadFor(seed: number): Plan {
   const random = new Random(seed);
   const [combines, schedules] = [seed % 20 < 9, seed % 20 === 19];
@@ -25,6 +29,7 @@ function workloadFor(seed: number): Plan {
     narrow: random.chance(0.25),
     calm,
   };
+  if (seed % 10 === 7) return { ...setting, ...new CartAuthor(random, setting).carts() };
   if (combines || schedules) {
     const author = new CombinationAuthor(random, setting);
     const plan = { ...setting, ...(schedules ? author.cron() : author.combination()) };

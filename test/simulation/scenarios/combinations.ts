@@ -83,7 +83,7 @@ export class CombinationAuthor extends LockAuthor {
     return [task, ...this.some(0, 3, use)].map(awaits);
   }
 
-  private transaction(depth: number, outer: string[]): TransactionPlan {
+  protected transaction(depth: number, outer: string[]): TransactionPlan {
     const { random } = this;
     return {
       kind: 'transaction',
@@ -97,7 +97,7 @@ export class CombinationAuthor extends LockAuthor {
     };
   }
 
-  private call(
+  protected call(
     kind: CallPlan['kind'],
     depth: number,
     outer: string[],

@@ -1,0 +1,131 @@
+import { Chain } from '../../base/chain.js';
+import type { Clock, Timer } from '../../base/clock.js';
+import { LockBusyError } from '../../base/errors.js';
+import { MAX_KEYS } from '../../core/keys.js';
+import { withoutBusyDetails } from '../../core/special-calls.js';
+import type { Group } from '../caller.js';
+import { Batch, expire, type Member, type MethodWork, type Part } from './batch.js';
+
+/** For how many milliseconds a batch waits for a key, or for the body of the batch before it. */
+const PATIENCE = 80;
+/** With less of its wait left, a caller cannot afford to wait for the keys of others. */
+const SHORTEST_WAIT = 200;
+
+/**
+ * Merges calls whatever their keys. Its callers start as one batch at the end of the tick, or once
+ * they share no key with a batch that is under way. If a key stays busy, those who need it wait for
+ * it apart, holding nothing, and the rest ask again without them.
+ */
+export class Gatherer implements Group<unknown[], Part> {
+  readonly clock: Clock;
+  readonly callers = new Chain<Member>();
+  /** The keys of the batches that are under way. */
+  private readonly claimed = new Set<string>();
+  /** Those who wait apart, by their busy key. */
+  private readonly apart = new Map<string, Batch>();
+  /** How long its batches have lately had to wait. Keys that only change hands slowly are not busy. */
+  private usualWait = 0;
+  /** The part of its patience that is left. It shrinks, so that many busy keys cost little more than one. */
+  private patience = 1;
+  private scheduled = false;
+
+  constructor(
+    private readonly work: MethodWork,
+    /** A batch that waits for just this caller's keys, and for as long as the caller does. */
+    private readonly ownBatchOf: (part: Part) => Batch,
+    private readonly idle: () => void,
+  ) {
+    this.clock = work.locker.clock;
+  }
+
+  add(caller: Member, now: number, foundBusy?: string): void {
+    const { detail: part, deadline } = caller;
+    if (deadline - now < SHORTEST_WAIT) return this.ownBatchOf(part).add(caller, now);
+    const busy = part.keys.find((key) => key === foundBusy || this.apart.has(key));
+    if (busy) return (this.apart.get(busy) ?? this.waitApart(busy, part)).add(caller, now);
+    caller.moveTo(this);
+    expire(caller, this.work);
+    if (this.callers.size === 1) this.schedule();
+  }
+
+  private schedule(): void {
+    if (this.scheduled) return;
+    this.scheduled = true;
+    this.work.locker.inBackground(() => this.clock.nextTick(() => this.startAll()));
+  }
+
+  private startAll(): void {
+    this.scheduled = false;
+    while (this.callers.first) {
+      const [callers, keys] = [[] as Member[], new Set<string>()];
+      for (let next = this.callers.first, size = 0; next; next = next.next!) {
+        const { items, keys: own, maxBatch } = next.detail;
+        size += items.length;
+        if (keys.size > 0 && (size > maxBatch || keys.size + own.length > MAX_KEYS)) break;
+        if (own.some((key) => this.claimed.has(key))) return;
+        for (const key of own) keys.add(key);
+        callers.push(next);
+      }
+      this.start(callers, [...keys]);
+    }
+    if (this.claimed.size + this.apart.size === 0) this.idle();
+  }
+
+  private start(callers: Member[], keys: string[]): void {
+    const askedAt = this.clock.now();
+    let claims = keys;
+    let slow: Timer | undefined;
+    const unclaim = (late: boolean): void => {
+      this.clock.clearTimeout(slow);
+      for (const key of claims) this.claimed.delete(key);
+      claims = [];
+      this.patience = late ? this.patience / 4 : 1;
+      this.schedule();
+    };
+    const perform = (items: unknown[]): Promise<unknown[]> => {
+      this.usualWait = Math.max(this.clock.now() - askedAt, 0.9 * this.usualWait);
+      slow = this.clock.setTimeout(() => unclaim(true), PATIENCE);
+      return this.work.perform(items);
+    };
+    for (const key of keys) this.claimed.add(key);
+    const settings = withoutBusyDetails(callers[0]!.detail.settings);
+    const batch = new Batch({ ...this.work, perform, keys, settings });
+    // Keys that are never free together would starve a caller that only ever waited briefly.
+    const times = callers.reduce((most, { detail }) => Math.max(most, detail.timesApart), 1);
+    const wait = (PATIENCE * 2 ** (times - 1) + 2 * this.usualWait) * this.patience;
+    batch.attempt(callers, Math.ceil(wait)).then(
+      () => unclaim(false),
+      (error: unknown) => {
+        unclaim(true);
+        const left = batch.callers.toArray();
+        if (error instanceof LockBusyError) return this.regroup(left, error.key);
+        // Their own batches wait out an outage, and tell a key that the store rejects from the rest.
+        for (const caller of left) this.ownBatchOf(caller.detail).add(caller, this.clock.now());
+      },
+    );
+  }
+
+  private waitApart(key: string, { settings }: Part): Batch {
+    const closed = (): void => {
+      if (this.apart.get(key) === batch) this.apart.delete(key);
+      this.schedule();
+    };
+    const handOn = (callers: Member[]): Promise<void> => {
+      for (const { detail } of callers) detail.timesApart++;
+      this.patience = 1;
+      this.regroup(callers);
+      // By then their batch waits behind this lock, and so gets the key before another process does.
+      return new Promise((resolve) => this.clock.nextTick(resolve));
+    };
+    const batch = new Batch({ ...this.work, keys: [key], settings, closed, handOn });
+    this.apart.set(key, batch);
+    return batch;
+  }
+
+  /** Puts callers back among those that have not asked yet, in the order in which all of them came. */
+  private regroup(callers: Member[], foundBusy?: string): void {
+    const all = callers.concat(this.callers.toArray());
+    all.sort((a, b) => a.detail.order - b.detail.order);
+    for (const caller of all) this.add(caller, this.clock.now(), foundBusy);
+  }
+}
