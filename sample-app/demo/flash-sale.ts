@@ -1,18 +1,28 @@
-import { randomUUID } from 'node:crypto';
+import { randomInt, randomUUID } from 'node:crypto';
 import { quantile } from 'simple-statistics';
 import { request } from 'undici';
 
 /** How many buyers are waiting for their answer at any moment. */
 export const CROWD = 600;
 
-/** The route that each kind of sale goes through. */
-const ROUTES = {
-  unlocked: (id: string) => `/unlocked/products/${id}/decrement`,
-  locked: (id: string) => `/products/${id}/decrement`,
-  batched: (id: string) => `/products/${id}/buy`,
-};
+/** A cart has the product on sale, and up to two of this many others, which do not run out. */
+const EXTRAS = 20;
+const ONE = { quantity: 1 };
 
-/** The terms of a sale. Each buyer wants one item. */
+/** The path and the body of a buyer's request, in each kind of sale. */
+const ROUTES = {
+  unlocked: (id) => [`/unlocked/products/${id}/decrement`, ONE],
+  locked: (id) => [`/products/${id}/decrement`, ONE],
+  batched: (id) => [`/products/${id}/buy`, ONE],
+  carts: (id) => ['/orders', { lines: cartWith(id).map((product) => ({ id: product, ...ONE })) }],
+} satisfies Record<string, (id: string) => [path: string, body: object]>;
+
+function cartWith(id: string): string[] {
+  const extras = Array.from({ length: randomInt(3) }, () => `${id}-${randomInt(EXTRAS)}`);
+  return [id, ...new Set(extras)];
+}
+
+/** The terms of a sale. Each buyer wants one item of the product on sale. */
 export interface Sale {
   stock: number;
   buyers: number;
@@ -32,6 +42,9 @@ export interface Outcome {
 /** Creates a product, and sends its buyers a crowd at a time, spread over the instances. */
 export async function flashSale(urls: readonly string[], sale: Sale): Promise<Outcome> {
   const id = randomUUID();
+  for (let extra = 0; sale.route === 'carts' && extra < EXTRAS; extra++) {
+    await post(`${urls[0]}/products`, { id: `${id}-${extra}`, stock: sale.buyers });
+  }
   await post(`${urls[0]}/products`, { id, stock: sale.stock });
 
   const replies: { status: number; time: number }[] = [];
@@ -39,15 +52,16 @@ export async function flashSale(urls: readonly string[], sale: Sale): Promise<Ou
   const sendBuyers = async (url: string): Promise<void> => {
     while (sent++ < sale.buyers) {
       const asked = performance.now();
-      const status = await post(url + ROUTES[sale.route](id), { quantity: 1 });
+      const [path, body] = ROUTES[sale.route](id);
+      const status = await post(url + path, body);
       replies.push({ status, time: performance.now() - asked });
     }
   };
   const start = performance.now();
   await Promise.all(Array.from({ length: CROWD }, (_, at) => sendBuyers(urls[at % urls.length]!)));
   return {
-    sold: replies.filter(({ status }) => status === 200).length,
-    failed: replies.filter(({ status }) => status !== 200 && status !== 409).length,
+    sold: replies.filter(({ status }) => status < 300).length,
+    failed: replies.filter(({ status }) => status >= 300 && status !== 409).length,
     requestsPerSecond: sale.buyers / ((performance.now() - start) / 1000),
     p99: quantile(
       replies.map(({ time }) => time),

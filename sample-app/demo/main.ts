@@ -62,19 +62,21 @@ async function show({ urls, processes }: Fleet, buyers: number): Promise<void> {
   console.log('A read or write of the stock takes 1 ms.');
 
   // Otherwise the first sale would pay for opening the connections and compiling the code.
-  for (const route of ['unlocked', 'batched'] as const) {
+  for (const route of ['unlocked', 'batched', 'carts'] as const) {
     await flashSale(urls, { stock: Math.floor(stock / 2), buyers: stock, route });
   }
   const unlocked = await flashSale(urls, { stock, buyers, route: 'unlocked' });
   const batched = await flashSale(urls, { stock, buyers, route: 'batched' });
+  const carts = await flashSale(urls, { stock, buyers, route: 'carts' });
   const locked = await flashSale(urls, { stock, buyers, route: 'locked' });
   console.table({
     'without the lock': toRow(stock, unlocked),
     'with @Locked': toRow(stock, locked),
     'with @LockedBatch': toRow(stock, batched),
+    'in batched carts': toRow(stock, carts),
   });
 
-  for (const { sold, failed } of [locked, batched]) {
+  for (const { sold, failed } of [locked, batched, carts]) {
     if (sold === stock && failed === 0) continue;
     throw new Error(`A locked sale sold ${sold} of ${stock}, and ${failed} requests failed.`);
   }

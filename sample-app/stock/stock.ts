@@ -7,6 +7,10 @@ import {
 import { LockService } from 'nestjs-distributed-lock';
 import { type Product, StockRepository } from './stock.repository.js';
 
+export function noSuchProduct(id: string): NotFoundException {
+  return new NotFoundException(`There is no product "${id}".`);
+}
+
 export function tooFew({ id, stock }: Product): ConflictException {
   return new ConflictException(
     stock === 0 ? `"${id}" is sold out.` : `"${id}" has only ${stock} left.`,
@@ -31,8 +35,19 @@ export class Stock {
 
   async find(id: string): Promise<Product> {
     const stock = await this.repository.read(id, this.tokenOf(id));
-    if (stock === undefined) throw new NotFoundException(`There is no product "${id}".`);
+    if (stock === undefined) throw noSuchProduct(id);
     return { id, stock };
+  }
+
+  /** The stock of each of these products that exists. */
+  async findAll(ids: readonly string[]): Promise<Map<string, number>> {
+    const stocks = new Map<string, number>();
+    const reads = Array.from(new Set(ids), async (id) => {
+      const stock = await this.repository.read(id, this.tokenOf(id));
+      if (stock !== undefined) stocks.set(id, stock);
+    });
+    await Promise.all(reads);
+    return stocks;
   }
 
   async save(product: Product): Promise<Product> {

@@ -164,6 +164,19 @@ describe.each(['memory', 'Redis'])('the inventory, with its stock in %s', (kind)
     });
   });
 
+  it('gives each order of a crowd an answer of its own', async () => {
+    await Promise.all(['cup', 'lid'].map((id) => call(`${url}/products`, { id, stock: 3 })));
+    const orders = [
+      order(['cup', 1], ['lid', 1]),
+      order(['cup', 1], ['none', 1]),
+      order(['lid', 4]),
+      order(['cup', 2]),
+    ];
+
+    expect((await Promise.all(orders)).map(({ status }) => status)).toEqual([201, 404, 409, 201]);
+    expect((await call(`${url}/products/cup`)).body.stock).toBe(0);
+  });
+
   it('loses no update when opposite orders, sales and restocking race', async () => {
     await Promise.all([create('left', 100), create('right', 100)]);
 

@@ -54,10 +54,10 @@ describe('npm start', () => {
 
 describe('npm run demo', () => {
   it('needs no server, and oversells only without the lock', async () => {
-    const { status, stderr, locked, batched, unlocked } = await runDemo();
+    const { status, stderr, locked, batched, carts, unlocked } = await runDemo();
 
     expect([status, stderr]).toEqual([0, '']);
-    for (const row of [locked, batched]) expect(row.slice(0, 3)).toEqual([100, 100, 0]);
+    for (const row of [locked, batched, carts]) expect(row.slice(0, 3)).toEqual([100, 100, 0]);
     expect(unlocked[2]).toBeGreaterThan(0);
   });
 

@@ -3,7 +3,10 @@ import { execFile } from 'node:child_process';
 /** Runs the built demo with a small sale, and reads its table. */
 export function runDemo(...args: string[]) {
   return new Promise<
-    { status: unknown; stderr: string } & Record<'locked' | 'batched' | 'unlocked', number[]>
+    { status: unknown; stderr: string } & Record<
+      'locked' | 'batched' | 'carts' | 'unlocked',
+      number[]
+    >
   >((resolve) => {
     const command = ['build/sample-app/demo/main.js', '--buyers', '200', ...args];
     execFile(
@@ -19,6 +22,7 @@ export function runDemo(...args: string[]) {
           stderr,
           locked: row('with @Locked '),
           batched: row('with @LockedBatch'),
+          carts: row('in batched carts'),
           unlocked: row('without the lock'),
         });
       },

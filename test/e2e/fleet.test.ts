@@ -48,7 +48,7 @@ describe.each(PLAIN_STORES)('three processes on %s', (name) => {
   const save = (instance: number, form: string) =>
     call(`${fleet.urls[instance]}/edits/${form}/save`, { quantity: 1 });
 
-  it.each(['locked', 'batched'] as const)(
+  it.each(['locked', 'batched', 'carts'] as const)(
     'sell exactly 100 items to 400 buyers, %s',
     async (route) => {
       const outcome = await flashSale(fleet.urls, { stock: 100, buyers: 400, route });
@@ -124,10 +124,13 @@ describe.each(PLAIN_STORES)('three processes on %s', (name) => {
   });
 
   it.concurrent('are what the demo runs, given the URL', async () => {
-    const { status, stderr, locked, batched, unlocked } = await runDemo('--store', store.url);
+    const { status, stderr, locked, batched, carts, unlocked } = await runDemo(
+      '--store',
+      store.url,
+    );
 
     expect([status, stderr]).toEqual([0, '']);
-    for (const row of [locked, batched]) expect(row.slice(0, 3)).toEqual([100, 100, 0]);
+    for (const row of [locked, batched, carts]) expect(row.slice(0, 3)).toEqual([100, 100, 0]);
     expect(unlocked[2]).toBeGreaterThan(0);
   });
 });
