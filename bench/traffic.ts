@@ -1,6 +1,6 @@
 // Rows between one hot key and no contention at all, where most real traffic lies.
 import type { SqlKind, Workload } from './suite.js';
-import { withLatency } from './workloads.js';
+import { FRESH_KEYS, ONE_CALLER, withLatency } from './workloads.js';
 
 function row(name: string, what: string, shape: Partial<Workload>): Workload {
   const { callers = 16 } = shape;
@@ -40,6 +40,14 @@ export const MERGED: readonly Workload[] = [
   }),
   row('cart-batch', 'Carts of up to four skewed keys', { ...crowd, several: 'cart' }),
 ].flatMap(nearAndFar);
+
+/** What merging costs where no two calls want the same key. */
+export const MERGED_IN_VAIN: readonly Workload[] = [FRESH_KEYS, ONE_CALLER].map((plain) => ({
+  ...plain,
+  name: `${plain.name}-batch`,
+  batch: true,
+  only: ['@LockedBatch+perItem', '@Locked'],
+}));
 
 /** Transfers between rows of the database that also has the locks. */
 export function wallet(data: SqlKind): Workload[] {

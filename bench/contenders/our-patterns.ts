@@ -2,7 +2,7 @@
 import { Injectable } from '@nestjs/common';
 import { Locked, LockedBatch, Once } from 'nestjs-distributed-lock';
 import { sum } from 'simple-statistics';
-import { addTo } from '../harness/counters.js';
+import { addTo, addToAll } from '../harness/counters.js';
 import type { Body, Client, Data, Result, Workload } from '../suite.js';
 import { LockedService, openApp, type Store } from './our-clients.js';
 
@@ -18,6 +18,30 @@ export async function batched(store: Store, { hold }: Workload, data: Data): Pro
   const { app } = await openApp({ store }, [Stock]);
   const stock = app.get(Stock);
   return { increment: (key, slot) => stock.add(key, slot, [1]), close: () => app.close() };
+}
+
+export async function batchedPerItem(store: Store, _row: Workload, data: Data): Promise<Client> {
+  interface Cart {
+    readonly keys: string | string[];
+    readonly slots: number[];
+  }
+  @Injectable()
+  class Stock {
+    @LockedBatch({ perItem: ({ keys }: Cart) => keys })
+    async add(carts: Cart[]): Promise<boolean[]> {
+      const slots = carts.flatMap((cart) => cart.slots);
+      if (slots.length > 0) await addToAll(data.counters, slots);
+      return carts.map(() => true);
+    }
+  }
+  const { app } = await openApp({ store }, [Stock]);
+  const stock = app.get(Stock);
+  return {
+    // On fresh keys, every contender's body is empty.
+    lock: (key) => stock.add([{ keys: key, slots: [] }]),
+    incrementAll: (keys, slots) => stock.add([{ keys, slots }]),
+    close: () => app.close(),
+  };
 }
 
 export async function releasingInBackground(store: Store): Promise<Client> {

@@ -22,8 +22,13 @@ export function ours(storeOf: StoreOf = async (url) => url): Library[] {
   return [
     through(
       '@LockedBatch',
-      (row) => row.batch && !row.several,
+      (row) => row.batch && row.keys === 'hot',
       async (...args) => (await patterns()).batched(...args),
+    ),
+    through(
+      '@LockedBatch+perItem',
+      (row) => row.batch && (row.several ?? row.keys === 'fresh'),
+      async (...args) => (await patterns()).batchedPerItem(...args),
     ),
     through(
       '@Locked+background',

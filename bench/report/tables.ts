@@ -35,7 +35,11 @@ export function pageTables(results: readonly Saved[]): Record<string, string> {
     batches: comparison(redis('batch', 'batch-2ms', 'hot-row', 'batch-alone')),
     traffic: comparison(redis(...nearAndFar('skewed', 'transfer', 'hot-account', 'cart'))),
     'per-item': comparison(
-      redis(...nearAndFar('transfer-batch', 'hot-account-batch', 'cart-batch')),
+      redis(
+        ...nearAndFar('transfer-batch', 'hot-account-batch', 'cart-batch'),
+        'fresh-batch',
+        'one-batch',
+      ),
     ),
     mixed: comparison(
       pick(['redis', 'postgres', 'mariadb', 'zookeeper'], ['readers', 'permits']),

@@ -5,7 +5,7 @@ import { ours } from '../contenders/ours.js';
 import * as peers from '../contenders/redis-peers.js';
 import { atomicUpdate } from '../contenders/sql-peers.js';
 import type { Suite, Workload } from '../suite.js';
-import { MERGED, MIXED, PLAIN } from '../traffic.js';
+import { MERGED, MERGED_IN_VAIN, MIXED, PLAIN } from '../traffic.js';
 import * as rows from '../workloads.js';
 
 const slowBatch: Workload = {
@@ -64,6 +64,7 @@ export default {
     ...MIXED,
     rows.FRESH_KEYS,
     rows.ONE_CALLER,
+    ...MERGED_IN_VAIN,
     rows.MANY_KEYS,
     rows.BACKGROUND,
     rows.withLatency(rows.BACKGROUND),
