@@ -28,7 +28,7 @@ import type { LockStore } from './store/contract.js';
 import { newOwner } from './store/ticket-id.js';
 import { outcomeOf, type TransactionHook } from './transactions/attempt.js';
 import { Membership, outsideTransactions } from './transactions/membership.js';
-import { trails } from './transactions/watch/trail.js';
+import { guessTransaction, trails } from './transactions/watch/trail.js';
 
 /** What a locker takes from the program around it. */
 export interface Surroundings {
@@ -154,7 +154,13 @@ export class Locker {
     const before = trails.getStore();
     const taking = this.acquire(keys, settings);
     const trail = trails.getStore();
-    return trail === before ? taking : taking.then((lock) => (trail!.handles.push(lock), lock));
+    if (trail === before) return taking;
+    return taking.then((lock) => {
+      trail!.handles.push(lock);
+      // The trail does not reach the callers of a helper that has awaited something first.
+      Membership.of(lock).findLate = guessTransaction;
+      return lock;
+    });
   }
 
   /** The innermost of this application's locks that the running code is inside of. */

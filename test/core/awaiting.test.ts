@@ -150,7 +150,7 @@ describe('a call for a key that its context holds', () => {
     const cures = /reentrant: 'always'.*locks\.detached\(\)/;
     for (const error of errors)
       expect([error.name, error.message]).toEqual(['LockBusyError', expect.stringMatching(cures)]);
-    const warnings = a.warnings.filter((warning) => warning.includes('has waited a second'));
+    const warnings = a.warnings.filter((warning) => warning.includes('is kept out by'));
     // Each call has a timer of its own, so either label may come first.
     warnings.sort();
     expect(warnings).toEqual([expect.stringMatching(cures), expect.stringContaining('"y"')]);

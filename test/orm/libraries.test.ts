@@ -159,6 +159,27 @@ it.each([
   },
 );
 
+it.each(['TypeORM', 'typeorm-transactional'] as const)(
+  'with %s, a listener that could use the transaction, but has its own connection, loses no update',
+  async (name) => {
+    const { orm, stock } = await open(name);
+    class Listener {
+      @Locked('stock:tea')
+      async handle(_event: object) {
+        await sql(`UPDATE stock SET sold = ${(await sold()) as number} + 1`);
+      }
+    }
+    let handled: Promise<void> | undefined;
+    await orm.transaction(async (manager) => {
+      await stock.take(manager, 'tea');
+      handled = new Listener().handle({ manager });
+      await orm.query(manager, 'SELECT pg_sleep(0.1)');
+    });
+    await handled;
+    expect(await sold()).toBe(2);
+  },
+);
+
 class Command {
   constructor(readonly transaction: unknown) {}
 }

@@ -1,5 +1,6 @@
 import '@nestjs/core';
 import { randomUUID } from 'node:crypto';
+import { defer, lastValueFrom } from 'rxjs';
 import { afterAll, beforeAll, beforeEach, describe, expect, it } from 'vitest';
 import * as source from '../../lib/index.js';
 import { gate } from '../nest/app.js';
@@ -143,6 +144,15 @@ describe.each([
       new Promise((done) => void CALLS.withLock(tx).then(() => done(0)));
     const order = () => shop.orm.transaction((tx) => hidden(tx).then(() => hidden(tx)));
     await shop.locks.withLock('stock:tea', order, { reentrant: 'always' });
+    expect(await sold()).toBe(2);
+  });
+
+  it('later calls enter in a handler that an interceptor reaches through RxJS', async () => {
+    const handler = async (tx: unknown) => {
+      await CALLS.withLock(tx);
+      await CALLS.withLock(tx);
+    };
+    await shop.orm.transaction((tx) => lastValueFrom(defer(() => handler(tx))));
     expect(await sold()).toBe(2);
   });
 

@@ -100,6 +100,28 @@ describe.each(['pg', 'pg-oldest', 'mysql2', 'mysql2-oldest'])('on %s', (driver) 
     await untilFree();
   });
 
+  it('so does one that a helper has waited for', async () => {
+    const { a, locks, isHeld } = await open(driver);
+    await a.query('BEGIN');
+    const lock = await sleep(1).then(() => locks.acquire('k'));
+    await a.sell();
+    await lock.release();
+    expect(await isHeld('k')).toBe(true);
+  });
+
+  it('a transaction that the body begins and leaves open counts, and a forked one does not', async () => {
+    const { a, b, locks, isHeld, payments } = await open(driver);
+    await locks.once('k', () => a.query('BEGIN').then(() => a.pay('undone')), KEEP);
+    await locks.withLock('forks', async () => {
+      await b.query('BEGIN');
+      await sleep(1);
+    });
+    expect([await isHeld('k'), await isHeld('forks')]).toEqual([true, false]);
+    await Promise.all([a.query('ROLLBACK'), b.query('ROLLBACK')]);
+    await locks.once('k', () => a.pay('paid'), KEEP);
+    expect(await payments()).toEqual(['paid']);
+  });
+
   it('later calls enter: after a pause, from a helper, and several at once', async () => {
     const { a, locks, sold } = await open(driver);
     const take = () => locks.withLock('k', () => a.sell(), { wait: '5s' });
@@ -276,6 +298,23 @@ describe('on any driver', () => {
     await second;
   });
 
+  it('so it does at once, for a call that does not wait', async () => {
+    const { a, locks, log } = await open('pg');
+    await a.query('BEGIN');
+    await sleep(1).then(() => locks.withLock('k', () => a.sell()));
+    expect(await sleep(1).then(() => locks.tryAcquire('k'))).toBeNull();
+    expect(log.join()).toMatch('waiting for itself');
+  });
+
+  it('a reservation that a helper resumes and releases stays after a rollback', async () => {
+    const { a, locks } = await open('pg');
+    const { id } = await locks.reserve('k', { for: '1m' });
+    await a.query('BEGIN');
+    await (async () => (await locks.resume(id))!.release())();
+    await a.query('ROLLBACK');
+    expect(await locks.resume(id)).not.toBeNull();
+  });
+
   it('under a lock that is outside, nested calls enter however hidden their transaction is', async () => {
     const { a, b, locks, sold } = await open('pg');
     const helper = async (on: typeof a) => {
@@ -409,6 +448,14 @@ describe('on MariaDB', () => {
       await untilFree();
     },
   );
+
+  it('a statement that was prepared before the lock counts', async () => {
+    const { a, locks, isHeld } = await open('mysql2');
+    const statement = await a.raw.prepare('UPDATE stock SET sold = ?');
+    await a.query('BEGIN');
+    await locks.withLock('k', () => statement.execute([1]));
+    expect(await isHeld('k')).toBe(true);
+  });
 
   it('once runs again after a deadlock has rolled its transaction back', async () => {
     const { a, b, locks, payments } = await open('mysql2');

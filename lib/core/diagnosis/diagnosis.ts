@@ -55,6 +55,9 @@ export class Diagnosis implements Observer {
     const { events } = this.activity.environment;
     const { nesting, settings } = call;
     const doubted = nesting?.inDoubt([key]);
+    // A call that does not wait may be skipped without a word, although it belongs to the transaction.
+    if (doubted?.running === false) this.warnOfDoubt(call, doubted);
+    else if (settings.wait < SUSPICIOUS) this.warnIfKept(call, Infinity);
     const kept = Lock.holding(nesting?.membership?.lender?.grants()[0]);
     const outer = settings.wait > 0 ? (nesting?.outerLocks()[0] ?? kept) : undefined;
     const local = this.inspection.local(key);
@@ -76,7 +79,7 @@ export class Diagnosis implements Observer {
   warnOfDoubt(call: Call, holder: Lock): void {
     this.activity.environment.warnOnce(
       `doubt:${call.settings.label}`,
-      `A call for ${nameOf(call)} has waited a second for ${keeperOf(holder)}, inside which it was made. That is not seen to await the call, so the call waits until it ends. ${curesFor(holder)}`,
+      `A call for ${nameOf(call)} is kept out by ${keeperOf(holder)}, inside which it was made. That is not seen to await the call, so the call waits until it ends. ${curesFor(holder)}`,
     );
   }
 
@@ -89,26 +92,28 @@ export class Diagnosis implements Observer {
     ]);
   }
 
-  /**
-   * A call may be waiting for its own transaction, if that was begun by hand and we failed to guess
-   * it. It says whether any call still waits.
-   */
+  /** It says whether any call still waits. */
   private warnOfKeptKeys(): boolean {
-    const { calls, queues, environment } = this.activity;
+    const { calls, environment } = this.activity;
     const longAgo = environment.clock.now() - SUSPICIOUS;
     for (let call = calls.first; call && call.startedAt <= longAgo; call = call.next) {
-      const leases = call.keys.flatMap((key) => queues.get(key)?.heldLeases() ?? []);
-      const holder = leases
-        .map(({ grants }) => Lock.holding(grants.first))
-        .find((lock) => lock?.transactions && !lock.running && lock.grantedAt <= longAgo);
-      if (!holder || call.nesting?.inDoubt(call.keys) || !Membership.of(holder).isOnlyWatched)
-        continue;
-      environment.warnOnce(
-        `kept:${call.settings.label}`,
-        `A call for ${nameOf(call)} has waited a second for a transaction of this process, which was begun by hand and keeps ${nameOf(holder)} until it ends. If the call is part of that transaction, it is waiting for itself. Take the lock once, around the transaction or around both calls.`,
-      );
+      this.warnIfKept(call, longAgo);
     }
     return calls.size > 0 && openTransactions.size > 0;
+  }
+
+  /** A call may be kept out by its own transaction, if that was begun by hand and we failed to guess it. */
+  private warnIfKept(call: Call, since: number): void {
+    const { queues, environment } = this.activity;
+    const holder = call.keys
+      .flatMap((key) => queues.get(key)?.heldLeases() ?? [])
+      .map(({ grants }) => Lock.holding(grants.first))
+      .find((lock) => lock?.transactions && !lock.running && lock.grantedAt <= since);
+    if (!holder || call.nesting?.inDoubt(call.keys) || !Membership.of(holder).isOnlyWatched) return;
+    environment.warnOnce(
+      `kept:${call.settings.label}`,
+      `A call for ${nameOf(call)} is kept out by a transaction of this process, which was begun by hand and keeps ${nameOf(holder)} until it ends. If the call is part of that transaction, it is waiting for itself. Take the lock once, around the transaction or around both calls.`,
+    );
   }
 
   private lookUp(key: string): Promise<LockUse | undefined> {

@@ -5,8 +5,11 @@ import type { CallSettings } from '../options.js';
 import { Membership } from '../transactions/membership.js';
 import { areAwaiting, originOfAwaits } from './await-chain.js';
 
-/** Why a call counts as part of its transaction. One that is only presumed to be may be mistaken. */
-type Standing = 'awaited' | 'given' | 'presumed' | undefined;
+/**
+ * Why a call counts as part of its transaction. One that `follows` an earlier call of it may still be
+ * a stranger, and one that only `may use` it may be a fork. The drivers' watch checks both.
+ */
+type Standing = 'awaited' | 'given' | 'follows' | 'may use' | undefined;
 
 /** What a call runs inside of: other locks, a transaction, or both. It says which can lend a key. */
 export class Nesting {
@@ -24,7 +27,7 @@ export class Nesting {
     private readonly reenters: boolean,
     private readonly environment: Environment,
   ) {
-    if (membership?.given) this.standing = 'given';
+    if (membership?.given?.directly) this.standing = 'given';
   }
 
   /** Finds out who awaits the call. It only works inside `InspectablePromise.inspect`. */
@@ -60,12 +63,14 @@ export class Nesting {
   entered(grants: readonly Grant[]): void {
     const { membership, standing } = this;
     if (!membership || standing === 'awaited' || standing === 'given') return;
-    membership.presumed = grants.some(({ parent }) => {
+    for (const { parent } of grants) {
       const lender = Lock.holding(parent);
-      return (
-        lender && !lender.running && !this.lends(lender) && (standing || membership.isOnlyWatched)
-      );
-    });
+      if (!lender || lender.running || this.lends(lender)) continue;
+      const transaction = Membership.of(lender).watched;
+      if (transaction && (standing || membership.isOnlyWatched)) {
+        membership.presumed = { transaction, mayBeFork: standing === 'may use' };
+      }
+    }
   }
 
   /** A lock, running or kept, that has one of the keys, and would lend it if it were seen to wait. */
@@ -109,11 +114,13 @@ export class Nesting {
   private standingWithoutFrame(membership: Membership): Standing {
     const origin = originOfAwaits();
     this.isAwaited = origin !== undefined;
-    const wasGiven = (lock: Lock): boolean =>
-      this.sharesTransaction(lock) && Membership.of(lock).given;
-    if (membership.given || [...this.seen!].some(wasGiven)) return 'given';
-    const follows = origin !== undefined && membership.lender!.origins?.has(origin);
-    return follows || membership.isAmbient ? 'presumed' : undefined;
+    const awaiting = [...this.seen!].filter((lock) => this.sharesTransaction(lock));
+    const given = [membership, ...awaiting.map((lock) => Membership.of(lock))].map(
+      (one) => one.given,
+    );
+    if (given.some((one) => one?.directly)) return 'given';
+    if (origin !== undefined && membership.lender!.origins?.has(origin)) return 'follows';
+    return given.some(Boolean) || membership.isAmbient ? 'may use' : undefined;
   }
 
   /** The grant that the call's transaction keeps for the key, if the call may have it. */

@@ -6,25 +6,26 @@ import { attemptOfHandle, lookUp } from './handles.js';
 import { asPassed, isObject, kindOf, type Passed, storedValues } from './recognise.js';
 import { cannotFollow } from './transaction-call.js';
 
+type Given = Passed & { readonly directly: boolean };
+
 /**
  * The context for a call that is given transactions, which makes it a part of them. They may have
  * been begun by hand, or be other than the innermost.
  */
 export function contextOfArguments(args: readonly unknown[]): Context | undefined {
-  let found: Passed[] | undefined;
+  let found: Given[] | undefined;
   for (const arg of args) {
     if (!isObject(arg) || Array.isArray(arg)) continue;
     // It may be inside an argument, such as `{ transaction }`, a command or a request.
     for (const value of kindOf(arg) ? [arg] : storedValues(arg)) {
       const passed = asPassed(value);
-      if (passed) (found ??= []).push(passed);
+      if (passed) (found ??= []).push({ ...passed, directly: value === arg });
     }
   }
   return found && contextOf(found);
 }
 
-function contextOf(found: readonly Passed[]): Context | undefined {
-  const givenIn = { lock: scope.getStore() };
+function contextOf(found: readonly Given[]): Context | undefined {
   let context = currentContext();
   const entered: Attempt[] = [];
   for (const passed of found) {
@@ -35,7 +36,8 @@ function contextOf(found: readonly Passed[]): Context | undefined {
       // Two that are given together both count, even on one database.
       const twin = entered.some(({ database }) => database === attempt.database);
       const database = twin ? attempt : attempt.database;
-      context = { outer: context, attempt, database, handle: passed.handle, givenIn };
+      const given = { lock: scope.getStore(), directly: passed.directly };
+      context = { outer: context, attempt, database, handle: passed.handle, given };
       entered.push(attempt);
     }
   }

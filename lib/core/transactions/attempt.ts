@@ -25,6 +25,8 @@ export class Attempt {
   readonly outermost: Attempt;
   /** The hook's own account of it, if it came from there. */
   hooked: OpenTransaction | undefined;
+  /** The server and database of its connection, if a driver shows it. */
+  address: string | undefined;
   /** Absent until it has ended. */
   private committed: boolean | undefined;
   private locks: KeptLock[] | undefined;

@@ -14,8 +14,11 @@ export interface Context {
   readonly handle?: unknown;
   /** Where the transaction awaits its callback. */
   readonly frame?: Frame;
-  /** For a call that was given the handle: the lock that it was made in. Its body is in another. */
-  readonly givenIn?: { readonly lock: unknown };
+  /**
+   * For a call that was given the handle, as an argument itself or inside one. `lock` is the one that
+   * the call was made in, which tells it from the calls of its body.
+   */
+  readonly given?: { readonly lock: unknown; readonly directly: boolean };
   /**
    * Present where the library sends all statements of the running code to the transaction. It says
    * whether the library has set the transaction aside for now.

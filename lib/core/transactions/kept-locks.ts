@@ -15,7 +15,7 @@ export class KeptLocks {
   /** Resolves when its locks may go. */
   readonly done: Promise<void>;
   isDone = false;
-  /** Where the await chains of its calls begin, if only a driver shows the transaction. */
+  /** Where the await chains begin of the calls that have sent statements to it. */
   origins: Set<string> | undefined;
   private readonly lastWork: Promise<unknown>[] = [];
   /** For each key. A later grant may be borrowed from an earlier one. */

@@ -12,14 +12,18 @@ import { guessTransaction, openTransactions } from './watch/trail.js';
 export class Membership implements LockTransactions {
   /** The innermost transaction, which alone can lend the call a key. */
   readonly lender: KeptLocks | undefined;
-  /** Whether the call was given the handle of that one. */
-  readonly given: boolean;
-  /** Whether the lock has entered a kept key with no proof that it is part of the transaction. */
-  presumed = false;
+  /** How the call was given the handle of that one, if it was. */
+  readonly given: Context['given'];
+  /** If the lock has entered a kept key with no proof: the transaction that it is taken to be part of. */
+  presumed: { readonly transaction: Attempt; readonly mayBeFork: boolean } | undefined;
+  /** Finds a transaction that the lock's holder is in at its end, although no statement has shown it. */
+  findLate: ((lock: Lock) => Attempt | undefined) | undefined;
   /** Work that the lock has to outlast, after its transactions. */
   lastsUntil: Promise<unknown> | undefined;
   /** The transactions and savepoints whose rollback undoes the body's work. */
   private used: Set<Attempt> | undefined;
+  /** Whether a driver has shown the body at work in a transaction, which proves it a part of that. */
+  hasSent = false;
   private readonly keepers: KeptLocks[];
 
   constructor(
@@ -33,7 +37,7 @@ export class Membership implements LockTransactions {
     this.keepers = known.map((attempt) => KeptLocks.of(attempt, environment));
     this.lender = this.keepers[0] ?? (guess && KeptLocks.of(guess, environment));
     const lock = scope.getStore();
-    this.given = this.contexts.some(({ givenIn }) => givenIn && givenIn.lock === lock);
+    this.given = this.contexts.find(({ given }) => given && given.lock === lock)?.given;
   }
 
   /** That of a call which the running code would make. It is absent outside every transaction. */
@@ -89,6 +93,12 @@ export class Membership implements LockTransactions {
     return [...(this.used ?? [])];
   }
 
+  /** One of its open transactions that a driver shows. */
+  get watched(): Attempt | undefined {
+    return this.keepers.find(({ transaction }) => transaction.address && transaction.open)
+      ?.transaction;
+  }
+
   isKeptBy(keeper: KeptLocks | undefined): boolean {
     return keeper !== undefined && this.keepers.includes(keeper);
   }
@@ -117,7 +127,16 @@ export class Membership implements LockTransactions {
     keeper.transaction.keep(lock);
   }
 
+  /** Call it as soon as the body has ended. */
+  useLate(lock: Lock): void {
+    const late = this.findLate?.(lock);
+    this.findLate = undefined;
+    if (late && !this.attempts.some(({ outermost }) => outermost === late)) this.use(late, lock);
+    if (late) this.hasSent = true;
+  }
+
   keep(lock: Lock): boolean {
+    this.useLate(lock);
     const keepers = this.keepers.filter(({ isDone }) => !isDone);
     if (keepers.length === 0) return false;
     const own: Grant[] = [];
@@ -128,7 +147,7 @@ export class Membership implements LockTransactions {
       if (keptAnyway && !this.lastsUntil) void grant.release();
       else own.push(grant);
     }
-    if (this.keepers.length > this.known.length) this.noteOrigin(keepers);
+    if (this.hasSent && own[0]) this.noteOrigin(keepers);
     for (const keeper of keepers) keeper.keep(own);
     const letGo = (): void => {
       lock.verify();

@@ -84,6 +84,7 @@ export class RunMark {
   async finish(result: unknown, more?: Entry): Promise<Entry> {
     const { records, keep, fingerprint } = this.call;
     const fields = { ...more, ...fingerprint?.stored, overlapOnly: keep === 0 || undefined };
+    if (this.lock.transactions) Membership.of(this.lock).useLate(this.lock);
     const { entry, json } = await encodeResult(result, fields, records.maxValueBytes);
     this.result = { version: records.newVersion(), value: json };
     return entry;

@@ -104,6 +104,7 @@ export class Reservations {
   async resume(id: string): Promise<Reservation | null> {
     const { locker, lifecycle } = this;
     locker.reservations(FEATURE);
+    leaveTrail();
     if (!v.is(ID, id)) return null;
     const name = termsName(id);
     const { parts, set } = await new Deadline(locker).retry(() => StoredSet.find(locker, name, id));

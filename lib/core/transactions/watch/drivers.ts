@@ -7,7 +7,13 @@ import { WatchedConnection } from './watched-connection.js';
 
 type Callback = (error: unknown, ...results: unknown[]) => unknown;
 
-interface PgClient {
+interface Address {
+  readonly host?: string;
+  readonly port?: number;
+  readonly database?: string;
+}
+
+interface PgClient extends Address {
   /** Emits the server's messages. `getTransactionStatus()` tells less, and only in later versions. */
   readonly connection?: EventEmitter;
   query(text: string): Promise<unknown>;
@@ -21,12 +27,15 @@ interface PgQuery {
 }
 
 interface MysqlConnection {
+  readonly config?: Address;
   readonly stream?: EventEmitter;
   query(text: string, callback: Callback): unknown;
 }
 
 interface MysqlCommand extends EventEmitter {
   readonly sql?: unknown;
+  /** In place of `sql`, for a statement that was prepared earlier. */
+  readonly statement?: { readonly query?: unknown };
   onResult?: Callback;
 }
 
@@ -62,7 +71,7 @@ function listenToPg(client: PgClient): WatchedConnection | undefined {
   // A test's mock has none.
   const messages = client?.connection;
   if (typeof messages?.prependListener !== 'function') return undefined;
-  const watched = new WatchedConnection(() => client.query('ROLLBACK'), false);
+  const watched = new WatchedConnection(nameOf(client), () => client.query('ROLLBACK'), false);
   connections.set(client, watched);
   // The answer to a `COMMIT` after a failed statement is `ROLLBACK`.
   let committed = false;
@@ -90,10 +99,11 @@ export function watchMysql2(connection: object): void {
   const prototype = ownerOf(connection, 'addCommand');
   wrap(prototype, 'addCommand', (add, args, receiver) => {
     const command = args[0] as MysqlCommand | undefined;
-    if (typeof command?.sql !== 'string') return add(...args);
+    const text = command?.sql ?? command?.statement?.query;
+    if (!command || typeof text !== 'string') return add(...args);
     const watched = connections.get(receiver) ?? listenToMysql2(receiver as MysqlConnection);
-    const delay = watched.sending(command.sql);
-    const send = (): unknown => add(withAnswerTo(watched, command, command.sql as string));
+    const delay = watched.sending(text);
+    const send = (): unknown => add(withAnswerTo(watched, command, text));
     if (!delay) return send();
     const fail = (error: unknown): unknown => command.onResult?.(error) ?? command.emit('end');
     // A command has a `then` that only throws.
@@ -112,7 +122,7 @@ export function watchMysql2(connection: object): void {
 function listenToMysql2(connection: MysqlConnection): WatchedConnection {
   const rollBack = (): Promise<unknown> =>
     new Promise((resolve) => connection.query('ROLLBACK', resolve));
-  const watched = new WatchedConnection(rollBack, true);
+  const watched = new WatchedConnection(nameOf(connection.config), rollBack, true);
   connections.set(connection, watched);
   connection.stream?.once('close', () => watched.ended(false));
   return watched;
@@ -141,6 +151,10 @@ function withAnswerTo(
     return onResult.apply(this, answer);
   };
   return command;
+}
+
+function nameOf({ host, port, database }: Address = {}): string {
+  return `${host}:${port}/${database}`;
 }
 
 function textOf(text: unknown): string {

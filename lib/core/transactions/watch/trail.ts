@@ -17,7 +17,11 @@ export interface Trail {
 }
 
 /** The transactions that the drivers show. */
-export const openTransactions = new Set<{ readonly mayMixContexts: boolean }>();
+export const openTransactions = new Set<{
+  readonly root: Attempt;
+  readonly inside: readonly Lock[];
+  readonly mayMixContexts: boolean;
+}>();
 
 export const trails = new AsyncLocalStorage<Trail>();
 
@@ -41,8 +45,8 @@ export function leaveTrail(): Trail | undefined {
   return trail;
 }
 
-export function isAnswering(transaction: Attempt): boolean {
-  return answering === transaction;
+export function answeringTransaction(): Attempt | undefined {
+  return answering?.open;
 }
 
 /**

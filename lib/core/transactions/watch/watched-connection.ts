@@ -8,7 +8,7 @@ import { classify, locksRows, type Statement } from './statement.js';
 import { noteAnswer, trails } from './trail.js';
 import { WatchedTransaction } from './watched-transaction.js';
 
-const NOT_ITS_TRANSACTION = `The call seemed to be part of the transaction that keeps this key, but uses another, which cannot see that one's writes. Take the lock around both. If that is not needed, set reentrant: 'always'.`;
+const NOT_ITS_TRANSACTION = `The call seemed to be part of the transaction that keeps this key, but works outside it, where its writes cannot be seen yet. Take the lock around both. If that is not needed, set reentrant: 'always'.`;
 
 /** Follows the statements and answers of one connection, whatever its driver. */
 export class WatchedConnection {
@@ -22,6 +22,8 @@ export class WatchedConnection {
   private firstReadAt = Infinity;
 
   constructor(
+    /** Its server and database. */
+    private readonly address: string,
     private readonly rollBack: () => Promise<unknown>,
     snapshots: boolean,
   ) {
@@ -37,7 +39,10 @@ export class WatchedConnection {
     const statement = classify(text);
     const locks = runningLocks();
     const users = transaction?.usersAmong(locks) ?? [];
-    const delay = this.waitForLender(statement.kind === 'begin' ? locks : users);
+    const delay = this.waitForLender(
+      transaction ? users : locks,
+      !!transaction || statement.kind === 'begin',
+    );
     if (delay) return delay.then(() => this.sending(text));
 
     if (statement.kind === 'isolation') this.setIsolation(statement);
@@ -58,7 +63,10 @@ export class WatchedConnection {
   /** The server says that a transaction is open. */
   opened(): void {
     if (this.transaction) return;
-    const transaction = (this.transaction = new WatchedTransaction(this.beginning?.inside ?? []));
+    const transaction = (this.transaction = new WatchedTransaction(
+      this.address,
+      this.beginning?.inside ?? [],
+    ));
     this.beginning?.begun?.push(transaction);
     this.beginning = undefined;
     transaction.use(transaction.usersAmong(this.senders.filter(({ running }) => running)));
@@ -79,20 +87,21 @@ export class WatchedConnection {
   }
 
   /**
-   * A lock that has entered a kept key without proof shows by its first transaction whether it was
-   * right. If that is another than the lender, it waits for the lender's end after all.
+   * A lock that has entered a kept key without proof shows by its statements whether it was right.
+   * If it turns to another transaction first, that waits for the lender's end after all. For what
+   * may be a fork, so does any other work on that database.
    */
-  private waitForLender(locks: readonly Lock[]): Promise<unknown> | undefined {
+  private waitForLender(
+    locks: readonly Lock[],
+    inTransaction: boolean,
+  ): Promise<unknown> | undefined {
     for (const lock of locks) {
       const membership = lock.transactions as Membership | undefined;
       if (!membership?.presumed) continue;
-      const lender = membership.lender!.transaction;
-      const used = this.transaction?.root;
-      // The connection of a transaction that is known may not have been matched with it.
-      if (!lender.open || used === lender || (used && !membership.isOnlyWatched)) {
-        membership.presumed = false;
-        continue;
-      }
+      const { transaction: lender, mayBeFork } = membership.presumed;
+      if (!lender.open || this.transaction?.root === lender) membership.presumed = undefined;
+      if (!membership.presumed || lender.address !== this.address) continue;
+      if (!inTransaction && !mayBeFork) continue;
       const { wait } = lock.settings;
       const ending = lender.ended.catch(() => {});
       return (wait === Infinity ? ending : within(wait, ending)).catch(() => {

@@ -3,7 +3,7 @@ import { Attempt } from '../attempt.js';
 import type { Adoptable } from '../context.js';
 import { Membership } from '../membership.js';
 import type { Statement } from './statement.js';
-import { isAnswering, openTransactions, trails } from './trail.js';
+import { answeringTransaction, openTransactions, trails } from './trail.js';
 
 interface Savepoint {
   readonly name: string;
@@ -22,8 +22,13 @@ export class WatchedTransaction implements Adoptable {
   private mixesContexts: boolean | undefined;
 
   /** `inside` has the locks that it was begun inside of, which it need not keep. */
-  constructor(private readonly inside: readonly Lock[]) {
+  constructor(
+    address: string,
+    readonly inside: readonly Lock[],
+  ) {
+    this.root.address = address;
     openTransactions.add(this);
+    for (const lock of inside) Membership.of(lock).findLate ??= leftOpenBy;
   }
 
   /** Prisma sends the statements of one tick from the first caller's context, and this may be its. */
@@ -33,6 +38,7 @@ export class WatchedTransaction implements Adoptable {
 
   adopt(attempt: Attempt, mixesContexts: boolean): void {
     this.root.end(false);
+    attempt.address = this.root.address;
     this.root = attempt;
     this.mixesContexts = mixesContexts;
   }
@@ -41,7 +47,7 @@ export class WatchedTransaction implements Adoptable {
   usersAmong(locks: readonly Lock[]): Lock[] {
     const { root } = this;
     // Right after an answer of its own, no other caller has had a chance to come first.
-    const trusted = !this.mixesContexts || isAnswering(root);
+    const trusted = !this.mixesContexts || answeringTransaction() === root;
     const isIn = (lock: Lock): boolean => Membership.of(lock).lender?.transaction === root;
     return locks.filter((lock) => !this.inside.includes(lock) && (trusted || isIn(lock)));
   }
@@ -49,7 +55,9 @@ export class WatchedTransaction implements Adoptable {
   use(users: readonly Lock[]): void {
     for (const lock of users) {
       const savepoint = this.savepoints.findLast(({ inside }) => !inside.includes(lock));
-      Membership.of(lock).use(savepoint?.attempt ?? this.root, lock);
+      const membership = Membership.of(lock);
+      membership.use(savepoint?.attempt ?? this.root, lock);
+      membership.hasSent = true;
     }
     const trail = users[0] && trails.getStore();
     if (trail) trail.transaction = this.root;
@@ -75,4 +83,12 @@ export class WatchedTransaction implements Adoptable {
     openTransactions.delete(this);
     this.root.end(committed);
   }
+}
+
+/** A body that ends on an answer of a transaction which it began has not forked that, but left it open. */
+function leftOpenBy(lock: Lock): Attempt | undefined {
+  const answering = answeringTransaction();
+  if (!answering) return undefined;
+  const own = [...openTransactions].find(({ root }) => root === answering);
+  return own?.inside.includes(lock) ? answering : undefined;
 }
