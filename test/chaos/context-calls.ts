@@ -85,6 +85,19 @@ export class ContextCalls {
     end();
   }
 
+  /** Several keys that stay held after the call, until its transaction ends. */
+  async keptByTransaction(keys: string[]): Promise<void> {
+    let end!: () => void;
+    const ended = new Promise<void>((resolve) => (end = resolve));
+    let look: (() => unknown) | undefined;
+    await transactions.run({ ended }, () =>
+      this.witness.call(keys, {}, async (_, lookAgain) => void (look = lookAgain)),
+    );
+    await sleep(this.random.between(0, 5));
+    look?.();
+    end();
+  }
+
   /** Reads, does `meanwhile`, and writes a moment later, so that an intruder loses an update. */
   private update(key: string, meanwhile?: () => void): Promise<unknown> {
     return this.witness.call([key], {}, async (lock) => {

@@ -32,6 +32,7 @@ export class Workload {
     this.callers = [
       ...this.loops(4, 30, () => this.hotCall()),
       ...this.loops(1, 200, () => this.contextCalls()),
+      ...this.loops(1, 150, () => this.transfers()),
       ...this.loops(1, 100, () => this.batchedCalls()),
       ...this.loops(1, 150, () => this.cartCalls()),
       ...this.loops(2, 60, () => this.poolCall()),
@@ -118,6 +119,14 @@ export class Workload {
       contexts.borrowed(c),
       contexts.inTransaction(d),
     ]);
+  }
+
+  /** Calls of one moment whose keys overlap, so that they stand by and have their tickets tied. */
+  private transfers(): Promise<unknown> {
+    const { random, witness } = this.around;
+    const pair = (): string[] => random.shuffled(HOT_KEYS).slice(0, 2);
+    const transfer = () => witness.call(pair(), {}, () => sleep(1));
+    return Promise.all([transfer(), transfer(), this.contexts.keptByTransaction(pair())]);
   }
 
   /** Callers of one moment, so that they share a run. */

@@ -115,6 +115,30 @@ describe.skipIf(skipped)('beside the release', () => {
       it('excludes it from the keys that the items of a batch name', () =>
         expectCartsExclude(old, store.provider(now, Carts)));
 
+      it('takes overlapping sets of keys beside it, with no deadlock and growing tokens', async () => {
+        const sets = ['ab', 'bc', 'ca', 'abc', 'b', 'cd'].map((set) => set.split(''));
+        const latest = new Map<string, bigint>();
+        const inUse = new Set<string>();
+        const callers = [old, now, now].flatMap((locks, first) =>
+          [0, 1, 2].map(async (caller) => {
+            for (let round = 0; round < 6; round++) {
+              const keys = sets[(first + caller * 2 + round) % sets.length];
+              await locks.withLock(keys, async (lock) => {
+                for (const key of keys) {
+                  expect(inUse.has(key)).toBe(false);
+                  expect(lock.fencingTokenOf(key)).toBeGreaterThan(latest.get(key) ?? 0n);
+                  latest.set(key, lock.fencingTokenOf(key));
+                  inUse.add(key);
+                }
+                await sleep(1);
+                for (const key of keys) inUse.delete(key);
+              });
+            }
+          }),
+        );
+        await Promise.all(callers);
+      });
+
       it('excludes it, shares with it, and each lists the locks of the other', async () => {
         await expectRespected(old, now, 'old:');
         await expectRespected(now, old, 'new:');

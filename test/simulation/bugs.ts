@@ -8,6 +8,12 @@ export interface Bug {
 
 export const BUGS: Bug[] = [
   {
+    name: 'A call overtakes one with the same keys that stands by',
+    file: 'lib/core/acquire/standby.ts',
+    right: 'haveSameKeys(earlier, set) &&',
+    wrong: 'false &&',
+  },
+  {
     name: 'A lease counts from its answer',
     file: 'lib/core/lease/lease.ts',
     right: 'sentAt + ttl * TRUSTED',

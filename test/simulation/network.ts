@@ -56,6 +56,7 @@ export class Network implements LockStore {
       this.ask(async (store) => (await store.list(prefix)[Symbol.asyncIterator]().next()).value);
     return {
       ...(this.history.plan.narrow && narrow),
+      tiesTickets: this.history.plan.ties,
       describe: () => ({ kind: 'redis', settings: undefined }),
       send: (requests) =>
         this.ask(
@@ -99,7 +100,7 @@ export class Network implements LockStore {
       if (action === 'remove') this.removed.add(ticket.id);
       else if (action === 'queue' && this.removed.has(ticket.id)) this.strays.add(ticket.id);
     }
-    const answers = await this.server.send(store, sound);
+    const answers = await this.server.send(store, sound, this.context);
     return requests.map((request): TicketStatus => {
       const { action, ticket } = request;
       const status = answers[sound.indexOf(request)] ?? BAD_KEY;

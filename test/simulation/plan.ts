@@ -13,6 +13,8 @@ export interface Plan {
   readonly latency: number;
   /** Whether the store asks for small batches, partitions and a lane for renewals. */
   readonly narrow: boolean;
+  /** Whether the store grants the keys of one call together. */
+  readonly ties?: boolean;
   /** Without faults, every failure needs a reason in the workload. */
   readonly calm: boolean;
   readonly actors: Actor[];

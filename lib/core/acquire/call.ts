@@ -16,18 +16,24 @@ import { NestedQueue } from '../reentry/nested-queue.js';
 import type { Nesting } from '../reentry/nesting.js';
 import { Lock } from './lock.js';
 import { type SeveralKeysCall, SeveralKeys } from './several-keys.js';
+import { LONGEST_STANDBY, type Standby } from './standby.js';
 
 /** How long past its wait a call gives the store to say whether the key is busy. */
 const GRACE = 750;
 /** How long a call waits for its own context's lock before that is worth a warning. */
 export const SUSPICIOUS = 1000;
+/** A larger set is seldom free all at once, and costly for the store to look at. */
+const MOST_TIED = 8;
 
 /** What a call needs from the locker that it is made on. */
 export interface CallHost {
   readonly environment: Environment;
   /** How long the store can take to answer or fail. */
   readonly timeout: number;
-  queueFor(key: string): WaitQueue;
+  readonly tiesTickets: boolean;
+  readonly standby: Standby;
+  /** The queue that the call is about to join. */
+  queueFor(key: string, call: Call): WaitQueue;
   finished(call: Call): void;
   /** Rejects with the error for a call that others kept out. */
   explainBusy(call: Call, key: string): Promise<never>;
@@ -147,7 +153,9 @@ export class Call implements KeyRequest, KeyListener, SeveralKeysCall {
   join(key: string, listener: KeyListener): Waiter {
     const { host } = this;
     const lender = this.nesting?.lenderOf(key);
-    const queue = lender ? NestedQueue.of(lender, host.environment.clock) : host.queueFor(key);
+    const queue = lender
+      ? NestedQueue.of(lender, host.environment.clock)
+      : host.queueFor(key, this);
     const waiter = new Waiter(this, queue, listener);
     queue.join(waiter);
     return waiter;
@@ -189,8 +197,20 @@ export class Call implements KeyRequest, KeyListener, SeveralKeysCall {
   private joinQueues(): void {
     const { keys, nesting } = this;
     if (nesting) this.lenders = keys.map((key) => nesting.lenderOf(key));
-    if (keys.length === 1) this.search = this.join(keys[0]!, this);
-    else void (this.search = new SeveralKeys(keys, this, this.host.environment.clock)).run();
+    if (keys.length === 1) return void (this.search = this.join(keys[0]!, this));
+    const { environment, standby } = this.host;
+    const search = (this.search = new SeveralKeys(keys, this, environment.clock, standby));
+    if (this.mayBeTied) standby.add(search);
+    else standby.runInOrder(search);
+  }
+
+  /** Only a plain, exclusive call that has time to stand by, and needs a ticket for each key. */
+  private get mayBeTied(): boolean {
+    const { host, keys, settings } = this;
+    const plain = this.limit === 1 && !this.ownTicket && !settings.onBehalfOf;
+    const patient = settings.wait >= 2 * LONGEST_STANDBY && !this.overdue;
+    const borrows = this.lenders?.some((lender) => lender !== undefined);
+    return host.tiesTickets && keys.length <= MOST_TIED && plain && patient && !borrows;
   }
 
   /** A holder may come to await the call at any time, so it looks again for as long as it doubts. */

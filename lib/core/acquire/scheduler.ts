@@ -5,7 +5,7 @@ import { LockConfigError, LockStoreError } from '../../base/errors.js';
 import type { Environment } from '../environment.js';
 import type { StoreClient } from '../lease/store-client.js';
 import type { CallSettings } from '../options.js';
-import { KeyQueue } from '../queue/key-queue.js';
+import { KeyQueue, type QueueHost } from '../queue/key-queue.js';
 import { DelegatedCall } from '../reentry/delegated-call.js';
 import { Nesting } from '../reentry/nesting.js';
 import { Membership } from '../transactions/membership.js';
@@ -13,6 +13,7 @@ import { leaveTrail, mayMixContexts } from '../transactions/watch/trail.js';
 import { Call, type CallHost } from './call.js';
 import { Lock, scope } from './lock.js';
 import { Shutdown, shuttingDown } from './shutdown.js';
+import { Standby } from './standby.js';
 
 const MAX_WAITING = 100_000;
 /** Each nested call looks at all the locks around it. */
@@ -35,12 +36,14 @@ export class Activity {
 }
 
 /** Starts each call, and finds its queues. */
-export class Scheduler implements CallHost {
+export class Scheduler implements CallHost, QueueHost {
   readonly environment: Environment;
   private readonly calls: Activity['calls'];
   private readonly queues: Activity['queues'];
   readonly timeout: number;
+  readonly tiesTickets: boolean;
   readonly shutdown: Shutdown;
+  readonly standby: Standby;
   private sweeper: Timer | undefined;
 
   constructor(
@@ -52,6 +55,8 @@ export class Scheduler implements CallHost {
     this.calls = calls;
     this.queues = queues;
     this.timeout = store.timeout;
+    this.tiesTickets = store.connection.tiesTickets ?? false;
+    this.standby = new Standby(environment.clock, (key) => queues.get(key)?.idle ?? true);
     this.shutdown = new Shutdown(calls, queues, store.renewer, environment);
   }
 
@@ -101,10 +106,20 @@ export class Scheduler implements CallHost {
     return nesting && new DelegatedCall(nesting, result);
   }
 
-  queueFor(key: string): KeyQueue {
+  queueFor(key: string, { startedAt }: Call): KeyQueue {
+    this.standby.pass(key, startedAt);
+    this.queues.get(key)?.waiters.first?.listener.makeWay?.();
     let queue = this.queues.get(key);
-    if (!queue) this.queues.set(key, (queue = new KeyQueue(key, this.store, this.forget)));
+    if (!queue) this.queues.set(key, (queue = new KeyQueue(key, this.store, this)));
     return queue;
+  }
+
+  idle(key: string): void {
+    this.standby.review(key);
+  }
+
+  forget(queue: KeyQueue): void {
+    if (this.queues.get(queue.key) === queue) this.queues.delete(queue.key);
   }
 
   finished(call: Call): void {
@@ -123,10 +138,6 @@ export class Scheduler implements CallHost {
     await this.shutdown.close(timeout);
     this.environment.clock.clearTimeout(this.sweeper);
   }
-
-  private readonly forget = (queue: KeyQueue): void => {
-    if (this.queues.get(queue.key) === queue) this.queues.delete(queue.key);
-  };
 
   private readonly sweep = (): void => {
     this.sweeper = undefined;

@@ -1,11 +1,16 @@
-import type { Clock } from '../../base/clock.js';
+import type { Clock, Timer } from '../../base/clock.js';
 import { LockStoreError } from '../../base/errors.js';
 import { type Grant, type Release, releaseAll } from '../lease/grant.js';
-import { Busy, type KeyListener, type Waiter } from '../queue/wait-queue.js';
+import { Busy, type KeyListener, type Tied, type Waiter } from '../queue/wait-queue.js';
+import type { KeySet, Standby } from './standby.js';
+
+/** For so many milliseconds, a tied ticket may keep this process's other sets from a free key. */
+const LONGEST_TIE = 100;
 
 /** The call that wants the keys. */
 export interface SeveralKeysCall {
   readonly overdue: boolean;
+  readonly startedAt: number;
   /** Gets in the key's queue. The listener may hear at once. */
   join(key: string, listener: KeyListener): Waiter;
   enter(...grants: Grant[]): void;
@@ -16,8 +21,14 @@ export interface SeveralKeysCall {
  * Gets every key or none. It asks for the sorted keys all at once, which takes one round trip when
  * they are free. When one has to be waited for, the larger ones are given up. So a call only ever
  * waits while it holds smaller keys, and no two can wait for each other.
+ *
+ * That keeps the smaller keys idle, so a call may first have its tickets tied: it waits in every
+ * queue, and the store grants all or none. Once it has only some, it goes on as above.
  */
-export class SeveralKeys {
+export class SeveralKeys implements KeySet {
+  readonly sorted: readonly string[];
+  tied = false;
+  private tieTimer: Timer | undefined;
   /** One for each of the first sorted keys. */
   private readonly slots: Slot[] = [];
   unsettled = 0;
@@ -30,7 +41,14 @@ export class SeveralKeys {
     private readonly keys: readonly string[],
     private readonly call: SeveralKeysCall,
     private readonly clock: Clock,
-  ) {}
+    private readonly standby: Standby,
+  ) {
+    this.sorted = keys.toSorted();
+  }
+
+  get startedAt(): number {
+    return this.call.startedAt;
+  }
 
   waiters(): Waiter[] {
     return this.slots.flatMap(({ waiter }) => (waiter?.waiting ? waiter : []));
@@ -42,25 +60,40 @@ export class SeveralKeys {
   }
 
   expire(): void {
+    if (this.standby.has(this)) return this.standby.runInOrder(this);
+    this.waitInOrder();
     for (const waiter of this.waiters()) waiter.expire();
   }
 
   withdraw(): void {
     this.withdrawn = true;
+    this.standby.remove(this);
+    this.untie();
     void this.giveUpFrom(0, true);
   }
 
-  async run(): Promise<void> {
-    const { keys, slots, call, refusals } = this;
-    const sorted = keys.toSorted();
+  /** If its tickets are tied, unties them and gives up the keys behind one that it waits for. */
+  waitInOrder(): void {
+    if (!this.tied) return;
+    this.untie();
+    const first = this.slots.findIndex(({ waiter }) => waiter!.waiting && waiter!.delayed);
+    this.firstDelayed = first === -1 ? Infinity : first;
+    this.prune();
+  }
+
+  async run(tied: boolean): Promise<void> {
+    const { keys, sorted, slots, call, refusals } = this;
     for (let width = keys.length; slots.length < keys.length;) {
       const start = slots.length;
       const asksOnce = call.overdue;
       this.ask(sorted.slice(start, start + width));
+      if (tied) this.tie();
+      tied = false;
       // Calls that ask once all get an answer soon, and leave no ticket behind by the time they do.
       while (this.prune() > 0 && (refusals.length === 0 || asksOnce) && !this.withdrawn) {
         await new Promise<void>((wake) => (this.wake = wake));
       }
+      this.untie();
       // Where many keys are busy, asking for all the rest each time would take quadratic work.
       width = (slots.length - start) * 2;
       const complete = slots.length === keys.length && refusals.length === 0;
@@ -88,9 +121,27 @@ export class SeveralKeys {
     }
   }
 
+  private tie(): void {
+    this.tied = true;
+    for (const slot of this.slots) slot.ticket = slot.waiter!.queue.tie?.(this);
+  }
+
+  private untie(): void {
+    if (!this.tied) return;
+    this.tied = false;
+    if (this.tieTimer) this.clock.clearTimeout(this.tieTimer);
+    for (const { ticket } of this.slots) ticket?.untie();
+  }
+
   /** Gives up the keys behind one that has to be waited for. Returns how many are still to come. */
   private prune(): number {
-    if (this.firstDelayed + 1 < this.slots.length) void this.giveUpFrom(this.firstDelayed + 1);
+    const { slots, firstDelayed } = this;
+    if (!this.tied) {
+      if (firstDelayed + 1 < slots.length) void this.giveUpFrom(firstDelayed + 1);
+    } else if (firstDelayed < Infinity && this.unsettled > 0) {
+      if (this.unsettled < slots.length) this.waitInOrder();
+      else this.tieTimer ??= this.clock.setTimeout(() => this.waitInOrder(), LONGEST_TIE);
+    }
     return this.unsettled;
   }
 
@@ -119,6 +170,7 @@ function lostEarly({ parent }: Grant): Error {
 class Slot implements KeyListener {
   waiter: Waiter | undefined;
   grant: Grant | undefined;
+  ticket: Tied | undefined;
 
   constructor(
     private readonly search: SeveralKeys,
@@ -127,13 +179,18 @@ class Slot implements KeyListener {
 
   admit(grant: Grant): void {
     this.grant = grant;
-    if (--this.search.unsettled === 0) this.search.wake?.();
+    if (--this.search.unsettled === 0 || this.search.tied) this.search.wake?.();
   }
 
   refuse(reason: unknown): void {
     this.search.unsettled--;
     this.search.refusals.push(reason);
     this.search.wake?.();
+  }
+
+  /** While it waits for a smaller key, this one has to stay open to others. */
+  makeWay(): void {
+    if (this.index > 0) this.search.waitInOrder();
   }
 
   delay(): void {

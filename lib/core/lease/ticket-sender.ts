@@ -44,6 +44,9 @@ export abstract class TicketSender implements Ticket {
   /** How many requests may have added it to the store. */
   private timesQueued = 0;
   private failures = 0;
+  private tie: object | undefined;
+  /** Whether others may have passed it in the store. */
+  private wasTied = false;
   /** A notice that has overtaken the first answer. */
   private earlyNotice: TicketStatus | undefined;
   private removed: Promise<void> | undefined;
@@ -101,6 +104,17 @@ export abstract class TicketSender implements Ticket {
     else this.learn(status);
   }
 
+  /** Asks the store to grant it only with the set's other tickets. It must not have been sent yet. */
+  tieTo(set: object): this {
+    this.tie = set;
+    return this;
+  }
+
+  untie(): void {
+    this.tie = undefined;
+    if (this.wasTied && this.pending) this.poll();
+  }
+
   leaveWithNextBatch(): void {
     this.leavesWithNextBatch = true;
     this.post();
@@ -137,7 +151,9 @@ export abstract class TicketSender implements Ticket {
     // Only the first time: "busy" would say nothing of a ticket that an earlier try has added.
     const ifFree = this.sent === 'queue' && this.timesQueued === 1 && this.owner.asksOnce;
     const token = state === 'granted' ? this.token : undefined;
-    return new LeaseRequest(this.sent, this, ifFree, state === 'waiting', token);
+    const tie = this.sent === 'queue' && !this.wasTied ? this.tie : undefined;
+    if (tie) this.wasTied = true;
+    return new LeaseRequest(this.sent, this, ifFree, state === 'waiting', token, tie);
   }
 
   answered(status: TicketStatus, sentAt: number, time: number): void {
@@ -152,6 +168,7 @@ export abstract class TicketSender implements Ticket {
     }
     // Expiry is final: an answer that comes after it revives nothing.
     this.verify(time);
+    if (status.state === 'paused' && this.mayHaveOldToken) this.lose('gone');
     if (this.live) {
       this.accept(status, sentAt, time);
       if (this.earlyNotice && this.timesQueued === 1) this.learn(this.earlyNotice);
@@ -165,6 +182,8 @@ export abstract class TicketSender implements Ticket {
     const { clock, longestBackoff, ttl } = this.owner.store;
     this.posted = false;
     if (this.state === 'ended') return;
+    // The answer that is missing may have told of a pause.
+    if (this.mayHaveOldToken) this.drop();
     this.failure = error;
     this.mustAsk = true;
     if (this.state === 'leaving') {
@@ -192,6 +211,14 @@ export abstract class TicketSender implements Ticket {
     this.courier.post(this, this.state !== 'new');
   }
 
+  /**
+   * A ticket that is passed takes the larger token of the one that passes it. A server that has
+   * lost its latest writes would grant it with the old one, so its owner has to queue another.
+   */
+  private get mayHaveOldToken(): boolean {
+    return this.wasTied && this.pending;
+  }
+
   private get courier(): Courier {
     const { main, renewals } = this.owner.couriers;
     return this.state === 'granted' && !this.leavesWithNextBatch ? renewals : main;
@@ -205,5 +232,6 @@ class LeaseRequest implements TicketRequest {
     readonly ifFree: boolean,
     readonly waiting: boolean,
     readonly token: number | undefined,
+    readonly tie: object | undefined,
   ) {}
 }

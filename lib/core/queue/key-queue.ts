@@ -4,7 +4,15 @@ import type { Release } from '../lease/grant.js';
 import { Lease, type LeaseOwner } from '../lease/lease.js';
 import type { Outboxes, StoreClient } from '../lease/store-client.js';
 import { Turn } from '../lease/turn.js';
-import { Busy, tooSlow, type Waiter, WaitQueue } from './wait-queue.js';
+import { Busy, type Tied, tooSlow, type Waiter, WaitQueue } from './wait-queue.js';
+
+/** Hears what becomes of a key in this process. */
+export interface QueueHost {
+  /** No caller holds it or waits for it. */
+  idle(key: string): void;
+  /** It has no ticket left either. */
+  forget(queue: KeyQueue): void;
+}
 
 /** Matches this process's calls for one key with as few tickets as will serve them. */
 export class KeyQueue extends WaitQueue implements LeaseOwner {
@@ -26,7 +34,7 @@ export class KeyQueue extends WaitQueue implements LeaseOwner {
   constructor(
     key: string,
     readonly store: StoreClient,
-    private readonly forget: (queue: KeyQueue) => void,
+    private readonly host: QueueHost,
   ) {
     super(key);
     this.couriers = store.outboxesFor(key);
@@ -38,6 +46,14 @@ export class KeyQueue extends WaitQueue implements LeaseOwner {
 
   override get asking(): boolean {
     return this.pending.toArray().every(({ unsent }) => !unsent);
+  }
+
+  get idle(): boolean {
+    return !this.waiters.first && !this.full.first && !this.open.first?.held;
+  }
+
+  override tie(set: object): Tied | undefined {
+    return this.pending.first?.tieTo(set);
   }
 
   /** The leases that callers hold. */
@@ -63,8 +79,9 @@ export class KeyQueue extends WaitQueue implements LeaseOwner {
     this.adjustTickets(holdingOff);
     if (waiters.first && !this.askingForOne()) this.delayAll();
     if (this.overdue && !holdingOff) this.refuseOverdue(this.overdue);
+    if (this.idle) this.host.idle(this.key);
     const leases = pending.size + this.open.size + this.full.size + this.leaving.size;
-    if (leases === 0 && !this.watchingForReturn) this.forget(this);
+    if (leases === 0 && !this.watchingForReturn) this.host.forget(this);
   }
 
   leaseChanged(lease: Lease): void {

@@ -24,6 +24,13 @@ export interface KeyListener {
   refuse(reason: unknown): void;
   /** Before either: it may take longer than one round trip. */
   delay?(): void;
+  /** It is first in the queue, and another is about to join. This alone may change the queues. */
+  makeWay?(): void;
+}
+
+/** A ticket that the store is to grant together with others. */
+export interface Tied {
+  untie(): void;
 }
 
 /** The refusal of a call that others kept out. It is no `Error`, as a stack trace is costly. */
@@ -91,6 +98,9 @@ export abstract class WaitQueue {
 
   /** Lets in whoever can enter. It is called after every change. */
   abstract advance(): void;
+
+  /** Ties the ticket that its only waiter has just caused, if there is one, to the others of a set. */
+  tie?(set: object): Tied | undefined;
 
   join(waiter: Waiter): void {
     this.waiters.push(waiter);

@@ -50,6 +50,8 @@ export interface StoreConnection extends StallSupport {
    * bounds, so that nothing else can hold them up.
    */
   readonly renewals?: { readonly batchSize: number; readonly concurrency: number };
+  /** Whether it makes use of a request's `tie`. */
+  readonly tiesTickets?: boolean;
   /** Without it, `once` and reservations are refused, and `inspect` shows no details. */
   readonly records?: RecordStore | undefined;
   /** Without it, reservations are refused. */
@@ -96,6 +98,12 @@ export interface TicketRequest {
   readonly ticket: Ticket;
   /** With `queue`: its callers will not wait, so the store may answer `busy` and add nothing. */
   readonly ifFree?: boolean;
+  /**
+   * With `queue`: the same object for neighbouring requests whose exclusive tickets are wanted
+   * together. The store may let others pass those a few times, until it can grant them all at once.
+   * Any further request for such a ticket makes it an ordinary one.
+   */
+  readonly tie?: object | undefined;
   /** With `renew`: its owner has not heard of a grant, so a pause may still hold one back. */
   readonly waiting?: boolean;
   /** With `renew`: the token of a ticket that its owner has held without a break. */

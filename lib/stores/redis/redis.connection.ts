@@ -26,6 +26,7 @@ import {
   decodeTicket,
   encodeRequest,
   encodeRequests,
+  encodeTies,
   grantsAny,
   type WireNumber,
   type WireTicket,
@@ -67,6 +68,7 @@ export async function connectRedis(
 export class RedisConnection implements StoreConnection {
   readonly renewals = RENEWALS;
   readonly concurrency: number;
+  readonly tiesTickets: boolean;
   readonly records: RedisRecords;
   readonly reservations: RedisReservations;
   private readonly shards: Shards;
@@ -82,6 +84,7 @@ export class RedisConnection implements StoreConnection {
     this.shards = new Shards(prefix, pool);
     // A Cluster's shards are in flight side by side already. More would only make each batch smaller.
     this.concurrency = this.shards.all.length > 1 ? 1 : 4;
+    this.tiesTickets = this.shards.all.length === 1;
     this.records = new RedisRecords(this.shards, pool);
     this.reservations = new RedisReservations(this.shards);
     const listeners = new Map([
@@ -227,7 +230,7 @@ function exchange(
   const confirm = !requests.every(isRemoval) && grants;
   return count === 1 && !votes?.length
     ? shard.run(SEND_ONE, encodeRequest(requests[0]!), confirm)
-    : shard.run(SEND, [encodeRequests(requests, votes)], confirm);
+    : shard.run(SEND, [encodeRequests(requests, votes), ...encodeTies(requests)], confirm);
 }
 
 function isRemoval({ action }: TicketRequest): boolean {

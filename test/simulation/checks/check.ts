@@ -6,7 +6,14 @@ import { checkResults, checkRuns } from './once.js';
 import { checkReservations, dateReservations } from './reservations.js';
 import { checkHolds, checkOutcome, checkUpdates } from './safety.js';
 import { checkStall } from './stalls.js';
-import { checkDeadline, checkError, checkOrder, checkReentry, checkShutdown } from './waiting.js';
+import {
+  checkDeadline,
+  checkError,
+  checkOrder,
+  checkOrderOfSets,
+  checkReentry,
+  checkShutdown,
+} from './waiting.js';
 
 /** Adds to the history each way in which it breaks docs/guarantees.md. */
 export function check(history: History): void {
@@ -30,5 +37,6 @@ export function check(history: History): void {
   checkRuns(history);
   checkTicks(history);
   checkReservations(history);
+  checkOrderOfSets(history);
   checkShutdown(history);
 }

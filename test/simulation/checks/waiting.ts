@@ -186,6 +186,25 @@ export function checkOrder(history: History, key: string): void {
   }
 }
 
+/** Guarantee 5, for the calls of one process on the same several keys. */
+export function checkOrderOfSets(history: History): void {
+  // A call that loses one of its keys before it has them all starts over.
+  if (history.faults.length > 0) return;
+  const sets = history.calls.filter(
+    ({ plan, origin, enteredAt }) =>
+      !origin.parent && enteredAt < Infinity && plan.keys.length > 1 && plan.kind === 'withLock',
+  );
+  const keysOf = ({ plan }: Call): string => plan.keys.toSorted().join();
+  for (const call of sets) {
+    for (const other of sets) {
+      if (other.process !== call.process || keysOf(other) !== keysOf(call)) continue;
+      if (other.calledAt <= call.calledAt || other.enteredAt >= call.enteredAt) continue;
+      if (!conflict(call, other)) continue;
+      history.violate('No starvation', `${other.name} overtook ${call.name} on ${keysOf(call)}`);
+    }
+  }
+}
+
 /** Guarantee 8: shutdown ends, and takes no new work. */
 export function checkShutdown(history: History): void {
   const { shutdownTimeout, ttl } = history.plan;

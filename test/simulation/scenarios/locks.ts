@@ -54,6 +54,26 @@ export class LockAuthor {
     return this.some(3, 6, () => this.actor(loop(), random.between(0, 20)));
   }
 
+  /** Callers whose few keys overlap, some in transactions, and at times with one key in every call. */
+  transfers(): Actor[] {
+    const { random } = this;
+    const hot = random.chance(0.3) ? [random.pick(KEYS)] : [];
+    const longest = random.pick([1, 5, 5, 60]);
+    const transfer = (): Step => {
+      const others = random.shuffled(KEYS).slice(0, random.pick([1, 2, 2, 2, 3]) - hot.length);
+      const call: CallPlan = {
+        kind: 'withLock',
+        keys: [...new Set([...hot, ...others])],
+        options: { wait: random.pick([300, 1000, 3000, 3000, 3000]), ...this.release() },
+        steps: [sleep(random.between(0, longest))],
+        cancelAfter: this.cancelAfter(),
+      };
+      const steps = [awaits(call), sleep(1)];
+      return awaits(random.chance(0.2) ? { kind: 'transaction', steps } : call);
+    };
+    return this.some(4, 14, () => this.actor(this.some(1, 5, transfer), random.between(0, 20)));
+  }
+
   /** Orders that emit an event in a transaction. Its listener wants the key too, and nobody waits for it. */
   listeners(): Actor[] {
     const { random } = this;

@@ -34,6 +34,25 @@ it('reads a ticket as the docs lay it out', async () => {
   await expect(a.acquire('k', a.settings({ wait: 0 }))).rejects.toThrow(LockBusyError);
 });
 
+it('writes a tie as an expired ticket behind its own', async () => {
+  const { nodes, a } = await deploy(startRedis());
+  const client = new Redis({ port: nodes[0].port });
+  onTestFinished(() => client.disconnect());
+  const queue = (id: string, key: string, tie?: object) =>
+    ({ action: 'queue', ticket: { id, key, limit: 1 }, tie }) as const;
+  const tie = {};
+  await a.redis.send([queue('o_1', 'b')]);
+  await a.redis.send([queue('o_2', 'a', tie), queue('o_3', 'b', tie)]);
+
+  const packed = (await client.hgetBuffer('lock:locks', 'a'))!;
+  expect([packed.readInt8(26), packed.toString('latin1', 27, 31)]).toEqual([-1, 'o_2\0']);
+  const rest = packed.subarray(31);
+  expect([rest.readUInt16LE(), rest.readDoubleLE(2), rest.readDoubleLE(10)]).toEqual([
+    65_535, 0, 0,
+  ]);
+  expect(rest.toString('latin1', 27)).toBe('["o_2","a","b"]\0');
+});
+
 it('puts each key in the same Cluster hash as ever', async () => {
   const context = {
     namespace: 'lock',

@@ -10,6 +10,15 @@ local SHARED, EXCLUSIVE = 0, 1
 local LEASED, RESERVED = 0.25, 0.5
 `;
 
+/** Needs `STATE`. Gives `notify`, which tells a ticket's owner alone of its token or state. */
+export const NOTIFY = /* lua */ `
+local function notify(id, answer)
+  local channel = string.match(hash, '^(.*)locks') .. string.match(id, '^(.*)_')
+  -- A notice is only a short cut, so it may fail.
+  redis.pcall('PUBLISH', channel, string.format('%s %.0f %s', id, answer, epoch))
+end
+`;
+
 /**
  * Loads, changes and saves queues. A short queue is its tickets, packed end to end in the key's
  * field. A long one is spread over many fields, its parts, so that a request reads and writes only
@@ -22,7 +31,7 @@ local LEASED, RESERVED = 0.25, 0.5
  * Needs `TICKETS` and `STATE`. Gives `load` and `save`; `find`, `ticketsOf` and `limitOf` to read a
  * queue; `place`, `prolong`, `remove`, `arrange` and `grant` to change one; and `changed`.
  */
-export const QUEUES = /* lua */ `
+export const QUEUES = /* lua */ `${NOTIFY}
 local SPREAD_ABOVE, GATHER_AT = 64, 32
 local WHOLE, FIRST_LETTER, LETTERS = '!', 35, 90
 local SUMMARY = '^#(%d+),(%d+),(%d+),(%d+)_(.*)$'
@@ -167,7 +176,7 @@ local function remove(queue, ticket, position, index)
   grant(queue)
 end
 
--- Writes the state and the queues, and tells each changed ticket's owner alone.
+-- Writes the state and the queues, and tells the owners of the tickets that changed.
 local function save()
   local entries = { '', packState() }
   local function put(field, tickets)
@@ -196,11 +205,6 @@ local function save()
   end
   store(entries)
 
-  for ticket in pairs(changed) do
-    local answer = ticket.state == GRANTED and ticket.token or ticket.state
-    local channel = string.match(hash, '^(.*)locks') .. string.match(ticket.id, '^(.*)_')
-    -- A notice is only a short cut, so it may fail.
-    redis.pcall('PUBLISH', channel, string.format('%s %.0f %s', ticket.id, answer, epoch))
-  end
+  for ticket in pairs(changed) do notify(ticket.id, ticket.state == GRANTED and ticket.token or ticket.state) end
 end
 `;

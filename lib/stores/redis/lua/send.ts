@@ -1,5 +1,6 @@
-import { QUEUES, TICKETS } from './queue.js';
+import { NOTIFY, QUEUES, TICKETS } from './queue.js';
 import { script } from './script.js';
+import { SHORT_QUEUES, TIES } from './short-queues.js';
 import { GUARD, NOTE_TTL, STATE } from './state.js';
 
 /**
@@ -69,7 +70,7 @@ local batch = { 1, key, id, action }
 
 /**
  * Most tickets are alone on their key from start to end, and need no queue to be built. Needs
- * `ACTIONS`, `LAYOUT`, `STATE` and `stored`. Gives `expires`, the `answers` so far, `crowded` (the
+ * `ACTIONS`, `TIES` and `STATE`. Gives `expires`, `usual`, the `answers` so far, `crowded` (the
  * requests that are left) and `firstUse` (each key's first request).
  */
 const LONE_TICKETS = /* lua */ `
@@ -81,7 +82,7 @@ local newHead = struct.pack(HEAD, EXCLUSIVE, lastToken, expires, now + LEASED, G
 local answers, firstUse, written, length, freed, crowded, taken = {}, {}, { '', packState() }, 2, nil, nil, 0
 for index = 1, count do
   local key, action, packed = batch[KEY + index], batch[ACTION + index], stored[index + 1]
-  local simple, head = usual and not firstUse[key], nil
+  local simple, head = usual and not firstUse[key] and not ties[index], nil
   firstUse[key] = firstUse[key] or index
   if simple and not packed and action % IF_FREE == EXCLUSIVE then
     answers[index], head, taken = lastToken, newHead, taken + 1
@@ -106,10 +107,8 @@ if length > 2 or not crowded then store(written) end
 if not crowded then return taken == count and lastToken or answers end
 `;
 
-/** Carries out the requests that are left. Needs `LONE_TICKETS` and `QUEUES`. */
+/** Carries out the requests that are left. Needs `LONE_TICKETS`, `NEAR` and `QUEUES`. */
 const QUEUED_TICKETS = /* lua */ `
--- With so many waiters ahead, a waiter need not poll often.
-local NEAR = 16
 -- Until then a replaced master may give away the keys whose tickets expire there, so none of those
 -- can be kept here. No check on a master is relied on for longer than this.
 local FAILOVER, checkLifetime = 0, math.min(1500, longestTtl * 0.15)
@@ -155,7 +154,7 @@ save()
 return answers
 `;
 
-const ANY_BATCH = LONE_TICKETS + QUEUES + QUEUED_TICKETS;
+const ANY_BATCH = TIES + LONE_TICKETS + NOTIFY + SHORT_QUEUES + QUEUES + QUEUED_TICKETS;
 
 /**
  * Carries out a batch of requests. An answer is a token or a state, and one that is the same for

@@ -45,6 +45,17 @@ export function encodeRequests(
   return `${JSON.stringify(start).slice(0, -1)}${ids}${numbers}]`;
 }
 
+/** Each run of requests with one tie, as its first and last index, counted from 1. */
+export function encodeTies(requests: readonly TicketRequest[]): string[] {
+  const bounds: number[] = [];
+  requests.forEach(({ tie }, index) => {
+    if (!tie) return;
+    if (tie !== requests[index - 1]?.tie) bounds.push(index + 1);
+    if (tie !== requests[index + 1]?.tie) bounds.push(index + 1);
+  });
+  return bounds.length > 0 ? [JSON.stringify(bounds)] : [];
+}
+
 export function encodeRequest(request: TicketRequest): string[] {
   return [request.ticket.key, request.ticket.id, String(encodeAction(request))];
 }
