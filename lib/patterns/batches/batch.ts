@@ -32,7 +32,7 @@ export type Member = WaitingCaller<unknown[], Part>;
 export interface MethodWork extends Pick<Exits<Hold>, 'method'> {
   readonly locker: Locker;
   /** Calls the method with this list. */
-  perform(items: unknown[]): Promise<unknown[]>;
+  readonly perform: (items: unknown[]) => Promise<unknown[]>;
 }
 
 export interface BatchWork extends MethodWork {

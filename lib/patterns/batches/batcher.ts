@@ -111,7 +111,8 @@ export class Batcher implements Group<unknown[], Part> {
     if (batch && batch.size + items.length <= maxBatch) return batch;
     const closed = (which: Batch): unknown =>
       open.get(signature) === which && open.delete(signature);
-    batch = new Batch({ ...this.workFor(instance, args), keys, settings, closed });
+    const { locker, method, perform } = this.workFor(instance, args);
+    batch = new Batch({ locker, method, perform, keys, settings, closed });
     open.set(signature, batch);
     return batch;
   }

@@ -89,7 +89,8 @@ export class Gatherer implements Group<unknown[], Part> {
     };
     for (const key of keys) this.claimed.add(key);
     const settings = withoutBusyDetails(callers[0]!.detail.settings);
-    const batch = new Batch({ ...this.work, perform, keys, settings });
+    const { locker, method } = this.work;
+    const batch = new Batch({ locker, method, perform, keys, settings });
     // Keys that are never free together would starve a caller that only ever waited briefly.
     const times = callers.reduce((most, { detail }) => Math.max(most, detail.timesApart), 1);
     const wait = (PATIENCE * 2 ** (times - 1) + 2 * this.usualWait) * this.patience;
