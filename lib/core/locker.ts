@@ -251,6 +251,11 @@ export class Locker {
     return this.client.ping();
   }
 
+  /** `drain` also waits until those who are in this set now have left it. */
+  get backlog(): Set<object> {
+    return this.scheduler.shutdown.backlog;
+  }
+
   /** Gives the present waiters and holders `shutdownTimeout`. After it, calls only get free keys. */
   drain(): Promise<void> {
     return this.scheduler.shutdown.drain(this.shutdownTimeout);

@@ -27,6 +27,7 @@ export class WaitingCaller<Outcome, Detail> {
     /** When its wait runs out, on the monotonic clock. */
     readonly deadline: number,
     private readonly signal: AbortSignal | undefined,
+    private readonly backlog?: Set<object>,
   ) {
     const { clock } = group;
     this.total = totals.get(clock) ?? totals.set(clock, { waiting: 0 }).get(clock)!;
@@ -35,6 +36,7 @@ export class WaitingCaller<Outcome, Detail> {
     }
     this.total.waiting++;
     group.callers.push(this);
+    backlog?.add(this);
     if (signal) watch(signal, this);
   }
 
@@ -72,6 +74,7 @@ export class WaitingCaller<Outcome, Detail> {
     const before = callers.size;
     callers.remove(this);
     this.total.waiting -= before - callers.size;
+    this.backlog?.delete(this);
     if (this.timer) clock.clearTimeout(this.timer);
     if (this.signal) unwatch(this.signal, this);
     return this;

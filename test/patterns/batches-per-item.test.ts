@@ -279,6 +279,15 @@ describe('faults', () => {
     },
   );
 
+  it('serve at shutdown the callers whose batch has yet to ask', async () => {
+    const { a } = await simulatedInstances({ shutdownTimeout: 300 });
+    const { place } = carts(a, () => sleep(a.clock, 20), 1);
+    const calls = ['a', 'ab', 'ac', 'ad'].map((item) => errorOf(place(item)));
+    await a.drain();
+    await a.close();
+    expect(await Promise.all(calls)).toEqual(['A', 'AB', 'AC', 'AD']);
+  });
+
   it('leave no caller waiting after shutdown', async () => {
     const { a, b } = await simulatedInstances({ shutdownTimeout: 300 });
     await b.acquire('x');

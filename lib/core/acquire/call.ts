@@ -80,7 +80,8 @@ export class Call implements KeyRequest, KeyListener, SeveralKeysCall {
     const { wait } = settings;
     this.limit = settings.limit;
     this.ownTicket = settings.ownTicket;
-    this.hasShortWait = wait < FIRST_ANSWER;
+    // A batch that will ask again loses nothing by a needless refusal, and gains a round trip.
+    this.hasShortWait = wait < FIRST_ANSWER && !settings.onBehalfOf?.tentative;
     this.overdue = wait === 0;
     this.startedAt = host.environment.clock.now();
     this.deadline = this.startedAt + wait;
@@ -94,7 +95,7 @@ export class Call implements KeyRequest, KeyListener, SeveralKeysCall {
   start(): Promise<Lock> {
     const { nesting, settings } = this;
     if (settings.signal) watch(settings.signal, this);
-    if (this.hasShortWait && !this.overdue) this.startTimer();
+    if (settings.wait < FIRST_ANSWER && !this.overdue) this.startTimer();
     nesting?.membership?.lender?.addWaiting(this);
     if (nesting?.inDoubt(this.keys)) this.look();
     else this.joinQueues();

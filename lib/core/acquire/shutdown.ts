@@ -18,6 +18,8 @@ const SLOW_SHUTDOWN = 500;
 export class Shutdown {
   /** When the waits of calls end, other than of those that belong to a holder. */
   waitsEnd = Infinity;
+  /** Callers of batches, which may wait with no call of their own in the locker yet. */
+  readonly backlog = new Set<object>();
   private stage: 'open' | 'closing' | 'closed' = 'open';
   /** The leases that it has waited for in vain, and does not wait for again. */
   private overdue = new Set<object>();
@@ -40,6 +42,8 @@ export class Shutdown {
    */
   async drain(timeout: number): Promise<void> {
     const calls = this.endWaits(timeout);
+    const backlog = [...this.backlog];
+    await this.waitWhile(() => backlog.some((caller) => this.backlog.has(caller)), this.waitsEnd);
     await this.waitWhile(() => calls.some(({ settled }) => !settled), this.waitsEnd);
     const grants = this.heldGrants();
     await this.waitWhile(() => grants.some(({ returned }) => !returned), this.waitsEnd);

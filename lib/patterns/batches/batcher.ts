@@ -86,7 +86,8 @@ export class Batcher implements Group<unknown[], Part> {
       nested: undefined,
       timesApart: 0,
     };
-    const caller = new WaitingCaller(this, part, now + wait, signal);
+    const backlog = perItem ? locker.backlog : undefined;
+    const caller = new WaitingCaller(this, part, now + wait, signal, backlog);
     part.nested = locker.delegate(caller.outcome, settings);
     if (perItem) this.gathererFor(instance, args).add(caller, now);
     else this.batchFor(part, instance, args).add(caller, now);
