@@ -78,7 +78,7 @@ export class QuorumConnection implements StoreConnection {
       votes = await this.vote(ballots, candidates, token);
     }
 
-    return requests.map(({ action, ticket }, index): TicketStatus => {
+    return requests.map(({ action, ticket, token: known }, index): TicketStatus => {
       const candidate = candidates[index];
       if (action === 'remove') {
         this.candidates.delete(ticket.id);
@@ -89,12 +89,15 @@ export class QuorumConnection implements StoreConnection {
       // A vote that the core gave up on may have broken a tie meanwhile, and taken the ticket out.
       if (ballots[index]!.ticket !== candidate.ticket) return { state: 'waiting' };
       if (!won(index)) return this.withoutMajority(ticket.id, candidate, votes, index);
-      if (candidate.token || winners[index]) {
+      // A slow vote may have queued the ticket anew, after it expired and others had their turn.
+      if (candidate.token && !known && now() >= candidate.grantedUntil) {
+        candidate.token = undefined;
+      } else if (candidate.token || winners[index]) {
         candidate.grantedUntil = Math.max(candidate.grantedUntil, sentAt + this.context.ttl);
         const granted = { state: 'granted', token: (candidate.token ??= token) } as const;
         return candidate.tries > 1 ? { ...granted, storedAs: candidate.ticket.id } : granted;
       }
-      // It won only the second round, so its token may already have been passed.
+      // Or it won only the second round. Either way, its token may already have been passed.
       this.context.recheck(ticket.id);
       return { state: 'waiting' };
     });
