@@ -24,7 +24,7 @@ describe('the thread', () => {
     const tracer = preload(
       `import { isMainThread } from 'node:worker_threads'; if (!isMainThread) throw new Error('twice');`,
     );
-    const NODE_OPTIONS = `--max-old-space-size=500 --import "${tracer}" --no-deprecation`;
+    const NODE_OPTIONS = `--use-openssl-ca --import "${tracer}" --no-deprecation`;
     const holder = startHolder({ store: url, ttl: TTL }, outlastsStall, { NODE_OPTIONS });
     expect(await holder.result()).toMatchObject({ held: true });
   });

@@ -59,11 +59,12 @@ function startWorker(): Worker {
   // In this order, a delay between the two makes the thread's times early, and leases shorter.
   const time = systemClock.now();
   const workerData: ThreadStart = { time, machineTime: machineTime() };
-  const NODE_OPTIONS = withoutPreloads(process.env.NODE_OPTIONS ?? '');
-  const options = { workerData, execArgv: [], env: { ...process.env, NODE_OPTIONS } };
-  const started = script.endsWith('.ts')
-    ? new Worker(throughTsx(script), { ...options, eval: true })
-    : new Worker(script, options);
+  const options = { workerData, execArgv: [] };
+  const started = withoutPreloads(() =>
+    script.endsWith('.ts')
+      ? new Worker(throughTsx(script), { ...options, eval: true })
+      : new Worker(script, options),
+  );
   let reason = 'it was stopped';
   started.on('error', (error) => (reason = messageOf(error)));
   started.on('exit', () => {
@@ -76,9 +77,20 @@ function startWorker(): Worker {
   return started;
 }
 
-/** A tracer must not start a second time. Yarn's Plug'n'Play stays, as it finds the drivers. */
-function withoutPreloads(nodeOptions: string): string {
-  return nodeOptions.replace(PRELOAD, (option) => (/\.pnp\./.test(option) ? option : ''));
+/**
+ * A tracer must not start a second time. Yarn's Plug'n'Play stays, as it finds the drivers. The
+ * thread inherits the change: in an `env` of its own, Node refuses flags such as `--use-openssl-ca`.
+ */
+function withoutPreloads(start: () => Worker): Worker {
+  const { env } = process;
+  const given = env.NODE_OPTIONS;
+  if (!given) return start();
+  env.NODE_OPTIONS = given.replace(PRELOAD, (option) => (/\.pnp\./.test(option) ? option : ''));
+  try {
+    return start();
+  } finally {
+    env.NODE_OPTIONS = given;
+  }
 }
 
 /** Both builds come from this source, so it can use neither `import.meta` nor `__filename`. */
