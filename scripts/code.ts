@@ -14,7 +14,6 @@ const OUTPUT: OutputOptions = {
   chunkFileNames: (chunk) =>
     chunk.name === THREAD_STARTER ? '[name].js' : `chunks/${nameOf(chunk)}.js`,
   codeSplitting: {
-    includeDependenciesRecursively: false,
     groups: [{ name: THREAD_STARTER, test: (id) => id === resolve(`lib/${THREAD_STARTER}.ts`) }],
   },
   // Nest, error messages and stack traces show the names of classes and functions.
@@ -35,8 +34,6 @@ export async function bundleCode(formats: Format[]): Promise<void> {
     tsconfig: 'lib/tsconfig.esm.json',
     external: isExternal,
     plugins: [licences],
-    // A chunk of our own choosing needs this. A test shows that no entry exports more than its source.
-    preserveEntrySignatures: 'allow-extension',
     // A warning, such as of an import that was not found, means a broken build.
     onLog: (level, log, handle) => handle(level === 'warn' ? 'error' : level, log),
     checks: { pluginTimings: false },

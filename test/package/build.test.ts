@@ -14,14 +14,15 @@ describe.each(FORMATS)('the %s build', (format) => {
   const build = new Folder(join(ROOT, 'dist', format));
   const read = (file: string) => readFileSync(join(build.path, file), 'utf8');
 
-  /** The file and all that it loads before it runs. */
-  function loadedBy(file: string, found = new Set<string>()): Set<string> {
-    if (found.has(file)) return found;
-    found.add(file);
+  /** All that a file loads before it runs. */
+  function importsOf(file: string, found = new Set<string>()): Set<string> {
     const imports = read(file).matchAll(
       /^(?:import |const \w+ = require|require).*"(\..+)"\)?;$/gm,
     );
-    for (const [, path] of imports) loadedBy(join(file, '..', path), found);
+    for (const [, path] of imports) {
+      const imported = join(file, '..', path);
+      if (!found.has(imported)) importsOf(imported, found.add(imported));
+    }
     return found;
   }
 
@@ -48,15 +49,19 @@ describe.each(FORMATS)('the %s build', (format) => {
     expect(sources.filter((source, index) => sources.indexOf(source) !== index)).toEqual([]);
   });
 
+  it('has no files that import each other, where one would run before what it needs', async () => {
+    expect((await scripts()).filter((file) => importsOf(file).has(file))).toEqual([]);
+  });
+
   it('loads no remote store, test kit, telemetry or command with the main entry', () => {
-    const sources = sourcesOf(loadedBy('index.js'));
+    const sources = sourcesOf(['index.js', ...importsOf('index.js')]);
     const onDemand = /^lib\/(stores\/(redis|sql|zookeeper)|testing|otel|cli)\//;
     expect(sources).toContain('lib/core/locker.ts');
     expect(sources.filter((source) => onDemand.test(source))).toEqual([]);
   });
 
   it.each(['stall-thread.js', 'cli/main.js'])('starts %s without the Nest module', (program) => {
-    const sources = sourcesOf(loadedBy(program));
+    const sources = sourcesOf([program, ...importsOf(program)]);
     expect(sources).toContain('lib/base/clock.ts');
     expect(sources.filter((source) => source.startsWith('lib/nest/'))).toEqual([]);
   });
