@@ -3,7 +3,7 @@
 import { execFileSync } from 'node:child_process';
 import { median } from 'simple-statistics';
 
-const RUNS = 9;
+const RUNS = 5;
 /** An application loads these anyway. redis-semaphore imports the driver, and we do on connecting. */
 const NEST_AND_DRIVER = ['@nestjs/common', '@nestjs/core', 'ioredis'];
 
