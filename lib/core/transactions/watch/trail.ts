@@ -55,15 +55,16 @@ export function answeringTransaction(): Attempt | undefined {
  */
 export function noteAnswer(transaction: Attempt): void {
   answering = transaction;
-  afterMicrotasks(waitOnceMore);
+  waitTwice();
 }
 
-function waitOnceMore(): void {
-  afterMicrotasks(() => (answering = undefined));
-}
+const waitTwice = afterMicrotasks(afterMicrotasks(() => (answering = undefined)));
 
-function afterMicrotasks(task: () => void): void {
-  void Promise.resolve().then(() => systemClock.nextTick(task));
+/** Gives a function that sets `task` off. It is called for each answer, and so makes little garbage. */
+function afterMicrotasks(task: () => void): () => void {
+  const resolved = Promise.resolve();
+  const queue = (): void => systemClock.nextTick(task);
+  return () => void resolved.then(queue);
 }
 
 /** Whether bodies that begin in one tick might be taken for each other. */
