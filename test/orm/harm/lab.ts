@@ -111,7 +111,6 @@ export async function openLab() {
         total: await ask('crowd', subject),
         rows: await ask('once', subject),
       }),
-      ask,
       stop: () => void child.kill(),
     };
   }

@@ -4,6 +4,9 @@ import { type AddressInfo, connect, createServer } from 'node:net';
 /** Takes the first whole message from what a client has sent: its length, and its text if it counts. */
 type Reader = (bytes: Buffer, isFirst: boolean) => [length: number, text?: string] | undefined;
 
+/** A pool closes its idle connections whenever its timer says. */
+const GOODBYES = ['X', '\x01'];
+
 const readPostgres: Reader = (bytes, isFirst) => {
   if (bytes.length < 5) return undefined;
   // The start-up message has no letter before its length.
@@ -30,7 +33,7 @@ export async function record(url: string, messages: string[]) {
     client.on('data', (chunk) => {
       bytes = Buffer.concat([bytes, chunk]);
       for (let next; (next = read(bytes, isFirst)) && next[0] <= bytes.length; isFirst = false) {
-        if (next[1]) messages.push(next[1]);
+        if (next[1] && !GOODBYES.includes(next[1])) messages.push(next[1]);
         bytes = bytes.subarray(next[0]);
       }
     });

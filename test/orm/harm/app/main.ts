@@ -13,14 +13,10 @@ export interface Start extends Settings {
   entry?: string;
   /** Whether the clients are providers. */
   provided: boolean;
-  /** Whether OpenTelemetry traces both drivers. */
-  traced?: boolean;
-  transactions?: false;
 }
 
 const subjects = new Map<string, Subject>();
 let locks: LockService;
-let tracer: { takeSpans(): number } | undefined;
 
 async function inSubject(name: string, text: string) {
   const { transaction, query } = subjects.get(name)!;
@@ -29,7 +25,6 @@ async function inSubject(name: string, text: string) {
 
 const methods = {
   async start(start: Start) {
-    if (start.traced) tracer = await import('./tracer.js');
     for (const name of start.subjects) {
       const [file, member = 'open'] = name.split(' ');
       subjects.set(name, await (await import(`./libraries/${file}.js`))[member](start));
@@ -37,15 +32,7 @@ const methods = {
     const lib = start.entry && (await import(start.entry));
     const providers = [...subjects].map(([provide, { client }]) => ({ provide, useValue: client }));
     @Module({
-      imports: lib
-        ? [
-            lib.DistributedLockModule.forRoot({
-              store: 'memory://',
-              wait: '10s',
-              transactions: start.transactions,
-            }),
-          ]
-        : [],
+      imports: lib ? [lib.DistributedLockModule.forRoot({ store: 'memory://', wait: '10s' })] : [],
       providers: start.provided ? providers : [],
     })
     class AppModule {}
@@ -102,19 +89,6 @@ const methods = {
     });
     await transaction(add);
     return (await inSubject(name, 'SELECT * FROM items')).length;
-  },
-
-  /** Sends plain statements on one connection, outside any lock. */
-  async send([name, count, inTransaction]: [string, number, boolean]) {
-    const { transaction, query } = subjects.get(name)!;
-    const before = process.cpuUsage();
-    await transaction(async (tx) => {
-      if (!inTransaction) await query(tx, 'COMMIT');
-      for (let sent = 0; sent < count; sent++) await query(tx, 'SELECT id, n FROM items');
-      if (!inTransaction) await query(tx, 'BEGIN');
-    });
-    const { user, system } = process.cpuUsage(before);
-    return { microseconds: (user + system) / count, spans: tracer?.takeSpans() ?? 0 };
   },
 };
 
