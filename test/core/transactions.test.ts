@@ -82,6 +82,16 @@ describe('a lock that is taken in a transaction', () => {
     expect(new Set(tokens).size).toBe(1);
   });
 
+  it('lets a later call lend the key on at once, although the transaction would lend it too', async () => {
+    const { a, transaction } = await withTransactions();
+    const inner = () => a.withLock('k', () => 'entered', a.settings({ wait: 50 }));
+    const result = await transaction(async () => {
+      await a.withLock('k', () => {}, a.settings({ reentrant: 'always' }));
+      return a.withLock('k', inner);
+    });
+    expect(result).toBe('entered');
+  });
+
   it('makes transactions inside one holder take turns', async () => {
     const { a, transaction } = await withTransactions();
     const order: string[] = [];

@@ -77,11 +77,11 @@ export class Nesting {
   inDoubt(keys: readonly string[]): Lock | undefined {
     for (const key of keys) {
       const kept = this.membership?.lender?.grantOf(key);
-      if (kept && this.lenderOf(key) === kept) continue;
       const lock = this.holderOf(key, this.outer);
       if (lock && !this.lends(lock)) return lock;
       // A holder inside the transaction serves the call. One around it has lent the key already.
-      if (kept && (!lock || lendersOf(kept).includes(lock))) return Lock.holding(kept);
+      const needsKept = kept && (!lock || lendersOf(kept).includes(lock));
+      if (needsKept && !this.keptFor(key)) return Lock.holding(kept);
     }
     return undefined;
   }

@@ -2,7 +2,7 @@ import { LockLostError } from '../../../lib/base/errors.js';
 import type { Call, History, Hold, Transaction } from '../history.js';
 import { SEMAPHORE } from '../plan.js';
 import { BODY_FAILED } from '../workload.js';
-import { asksForMore, borrows, conflict, modeOf, pathTo } from './relations.js';
+import { asksForMore, borrows, conflict, mayEnter, modeOf, pathTo } from './relations.js';
 
 /** Guarantees 1, 2 and 4, and the part of 6 that says who must stay out. */
 export function checkHolds(history: History, key: string): void {
@@ -55,7 +55,9 @@ export function checkUpdates(history: History, key: string): void {
       if (from < to || from > transaction.endedAt) continue;
       const vouched = writers.some((hold) => hold.call.plan.options.reentrant === 'always');
       const isPart = next.transaction === transaction && !isForkOf(transaction, next);
-      if (vouched || isPart) continue;
+      // What a running holder does with the key, in whatever transaction, is its own affair.
+      const isLent = writers.some((hold) => hold.to > from && mayEnter(next, hold.call, from));
+      if (vouched || isPart || isLent) continue;
       history.violate('No lost update', `${next.name} read ${key} before ${call.name} committed`);
     }
   }
