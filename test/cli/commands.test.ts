@@ -4,7 +4,7 @@ import { join } from 'node:path';
 import fc from 'fast-check';
 import { describe, expect, it, onTestFinished } from 'vitest';
 import { toJson, toTable } from '../../lib/cli/output.js';
-import type { LockInfo } from '../../lib/core/diagnosis/inspection.js';
+import type { LockInfo } from '../../lib/index.js';
 import { FaultyProxy } from '../support/proxy.js';
 import { Once } from '../../lib/patterns/once/once.js';
 import { binOf, useCli } from './cli-fixture.js';

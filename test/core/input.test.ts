@@ -1,9 +1,8 @@
 import { inspect } from 'node:util';
 import fc from 'fast-check';
 import { describe, expect, it, vi } from 'vitest';
-import { LockConfigError, LockKeyError } from '../../lib/base/errors.js';
+import { LockConfigError, LockKeyError, MemoryStore } from '../../lib/index.js';
 import { quote } from '../../lib/base/text.js';
-import { MemoryStore } from '../../lib/stores/memory/memory.store.js';
 import { resolveStore } from '../../lib/stores/resolve-store.js';
 import { parseStoreUrl } from '../../lib/stores/store-url.js';
 import { openInstance } from '../support/instance.js';

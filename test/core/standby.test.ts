@@ -1,8 +1,7 @@
 // Where the store ties tickets, a call on several keys stands by until its process has no other use for them.
 import { expect, it, onTestFinished } from 'vitest';
 import { sleep } from '../../lib/base/time.js';
-import type { LockStore, TicketRequest } from '../../lib/core/store/contract.js';
-import { MemoryStore } from '../../lib/index.js';
+import { type LockStore, MemoryStore, type TicketRequest } from '../../lib/index.js';
 import { SimulatedClock } from '../simulation/clock.js';
 import { openInstance } from '../support/instance.js';
 

@@ -4,8 +4,8 @@ import { join } from 'node:path';
 import { build } from 'esbuild';
 import { afterAll, beforeAll, expect, it, onTestFinished } from 'vitest';
 import { channel } from '../chaos/channel.js';
-import { LIBRARIES } from '../nest/transactions/bank.js';
-import type { OtherProcess } from '../nest/transactions/other-process.js';
+import { LIBRARIES } from '../core/transactions/bank.js';
+import type { OtherProcess } from '../core/transactions/other-process.js';
 import { ROOT } from '../package/manifest.js';
 import { Workspace } from '../package/workspace.js';
 import { postgresQuery, startPostgres } from '../servers/postgres.js';
@@ -55,7 +55,7 @@ it.each(['beside the package', 'with the package'])(
     const outfile = join(workspace.path, `${kind}.mjs`);
     const outside = kind === 'beside the package';
     await build({
-      entryPoints: [join(ROOT, 'test/nest/transactions/other-process.ts')],
+      entryPoints: [join(ROOT, 'test/core/transactions/other-process.ts')],
       outfile,
       bundle: true,
       minify: true,

@@ -2,13 +2,13 @@ import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Logger } from '@nestjs/common';
 import { afterAll, beforeAll, describe, expect, it, vi } from 'vitest';
-import { LockBusyError } from '../../lib/base/errors.js';
+import { LockBusyError } from '../../lib/index.js';
 import { forceRelease } from '../../lib/patterns/reservations/force-release.js';
 import { resolveStore } from '../../lib/stores/resolve-store.js';
 import type { Deployment } from '../servers/server-process.js';
 import { PLAIN_STORES, TOPOLOGIES } from '../servers/topologies.js';
 import { errorOf, fleet, type Instance, never } from './fixture.js';
-import { ANN, endOf, heldKeys, seats, tokensOf } from './seats.js';
+import { ANN, endOf, heldKeys, seats, tokensOf } from './reservations/seats.js';
 
 describe.each(['memory', ...PLAIN_STORES])('on %s', (name) => {
   let servers: Deployment | undefined;

@@ -2,7 +2,7 @@ import { readFileSync } from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Cluster, Redis } from 'ioredis';
 import { describe, expect, it } from 'vitest';
-import { LockBusyError } from '../../../lib/base/errors.js';
+import { LockBusyError } from '../../../lib/index.js';
 import { RedisStore } from '../../../lib/stores/redis/index.js';
 import {
   redisCommand,

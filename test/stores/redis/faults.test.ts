@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it } from 'vitest';
-import { LockBusyError, LockStoreError } from '../../../lib/base/errors.js';
+import { LockBusyError, LockStoreError } from '../../../lib/index.js';
 import { RedisStore } from '../../../lib/stores/redis/index.js';
 import { ContractFixture, untilWaiting } from '../../../lib/testing/contract-fixture.js';
 import { redisCommand, startRedis, startRedisWithReplicas } from '../../servers/redis.js';

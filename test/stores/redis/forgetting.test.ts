@@ -3,7 +3,7 @@ import { once } from 'node:events';
 import { connect, createServer, type AddressInfo, type Socket } from 'node:net';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it, onTestFinished } from 'vitest';
-import { LockConfigError } from '../../../lib/base/errors.js';
+import { LockConfigError } from '../../../lib/index.js';
 import { RedisQuorumStore, RedisStore } from '../../../lib/stores/redis/index.js';
 import { SEND_ONE } from '../../../lib/stores/redis/lua/send.js';
 import { ContractFixture } from '../../../lib/testing/contract-fixture.js';

@@ -1,8 +1,7 @@
 import { hash } from 'node:crypto';
 import { Redis } from 'ioredis';
 import { expect, it, onTestFinished } from 'vitest';
-import { LockBusyError } from '../../../lib/base/errors.js';
-import type { Ticket } from '../../../lib/core/store/contract.js';
+import { LockBusyError, type Ticket } from '../../../lib/index.js';
 import { connectRedis } from '../../../lib/stores/redis/redis.connection.js';
 import { settingsFromUrl } from '../../../lib/stores/redis/settings.js';
 import { redisCommand, startRedis } from '../../servers/redis.js';

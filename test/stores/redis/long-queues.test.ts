@@ -1,7 +1,7 @@
 // A queue of more than 64 tickets is spread over several fields, behind a summary.
 import fc from 'fast-check';
 import { afterAll, beforeAll, expect, it, onTestFinished } from 'vitest';
-import type { Ticket, TicketRequest } from '../../../lib/core/store/contract.js';
+import type { Ticket, TicketRequest } from '../../../lib/index.js';
 import { countGranted } from '../../../lib/core/store/grant-rule.js';
 import { RedisStore } from '../../../lib/stores/redis/index.js';
 import { ContractFixture } from '../../../lib/testing/contract-fixture.js';

@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Redis } from 'ioredis';
 import { afterAll, beforeAll, describe, expect, it, onTestFinished, vi } from 'vitest';
-import { LockBusyError, LockConfigError, LockStoreError } from '../../../lib/base/errors.js';
+import { LockBusyError, LockConfigError, LockStoreError } from '../../../lib/index.js';
 import { RedisQuorumStore, RedisStore } from '../../../lib/stores/redis/index.js';
 import { startQuorum, THROWAWAY } from '../../servers/redis.js';
 import type { Deployment } from '../../servers/server-process.js';

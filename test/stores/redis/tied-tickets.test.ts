@@ -1,7 +1,7 @@
 // A call on several busy keys ties its tickets, and the script grants them together.
 import fc from 'fast-check';
 import { afterAll, beforeAll, expect, it, onTestFinished, vi } from 'vitest';
-import type { Ticket, TicketRequest, TicketStatus } from '../../../lib/core/store/contract.js';
+import type { Ticket, TicketRequest, TicketStatus } from '../../../lib/index.js';
 import { RedisStore } from '../../../lib/stores/redis/index.js';
 import { untilEmpty } from '../../core/fixture.js';
 import { redisCommand, startRedis } from '../../servers/redis.js';

@@ -1,6 +1,6 @@
 import fc from 'fast-check';
 import { expect, it } from 'vitest';
-import type { TicketRequest } from '../../../lib/core/store/contract.js';
+import type { TicketRequest } from '../../../lib/index.js';
 import { parseQueue } from '../../../lib/stores/sql/session/queue-format.js';
 import { absentRow, type Row } from '../../../lib/stores/sql/session/rows.js';
 import { Draft } from '../../../lib/stores/sql/queue/draft.js';

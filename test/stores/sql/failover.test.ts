@@ -1,5 +1,5 @@
 import { afterEach, beforeEach, describe, expect, it, onTestFinished } from 'vitest';
-import { LockError } from '../../../lib/base/lock-error.js';
+import { LockError } from '../../../lib/index.js';
 import { MySqlStore } from '../../../lib/stores/sql/mysql.js';
 import { PostgresStore } from '../../../lib/stores/sql/postgres.js';
 import { ContractFixture } from '../../../lib/testing/contract-fixture.js';

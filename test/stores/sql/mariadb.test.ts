@@ -2,7 +2,7 @@ import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { createPool } from 'mysql2';
 import { describe, expect, it, onTestFinished } from 'vitest';
-import { LockStoreError } from '../../../lib/base/errors.js';
+import { LockStoreError } from '../../../lib/index.js';
 import { MySqlStore } from '../../../lib/stores/sql/mysql.js';
 import { mariaDbQuery, MYSQLD, startMariaDb } from '../../servers/mariadb.js';
 import { freePort, ServerProcess } from '../../servers/server-process.js';

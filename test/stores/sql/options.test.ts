@@ -1,6 +1,6 @@
 import { fileURLToPath } from 'node:url';
 import { describe, expect, it } from 'vitest';
-import { LockConfigError } from '../../../lib/base/errors.js';
+import { LockConfigError } from '../../../lib/index.js';
 import { MySqlStore } from '../../../lib/stores/sql/mysql.js';
 import { PostgresStore } from '../../../lib/stores/sql/postgres.js';
 import { loginOf } from '../../../lib/stores/sql/postgres/login.js';

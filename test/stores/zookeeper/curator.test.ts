@@ -4,7 +4,7 @@ import { join } from 'node:path';
 import { createInterface } from 'node:readline';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { beforeAll, expect, it } from 'vitest';
-import { LockBusyError } from '../../../lib/base/errors.js';
+import { LockBusyError } from '../../../lib/index.js';
 import { untilWaiting } from '../../../lib/testing/contract-fixture.js';
 import { javaProgram, startZooKeeper } from '../../servers/zookeeper.js';
 import { useZooKeeper } from './fixture.js';

@@ -4,7 +4,7 @@ import { once } from 'node:events';
 import { type AddressInfo, createServer, type Socket } from 'node:net';
 import { promisify } from 'node:util';
 import { expect, it, onTestFinished } from 'vitest';
-import { LockConfigError } from '../../../lib/base/errors.js';
+import { LockConfigError } from '../../../lib/index.js';
 import { ZooKeeperStore } from '../../../lib/stores/zookeeper/index.js';
 import { check, Code, OpCode } from '../../../lib/stores/zookeeper/client/protocol.js';
 import { openInstance } from '../../support/instance.js';

@@ -1,7 +1,7 @@
 import { execFile } from 'node:child_process';
 import { promisify } from 'node:util';
 import { describe, expect, it } from 'vitest';
-import { LockBusyError } from '../../../lib/base/errors.js';
+import { LockBusyError } from '../../../lib/index.js';
 import { check, create, remove, write } from '../../../lib/stores/zookeeper/client/protocol.js';
 import { untilWaiting } from '../../../lib/testing/contract-fixture.js';
 import { javaProgram, startZooKeeper } from '../../servers/zookeeper.js';

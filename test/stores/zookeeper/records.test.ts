@@ -1,7 +1,5 @@
 import { describe, expect, it } from 'vitest';
-import { LockBusyError } from '../../../lib/base/errors.js';
-import type { ReservationStatus } from '../../../lib/core/store/contract.js';
-import type { RecordChange } from '../../../lib/core/store/records.js';
+import { LockBusyError, type RecordChange, type ReservationStatus } from '../../../lib/index.js';
 import type { Link } from '../../../lib/stores/zookeeper/client/link.js';
 import { check, create, remove } from '../../../lib/stores/zookeeper/client/protocol.js';
 import { untilWaiting } from '../../../lib/testing/contract-fixture.js';

@@ -2,7 +2,7 @@ import { once } from 'node:events';
 import { type AddressInfo, createServer } from 'node:net';
 import { inspect } from 'node:util';
 import { describe, expect, it, onTestFinished } from 'vitest';
-import { LockConfigError, LockStoreError } from '../../../lib/base/errors.js';
+import { LockConfigError, LockStoreError } from '../../../lib/index.js';
 import { ZooKeeperStore } from '../../../lib/stores/zookeeper/index.js';
 import { Code, create, remove, write } from '../../../lib/stores/zookeeper/client/protocol.js';
 import { freePort } from '../../servers/server-process.js';
