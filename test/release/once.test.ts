@@ -117,7 +117,7 @@ describe.skipIf(!hasHistory(VERSION_0_3))('once, beside version 0.3', () => {
           @Once((response: any) => `route:${response.req.params.id}`, KEEP)
           async place(@Res({ passthrough: true }) response: any) {
             response.status(202).location('/orders/7');
-            return body();
+            return response.req.params.id === '3' ? response.send(body()) : body();
           }
         }
         const imports = [DistributedLockModule.forRoot({ store })];
@@ -128,7 +128,7 @@ describe.skipIf(!hasHistory(VERSION_0_3))('once, beside version 0.3', () => {
         const url = await app.getUrl();
         return async (id: number) => {
           const response = await fetch(`${url}/${id}`, { method: 'POST' });
-          return [response.status, await response.json()];
+          return [response.status, await response.json().catch(() => 'no body')];
         };
       }
       const [postToOld, postToOurs] = [await serve(release), await serve(current)];
@@ -142,7 +142,13 @@ describe.skipIf(!hasHistory(VERSION_0_3))('once, beside version 0.3', () => {
         [201, { id: 7 }],
         [202, { id: 7 }],
       ]);
-      expect(body).toHaveBeenCalledTimes(2);
+      // Nor does it replay what a method sent by itself, whichever version ran that.
+      expect([await postToOurs(3), await postToOld(3), await postToOurs(3)]).toEqual([
+        [202, { id: 7 }],
+        [201, 'no body'],
+        [202, { id: 7 }],
+      ]);
+      expect(body).toHaveBeenCalledTimes(3);
     });
   });
 });

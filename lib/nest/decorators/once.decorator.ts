@@ -101,7 +101,7 @@ function runForKey(
   const { runtime, settings, options, decorated, instance, args } = call;
   const key = call.keys() as string;
   return runOnce(call, (body) =>
-    runtime.once.run(key, request ? () => request.run(body) : body, settings, {
+    runtime.once.run(key, request ? () => request.run(args, body) : () => body(), settings, {
       keep: options.keep,
       // A function that finds nothing must not match every other call.
       fingerprint: options.fingerprint && (options.fingerprint.apply(instance, args) ?? null),
@@ -131,7 +131,7 @@ function onceForEachTick(options: object | null): AsyncMethodDecorator {
       const cron = CronMethod.declare(site, options!);
       return (call) => {
         assertScheduled(site);
-        return runOnce(call, (body) => runJob(cron, call, body));
+        return runOnce(call, (body) => runJob(cron, call, () => body()));
       };
     },
   });
@@ -170,12 +170,12 @@ function assertScheduled({ target, property }: MethodSite): void {
 /** Gives the method's body to `start`, which runs it or finds an earlier result. */
 function runOnce(
   call: MethodCall,
-  start: (body: () => Promise<unknown>) => Promise<unknown>,
+  start: (body: (args?: unknown[]) => Promise<unknown>) => Promise<unknown>,
 ): Promise<unknown> {
   let began = false;
-  const outcome = start(async () => {
+  const outcome = start(async (args) => {
     began = true;
-    const result = await call.invoke();
+    const result = await call.invoke(args);
     if (!isStream(result)) return result;
     // Its work has not started, so this must not count as a run.
     throw new LockConfigError(

@@ -1,6 +1,5 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
-import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
-import { isDeepStrictEqual } from 'node:util';
+import { finished } from 'node:stream/promises';
 import type { CallHandler, ExecutionContext, NestInterceptor } from '@nestjs/common';
 import {
   METHOD_METADATA,
@@ -8,31 +7,20 @@ import {
   ROUTE_ARGS_METADATA,
 } from '@nestjs/common/constants.js';
 import { RouteParamtypes } from '@nestjs/common/enums/route-paramtypes.enum.js';
-import { finalize, Observable } from 'rxjs';
-import type { Entry, ResponseHead } from '../../patterns/once/entry.js';
+import { concatMap, Observable } from 'rxjs';
+import type { Entry, SentBody } from '../../patterns/once/entry.js';
 import type { Handler, MethodSite } from '../method.js';
-
-/** What Express's response and Fastify's reply have in common. Fastify's wraps Node's own. */
-interface Response {
-  readonly raw?: ServerResponse;
-  readonly statusCode: number;
-  status(code: number): unknown;
-  getHeaders(): OutgoingHttpHeaders;
-  removeHeader(name: string): unknown;
-}
+import { rawOf, type Response, ResponseRecorder } from './response-recorder.js';
 
 const DECLARED = Symbol('a method under @Once with a key');
-const STATUS = ':status';
 
 const requests = new AsyncLocalStorage<OnceRequest | undefined>();
 
 /** A method under `@Once`. If it is a route, a retry gets the first status and headers too. */
 export class OnceRoute implements NestInterceptor {
-  private constructor(private readonly site: MethodSite) {}
-
   static declare(site: MethodSite): OnceRoute {
     const known = Reflect.getOwnMetadata(DECLARED, site.target, site.property) as OnceRoute;
-    const route = known ?? new OnceRoute(site);
+    const route = known ?? new OnceRoute();
     Reflect.defineMetadata(DECLARED, route, site.target, site.property);
     return route;
   }
@@ -64,89 +52,68 @@ export class OnceRoute implements NestInterceptor {
   intercept(context: ExecutionContext, next: CallHandler): Observable<unknown> {
     if (context.getType() !== 'http') return next.handle();
     const response = context.switchToHttp().getResponse<Response>();
-    const request = new OnceRequest(this, response, takes(this.site, RouteParamtypes.RESPONSE));
+    const request = new OnceRequest(this, response);
     return new Observable((subscriber) =>
       requests.run(request, () => next.handle().subscribe(subscriber)),
-    ).pipe(finalize(() => request.abandon()));
+    ).pipe(concatMap(async (result) => request.sending?.then(() => result) ?? result));
   }
 }
 
 /** One request of such a route. It notes what the method does to the response, or does that again. */
 export class OnceRequest {
-  private readonly raw: ServerResponse;
-  private readonly changes: ResponseHead = {};
-  /** What later changes are compared with. There is none while they would not be the method's. */
-  private before: ResponseHead | undefined;
-  private abandoned = false;
+  /** Settles once a replayed body has gone. Before that, Fastify would take Nest's empty one too. */
+  sending: Promise<void> | undefined;
+  private recorder: ResponseRecorder | undefined;
 
   constructor(
     readonly route: OnceRoute,
     private readonly response: Response,
-    private readonly methodHasResponse: boolean,
-  ) {
-    this.raw = response.raw ?? (response as unknown as ServerResponse);
-  }
+  ) {}
 
   /** Runs the method. If that calls itself, the inner call is no answer to the request. */
-  run<T>(body: () => T): T {
-    if (this.methodHasResponse && (!this.abandoned || this.raw.writableEnded || this.raw.destroyed))
-      this.before = this.head();
-    return requests.run(undefined, body);
+  async run(args: unknown[], body: (args: unknown[]) => Promise<unknown>): Promise<unknown> {
+    const { response } = this;
+    if (!args.includes(response)) return await requests.run(undefined, body, args);
+    const { standIn } = (this.recorder = new ResponseRecorder(response));
+    const given = args.map((arg) => (arg === response ? standIn : arg));
+    const result = await requests.run(undefined, body, given);
+    // As from `return response.send()`.
+    return result === standIn ? undefined : result;
   }
 
   /** What is stored beside the method's result. */
-  fieldsFor(result: unknown): Entry {
-    if (!this.methodHasResponse) return {};
-    // With a result to send, it is more likely a middleware's timeout that has answered.
-    const hasResult = result !== undefined && result !== this.response;
-    if (this.raw.headersSent && !this.abandoned) {
-      return hasResult ? {} : { refused: 'the route sent the answer by itself' };
-    }
-    this.noteChanges();
-    return { response: this.changes };
+  fields(): Entry {
+    return this.recorder?.fields() ?? {};
   }
 
-  replay({ response: head }: Entry): void {
-    const { response, raw } = this;
+  replay(entry: Entry): void {
+    const { response } = this;
+    const raw = rawOf(response);
     if (raw.headersSent) return;
-    for (const [name, value] of Object.entries({ ...head, 'Idempotent-Replayed': 'true' })) {
-      if (name === STATUS) {
-        response.status(Number(value));
-        continue;
-      }
+    const { status, set = {}, added = {}, sent } = entry.response ?? {};
+    const put = (name: string, value: string | number | string[] | null): void => {
       // Fastify has headers of its own, which would win over those of Node's response.
       response.removeHeader(name);
       if (value !== null) raw.setHeader(name, value);
+    };
+    if (status !== undefined) response.status(status);
+    for (const [name, value] of Object.entries(set)) put(name, value);
+    for (const [name, values] of Object.entries(added)) {
+      put(name, [response.getHeader(name) ?? [], values].flat().map(String));
     }
+    put('Idempotent-Replayed', 'true');
+    if (!sent) return;
+    this.send(sent);
+    this.sending = finished(raw, { readable: false }).catch(() => {});
   }
 
-  /** Nest waits for the method no longer, as after a timeout. The error that it sends is left out. */
-  abandon(): void {
-    this.abandoned = true;
-    if (!this.before) return;
-    this.noteChanges();
-    this.before = undefined;
-    const goOn = (): void => void (this.before = this.head());
-    if (this.raw.destroyed) setImmediate(goOn);
-    else this.raw.once('close', goOn);
-  }
-
-  private noteChanges(): void {
-    const { before } = this;
-    if (!before) return;
-    const now = this.head();
-    for (const name of Object.keys({ ...before, ...now })) {
-      if (!isDeepStrictEqual(before[name], now[name])) this.changes[name] = now[name] ?? null;
-    }
-  }
-
-  /** A cookie may be a session, which must reach neither the store nor another client. */
-  private head(): ResponseHead {
-    const { 'set-cookie': _cookies, ...headers } = this.response.getHeaders();
-    // A copy, as Node adds to a header's list in place.
-    return JSON.parse(
-      JSON.stringify({ [STATUS]: this.response.statusCode, ...headers }),
-    ) as ResponseHead;
+  private send({ text, bytes, json, end }: SentBody): void {
+    const { response } = this;
+    if (end !== undefined) rawOf(response).end(end, 'base64');
+    else if (bytes !== undefined) response.send(Buffer.from(bytes, 'base64'));
+    else if (json === undefined) response.send(text);
+    else if (response.json) response.json(JSON.parse(json));
+    else response.send(JSON.parse(json));
   }
 }
 

@@ -18,8 +18,25 @@ const AS_IT_IS = 0;
 /** The bytes that an entry may take beside its result. */
 const ROOM_FOR_FIELDS = 200;
 
-/** A route's headers, and its status as ":status". A header that was removed is `null`. */
-export type ResponseHead = Record<string, string | number | string[] | null>;
+/** A body that a route's method sent by itself. An empty one has none of these. */
+export interface SentBody {
+  readonly text?: string | undefined;
+  readonly json?: string;
+  /** In base64. */
+  readonly bytes?: string;
+  /** The bytes given to Node's `end`, past the framework, in base64. */
+  readonly end?: string;
+}
+
+/** What a route's method did to its response. */
+export interface StoredResponse {
+  readonly status?: number | undefined;
+  /** A header that was removed is `null`. */
+  readonly set?: Record<string, string | number | string[] | null>;
+  /** What it added to a header's list. */
+  readonly added?: Record<string, string[]>;
+  readonly sent?: SentBody | undefined;
+}
 
 /** The JSON in a key's record. docs/internals/records.md describes it. */
 export interface Entry extends StoredFingerprint {
@@ -30,8 +47,7 @@ export interface Entry extends StoredFingerprint {
   readonly extendedResult?: Parts;
   /** Why the run's result could not be stored. */
   readonly refused?: string;
-  /** What a route's method changed in its response. */
-  readonly response?: ResponseHead;
+  readonly response?: StoredResponse;
   /** The run had `keep: 0`, so its result is only for callers that came before it ended. */
   readonly overlapOnly?: true | undefined;
   /** For a scheduled run by a leader: the fencing token of its leadership. */

@@ -50,7 +50,7 @@ export interface RunOptions {
   /** Whether the key is the library's own, with no caller's value in it that could be missing. */
   readonly trustsKey?: boolean;
   /** The HTTP request that the call answers. It has more to store than the result, and to replay. */
-  readonly request?: { fieldsFor(result: unknown): Entry; replay(entry: Entry): void } | undefined;
+  readonly request?: { fields(): Entry; replay(entry: Entry): void } | undefined;
 }
 
 /** The record of a finished run, and the number of the newest call when the store was asked. */
@@ -292,7 +292,7 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
   /** Resolves to what the caller gets. */
   private async store(mark: RunMark, result: unknown): Promise<unknown> {
     const { request, keepsOnRollback = false } = this.options;
-    const entry = await mark.finish(result, request?.fieldsFor(result));
+    const entry = await mark.finish(result, request?.fields());
     if (mark.transaction) {
       this.storing = mark.storeAfterCommit(keepsOnRollback);
     } else {

@@ -1,6 +1,8 @@
+import { Readable } from 'node:stream';
 import {
   type CallHandler,
   Controller,
+  type ExecutionContext,
   Headers,
   type ModuleMetadata,
   Next,
@@ -122,8 +124,7 @@ describe.each([
     expect(await answerOf(second.post('/'))).toMatchObject({ ...ACCEPTED, ...REPLAYED });
   });
 
-  // Express throws if a header is set after the answer has gone.
-  it.each(platform === 'Express' ? ['before'] : ['before', 'after'])(
+  it.each(['before', 'after'])(
     "gives what the method set %s a timeout, and not the timeout's answer",
     async (when) => {
       const [timeIsUp, mayEnd] = [gate(), gate()];
@@ -146,13 +147,111 @@ describe.each([
     },
   );
 
-  it('refuses the retry of a method that sent its answer in spite of passthrough', async () => {
-    const body = vi.fn((response: any) => void response.status(202).send({ id: 7 }));
-    const [first, second] = await route(body);
-    expect((await first.post('/')).status).toBe(202);
-    expect((await second.post('/')).status).toBe(500);
-    expect(second.log.join()).toContain('sent the answer by itself');
+  /** An interceptor that gets at each request's response as a middleware does, beside the method. */
+  const outsider = (act: (response: any) => void) => ({
+    intercept(context: ExecutionContext, next: CallHandler) {
+      act(context.switchToHttp().getResponse());
+      return next.handle();
+    },
+  });
+
+  it.each<[string, (response: any, timeOut: () => void) => unknown, object]>([
+    ['no result', (_, timeOut) => timeOut(), { status: 201, body: '' }],
+    ['an early status', (response, timeOut) => [accept(response), timeOut()][0], ACCEPTED],
+    ['a late status', (response, timeOut) => (timeOut(), accept(response)), ACCEPTED],
+    [
+      'a late answer of its own',
+      (response, timeOut) => (timeOut(), void response.send(accept(response))),
+      ACCEPTED,
+    ],
+  ])("gives the method's answer after a middleware's 503, with %s", async (_, act, expected) => {
+    let real: any;
+    const timeOut = () => void real.status(503).header('Retry-After', '9').send('late');
+    const body = vi.fn((response) => act(response, timeOut));
+    const [first, second] = await route(
+      body,
+      outsider((response) => (real = response)),
+    );
+    expect(await answerOf(first.post('/'))).toMatchObject({ status: 503, body: 'late' });
+    const answer = await answerOf(second.post('/'));
+    expect(answer).toMatchObject({ ...expected, ...REPLAYED });
+    expect(answer).not.toHaveProperty('retry-after');
     expect(body).toHaveBeenCalledOnce();
+  });
+
+  it.each<[string, number, (response: any) => unknown]>([
+    ['no body', 200, (response) => void response.status(200).send()],
+    ['JSON', 202, (response) => response.status(202).send({ id: 7 })],
+    ['text', 200, (response) => response.status(200).type('text/csv').send('a,€')],
+    ['bytes', 201, (response) => response.send(Buffer.from('€'))],
+    [
+      'after flushing its headers',
+      201,
+      (response) => {
+        const raw = response.raw ?? response;
+        raw.setHeaders(new Map([['X-Id', '7']])).flushHeaders();
+        raw.end('ok');
+      },
+    ],
+    ['a redirect', 302, (response) => response.status(302).redirect('/done')],
+    [
+      "through Node's response",
+      207,
+      (response) => void (response.raw ?? response).writeHead(207, { 'X-Id': '7' }).end('ok'),
+    ],
+  ])('repeats an answer that the method sent by itself: %s', async (_, status, send) => {
+    const body = vi.fn(send);
+    const [first, second] = await route(body);
+    const answer = await answerOf(first.post('/', { redirect: 'manual' }));
+    expect(answer.status).toBe(status);
+    const { date: _date, 'transfer-encoding': _framing, ...same } = answer;
+    expect(await answerOf(second.post('/', { redirect: 'manual' }))).toMatchObject({
+      ...same,
+      ...REPLAYED,
+      'x-request-id': '2',
+    });
+    expect(body).toHaveBeenCalledOnce();
+    expect(second.log.join()).not.toMatch(/error/i);
+  });
+
+  it('refuses the retry of a method that streamed its answer', async () => {
+    const body = vi.fn((response: any) => {
+      if (platform === 'Fastify') return response.send(Readable.from(['a', 'b']));
+      response.write('a');
+      response.end('b');
+    });
+    const [first, second] = await route(body);
+    expect((await answerOf(first.post('/'))).body).toBe('ab');
+    expect((await second.post('/')).status).toBe(500);
+    expect(second.log.join()).toContain('a stream');
+    expect(body).toHaveBeenCalledOnce();
+  });
+
+  it('gives a retry none of the headers that others set for the first caller', async () => {
+    let [real, callers]: [any, number] = [undefined, 0];
+    const [first, second] = await route(
+      (response) => {
+        real.header('X-Quota', 'of the first');
+        if (platform === 'Express') response.append('Link', '<a>').vary('Accept').vary('Origin');
+        else response.raw.appendHeader('Link', '<a>');
+        (response.raw ?? response).appendHeader('Link', '<b>');
+        response.header('Cache-Control', 'max-age=1');
+      },
+      outsider((response) => {
+        real = response;
+        const raw = response.raw ?? response;
+        raw.setHeader('Link', `<user-${++callers}>`).setHeader('Vary', `X-${callers}, Origin`);
+        response.header('Cache-Control', `max-age=${callers}`);
+      }),
+    );
+    expect((await answerOf(first.post('/'))).link).toBe('<user-1>, <a>, <b>');
+    const answer = await answerOf(second.post('/'));
+    expect(answer).toMatchObject({
+      link: '<user-2>, <a>, <b>',
+      vary: platform === 'Express' ? 'X-2, Origin, Accept' : 'X-2, Origin',
+      'cache-control': 'max-age=1',
+    });
+    expect(answer).not.toHaveProperty('x-quota');
   });
 
   it("marks a replay without @Res too, but not that of another method's result", async () => {
@@ -193,6 +292,24 @@ describe.each([
     expect(body).not.toHaveBeenCalled();
     await expect.poll(() => log.join()).toContain('has the part "undefined"');
   });
+});
+
+it("replays a sent body once, although Fastify's hooks take their time", async () => {
+  @Controller()
+  class Orders {
+    @Post()
+    @Once('order', KEEP)
+    async place(@Res({ passthrough: true }) reply: any) {
+      return reply.send({ id: 7 });
+    }
+  }
+  const adapter = new FastifyAdapter({ forceCloseConnections: true });
+  const hook = vi.fn(() => new Promise<void>((resolve) => setImmediate(resolve)));
+  adapter.getInstance().addHook('onSend', () => hook());
+  const { post } = await startApp({ controllers: [Orders] }, { store: new MemoryStore() }, adapter);
+  const answers = [await answerOf(post('/')), await answerOf(post('/'))];
+  expect(answers.map(({ body }) => body)).toEqual(['{"id":7}', '{"id":7}']);
+  expect(hook).toHaveBeenCalledTimes(2);
 });
 
 it.each([
