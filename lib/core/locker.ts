@@ -26,7 +26,8 @@ import { ReservationClient } from './reservation-client.js';
 import type { StallThread } from './stall/messages.js';
 import type { LockStore } from './store/contract.js';
 import { newOwner } from './store/ticket-id.js';
-import { outcomeOf, type TransactionHook } from './transactions/attempt.js';
+import type { TransactionHook } from './transactions/attempt.js';
+import { type CurrentTransaction, currentTransaction } from './transactions/current.js';
 import { Membership, outsideTransactions } from './transactions/membership.js';
 import { guessTransaction, trails } from './transactions/watch/trail.js';
 
@@ -196,16 +197,9 @@ export class Locker {
     return this.transaction() !== undefined;
   }
 
-  /**
-   * The database transactions that the running code is in, as one. `ended` resolves after the
-   * commit, and rejects as soon as what is written now is rolled back.
-   */
-  transaction(): { ended: Promise<unknown>; keeps(key: string): boolean } | undefined {
-    const { known, guess, lender } = Membership.current(this.environment) ?? {};
-    const used = (this.current()?.transactions as Membership | undefined)?.attempts ?? [];
-    const attempts = known?.[0] ? known : [...used, guess].flatMap((one) => one?.open ?? []);
-    const ended = outcomeOf(attempts);
-    return ended && { ended, keeps: (key) => lender?.grantOf(key) !== undefined };
+  /** The database transactions that the running code is in, as one. */
+  transaction(): CurrentTransaction | undefined {
+    return currentTransaction(this.environment, this.current());
   }
 
   /** Writes to the application's log. */

@@ -315,6 +315,27 @@ describe('on any driver', () => {
     expect(await locks.resume(id)).not.toBeNull();
   });
 
+  it('a reservation that it releases cannot be had again before the commit', async () => {
+    const { a, locks } = await open('pg');
+    const reserve = () => locks.reserve('k', { for: '1m', owner: 'ann', wait: 0 });
+    const cart = await reserve();
+    await a.query('BEGIN');
+    await cart.release();
+    await expect(reserve()).rejects.toThrow('would wait for its own transaction');
+  });
+
+  it("a double click is not given the reservation that the first click's rollback releases", async () => {
+    const { a, locks } = await open('pg');
+    const reserve = () => locks.reserve('k', { for: '1m', owner: 'ann', wait: '5s' });
+    await a.query('BEGIN');
+    const first = await reserve();
+    expect((await reserve()).id).toBe(first.id);
+    const second = locks.detached(reserve);
+    await sleep(20);
+    await a.query('ROLLBACK');
+    expect(await locks.resume((await second).id)).not.toBeNull();
+  });
+
   it('under a lock that is outside, nested calls enter however hidden their transaction is', async () => {
     const { a, b, locks, sold } = await open('pg');
     const helper = async (on: typeof a) => {

@@ -124,7 +124,7 @@ export const BUGS: Bug[] = [
   {
     name: 'A rollback leaves its reservation',
     file: 'lib/patterns/reservations/reservations.ts',
-    right: 'if (ended && made.length > 0)',
+    right: 'if (transaction && made[0])',
     wrong: 'if (false)',
   },
   {

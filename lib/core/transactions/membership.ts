@@ -23,7 +23,7 @@ export class Membership implements LockTransactions {
   /** The transactions and savepoints whose rollback undoes the body's work. */
   private used: Set<Attempt> | undefined;
   /** Whether a driver has shown the body at work in a transaction, which proves it a part of that. */
-  hasSent = false;
+  private hasSent = false;
   private readonly keepers: KeptLocks[];
 
   constructor(
@@ -127,12 +127,18 @@ export class Membership implements LockTransactions {
     keeper.transaction.keep(lock);
   }
 
+  /** The same, as a driver shows it. */
+  useWatched(attempt: Attempt, lock: Lock): void {
+    this.use(attempt, lock);
+    this.hasSent = true;
+  }
+
   /** Call it as soon as the body has ended. */
   useLate(lock: Lock): void {
     const late = this.findLate?.(lock);
     this.findLate = undefined;
-    if (late && !this.attempts.some(({ outermost }) => outermost === late)) this.use(late, lock);
-    if (late) this.hasSent = true;
+    if (late && !this.attempts.some(({ outermost }) => outermost === late))
+      this.useWatched(late, lock);
   }
 
   keep(lock: Lock): boolean {

@@ -4,12 +4,14 @@ import { within } from '../../base/time.js';
 import type { LockHandle } from '../../core/acquire/lock.js';
 import type { Locker } from '../../core/locker.js';
 import { type CallSettings, FIRST_ANSWER } from '../../core/options.js';
+import type { CurrentTransaction } from '../../core/transactions/current.js';
+import { leaveTrail } from '../../core/transactions/watch/trail.js';
 import { Deadline } from '../retry.js';
 import { removeReservation } from './removal.js';
 import { runLockKey } from './run-lock.js';
 import type { Run } from './run.js';
 import { FEATURE, type StoredReservation } from './stored-reservation.js';
-import { endedAmong } from './stored-set.js';
+import { endedAmong, type StoredSet } from './stored-set.js';
 import { Turn } from './turn.js';
 
 /** Runs and releases the parts of reservations, and knows what is under way in this process. */
@@ -32,16 +34,22 @@ export class Lifecycle {
     return await new Turn(parts, runLock, this.runs).take(body, settings, deadline);
   }
 
-  async release(parts: readonly StoredReservation[]): Promise<void> {
-    const ended = this.locker.transaction()?.ended;
+  async release(set: StoredSet): Promise<void> {
+    const { parts } = set;
+    leaveTrail();
+    const transaction = this.locker.transaction();
     const inside = parts.filter((part) => this.enclosingRun(part));
     const outside = parts.filter((part) => !inside.includes(part));
-    if (ended) {
-      this.endAtCommit(inside, ended);
-      if (outside.length > 0) await this.runUntilCommit(outside, ended);
+    const deadline = new Deadline(this.locker);
+    // The keys that are left of an owner's set may be in a newer one by now.
+    const mayBeShared = parts[1] && parts[0]!.terms.owner !== undefined && !inside[0];
+    if (mayBeShared && !(await deadline.retry(() => set.mayRelease()))) return;
+    if (transaction) {
+      if (inside.length > 0) this.endAtCommit(inside, transaction);
+      if (outside.length > 0) await this.runUntilCommit(outside, transaction);
       return;
     }
-    const deadline = new Deadline(this.locker);
+    set.releaseHasBegun = true;
     const releaseInRun = async (part: StoredReservation): Promise<void> => {
       const run = this.enclosingRun(part)!;
       // The caller may be part of the run, and so cannot wait for it. The run's end frees the key.
@@ -106,12 +114,12 @@ export class Lifecycle {
    */
   private async runUntilCommit(
     parts: readonly StoredReservation[],
-    ended: PromiseLike<unknown>,
+    transaction: CurrentTransaction,
   ): Promise<void> {
     const { locker } = this;
     try {
       const settings = locker.settings({ label: parts[0]!.terms.label, reentrant: true });
-      await this.run(parts, () => this.endAtCommit(parts, ended), settings);
+      await this.run(parts, () => this.endAtCommit(parts, transaction), settings);
     } catch (error) {
       const over = error instanceof LockLostError && ['ended', 'revoked'].includes(error.reason);
       if (!over) throw error;
@@ -119,11 +127,15 @@ export class Lifecycle {
       const gone = await new Deadline(locker).retry(() => endedAmong(parts));
       if (gone.length === 0) throw error;
       const rest = parts.filter((part) => !gone.includes(part));
-      if (rest.length > 0) await this.runUntilCommit(rest, ended);
+      if (rest.length > 0) await this.runUntilCommit(rest, transaction);
     }
   }
 
-  private endAtCommit(parts: readonly StoredReservation[], ended: PromiseLike<unknown>): void {
+  private endAtCommit(parts: readonly StoredReservation[], transaction: CurrentTransaction): void {
+    const keys = parts.flatMap(({ ticket }) => [ticket.key, runLockKey(ticket.key)]);
+    for (let lock = this.locker.current(); lock; lock = lock.outer) {
+      if (lock.keys.some((key) => keys.includes(key))) transaction.enlist(lock);
+    }
     for (const part of parts) {
       const run = this.runs.get(part.ticket.id)!;
       const committed = (): Promise<void> => {
@@ -131,7 +143,7 @@ export class Lifecycle {
         this.releaseInBackground(part, ending);
         return ending.catch(() => {});
       };
-      void run.waitFor(Promise.resolve(ended).then(committed, () => {}));
+      void run.waitFor(transaction.ended.then(committed, () => {}));
     }
   }
 

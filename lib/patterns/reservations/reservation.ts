@@ -109,7 +109,7 @@ export class ReservationHandle implements Reservation {
   }
 
   release(): Promise<void> {
-    return this.#lifecycle.release(this.#stored.parts);
+    return this.#lifecycle.release(this.#stored);
   }
 
   toJSON(): object {

@@ -80,18 +80,19 @@ export class Reservations {
       deadline: new Deadline(locker, settings),
     };
     leaveTrail();
-    const ended = locker.transaction()?.ended;
+    const transaction = locker.transaction();
     const settling = this.lifecycle.settling(keys);
     if (settling) await settling;
 
     const ownerLock = owner === undefined ? undefined : await this.lockOwner(owner, request);
+    if (ownerLock) transaction?.enlist(ownerLock);
     try {
       for (;;) {
         const kept = ownerLock ? await this.findOwn(owner!, request) : [];
         const set = await this.complete(kept, request);
         if (set) {
           const made = set.parts.filter((part) => !kept.includes(part));
-          if (ended && made.length > 0) this.releaseOnRollback(made, ended, ownerLock);
+          if (transaction && made[0]) this.releaseOnRollback(made, transaction.ended, ownerLock);
           return new ReservationHandle(set, this.lifecycle);
         }
         await this.lifecycle.settling(keys);

@@ -21,6 +21,8 @@ interface SetTerms {
 export class StoredSet {
   readonly id: string;
   readonly first: StoredReservation;
+  /** A release that got halfway has ended it, and may still be tried again. */
+  releaseHasBegun = false;
 
   constructor(
     /** In the order that their keys were named. */
@@ -54,6 +56,12 @@ export class StoredSet {
 
   get ends(): number {
     return Math.min(this.recordEnds, ...this.parts.map(({ terms }) => terms.ends));
+  }
+
+  /** Whether it has yet to end, other than by a release of its own. */
+  async mayRelease(): Promise<boolean> {
+    if (this.releaseHasBegun) return true;
+    return (await StoredSet.find(this.first.locker, termsName(this.id))).set !== undefined;
   }
 
   /** Writes the records of the parts that are new, and its own. */

@@ -242,12 +242,12 @@ describe('a transaction', () => {
     await untilEmpty(b.locker);
   });
 
-  it('releases what is left of a set that has lost a key', async () => {
+  it('leaves an owner the rest of a set that has lost a key', async () => {
     const { a, b } = await fleet();
     const set = await a.reserve(['x', 'y', 'z'], ANN);
     await forceRelease(b.locker, 'y');
     await inTransaction(() => set.release());
-    await untilEmpty(b.locker);
+    expect(await heldKeys(b)).toEqual(['x', 'z']);
   });
 });
 
@@ -306,4 +306,14 @@ describe('an outage', () => {
     await evict(a, `reservation:${id}`);
     expect((await b.reserve(KEYS, { wait: '15s' })).fencingToken).toBeGreaterThan(fencingToken);
   });
+});
+
+it("releasing a set that has ended leaves its owner's newer one alone", async () => {
+  const { a } = await fleet();
+  const reserve = (keys: string[]) => a.reserve(keys, ANN);
+  const old = await reserve(['c1', 'c2']);
+  await (await reserve(['c2'])).release();
+  const { id } = await reserve(['c1', 'c3']);
+  await old.release();
+  expect(await a.resume(id)).not.toBeNull();
 });

@@ -76,8 +76,23 @@ function mayLast(history: History, call: Call, key: string, time: number): boole
   return !uses.filter(isRelease).some((release) => {
     if (release.settledAt === Infinity || release.error || release.result === NOT_RESUMED)
       return false;
+    if (reservation.call.plan.owner && setMayHaveEnded(history, release)) return false;
     return !release.transaction || couldFinish(release, finalAt(release, release.settledAt));
   });
+}
+
+/** The release of an owner's set that has ended does nothing, as its keys may be in a newer one. */
+function setMayHaveEnded(history: History, release: Call): boolean {
+  const { parts } = release.reservation!;
+  const { settledAt } = release;
+  const endsIt = (use: Call): boolean =>
+    use !== release &&
+    use.calledAt < settledAt &&
+    (isRelease(use) || (use.expiresAt ?? Infinity) < settledAt || rolledBackAt(use) < settledAt);
+  const disturbed = history.faults.some(({ from }) => from < settledAt);
+  return (
+    parts.length > 1 && (disturbed || parts.some((part) => usesOf(history, part).some(endsIt)))
+  );
 }
 
 function usesOf({ calls }: History, reservation: Hold): Call[] {

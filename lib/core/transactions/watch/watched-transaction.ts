@@ -55,9 +55,7 @@ export class WatchedTransaction implements Adoptable {
   use(users: readonly Lock[]): void {
     for (const lock of users) {
       const savepoint = this.savepoints.findLast(({ inside }) => !inside.includes(lock));
-      const membership = Membership.of(lock);
-      membership.use(savepoint?.attempt ?? this.root, lock);
-      membership.hasSent = true;
+      Membership.of(lock).useWatched(savepoint?.attempt ?? this.root, lock);
     }
     const trail = users[0] && trails.getStore();
     if (trail) trail.transaction = this.root;
