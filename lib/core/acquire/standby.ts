@@ -2,7 +2,8 @@ import type { Clock, Timer } from '../../base/clock.js';
 
 /** After either of these a call stops standing by, so none starves and a deadlock comes to light. */
 export const LONGEST_STANDBY = 500;
-const MOST_PASSES = 16;
+/** With more, carts of skewed keys gain on a distant store, but fall behind the ordered wait on a near one. */
+const MOST_PASSES = 2;
 /** Every change to a key looks at those that stand by for it. */
 const MOST_PER_KEY = 128;
 /** A key gains a point when a call finds it busy, and loses several when a call finds another. */
