@@ -17,7 +17,9 @@ export function currentTransaction(
   environment: Environment,
   lock: Lock | undefined,
 ): CurrentTransaction | undefined {
-  const { known, guess, lender } = Membership.current(environment) ?? {};
+  const membership = Membership.current(environment);
+  if (!membership && !lock?.transactions) return undefined;
+  const { known, guess, lender } = membership ?? {};
   const used = (lock?.transactions as Membership | undefined)?.attempts ?? [];
   const watched = known?.[0] ? [] : [...used, guess].flatMap((one) => one?.open ?? []);
   const ended = outcomeOf(known?.[0] ? known : watched);
