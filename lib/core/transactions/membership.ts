@@ -143,7 +143,7 @@ export class Membership implements LockTransactions {
 
   keep(lock: Lock): boolean {
     this.useLate(lock);
-    const keepers = this.keepers.filter(({ isDone }) => !isDone);
+    const keepers = this.remaining;
     if (keepers.length === 0) return false;
     const own: Grant[] = [];
     for (const grant of lock.grants) {
@@ -167,19 +167,24 @@ export class Membership implements LockTransactions {
 
   /** Keeps the transactions' locks until `work` has settled. It says whether any is left to do so. */
   keepUntil(work: Promise<unknown>): boolean {
-    const keepers = this.keepers.filter(({ isDone }) => !isDone);
+    const keepers = this.remaining;
     for (const keeper of keepers) keeper.keepUntil(work);
     return keepers.length > 0;
   }
 
   /** Whether a transaction would keep the lock if it ended now. */
   get wouldKeep(): boolean {
-    return this.keepers.some(({ isDone }) => !isDone);
+    return this.remaining.length > 0;
   }
 
   /** Whether only a driver has shown its transactions. */
   get isOnlyWatched(): boolean {
     return this.known.length === 0;
+  }
+
+  /** The keepers that have yet to let their locks go. */
+  private get remaining(): KeptLocks[] {
+    return this.keepers.filter(({ isDone }) => !isDone);
   }
 
   private get contexts(): Context[] {
