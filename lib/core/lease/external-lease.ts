@@ -63,8 +63,8 @@ export class ExternalLease implements LeaseOwner, Courier {
   leaseChanged(lease: Lease): void {
     const { caller } = this;
     if (!caller || (lease.pending && this.mayTryAgain(lease))) return;
-    if (lease.state === 'granted' && this.store.clock.now() >= lease.validUntil) {
-      // The answer waited out a stall, and proves nothing now. The ticket itself must stay.
+    if (lease.state === 'granted' && !lease.fits(1, this.store.clock.now())) {
+      // The answer waited out a stall, and promises too little now. The ticket itself must stay.
       lease.end();
       this.lease = new Lease(1, this);
       return;

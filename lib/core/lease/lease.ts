@@ -11,6 +11,8 @@ import type { Turn } from './turn.js';
 
 /** The part of a `ttl` that is relied on. The rest allows for clock drift and late timers. */
 const TRUSTED = 0.9;
+/** In `ttl`s: a lease with less than this left could not be renewed in time, so no body starts on it. */
+const LEAST_LEFT = 0.1;
 /** In `ttl`s: when a holder renews, and how often a waiter asks in case a notice was missed. */
 const RENEW_AFTER = 0.25;
 const POLL_AFTER = 0.05;
@@ -82,7 +84,8 @@ export class Lease extends TicketSender implements HeldTicket, Lender {
 
   /** Whether a caller that wants `limit` could hold it now. */
   fits(limit: number, time: number): boolean {
-    return time < this.validUntil && this.hasRoom && this.limit === limit;
+    const left = this.validUntil - time;
+    return left > this.owner.store.ttl * LEAST_LEFT && this.hasRoom && this.limit === limit;
   }
 
   /** `caller` is the last part of the grant's fencing token. */

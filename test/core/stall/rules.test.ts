@@ -70,6 +70,19 @@ describe('the thread', () => {
     ]);
   });
 
+  it('is left the time to renew a lock whose grant was read at the end of its lease', async () => {
+    const { a, outside, link, threadLink, block } = await withThread();
+    threadLink.intercept = (send) => outside.sleep(TTL / 50).then(send);
+    link.intercept = async (send) => {
+      link.heal();
+      const statuses = await send();
+      await block(0.89 * TTL);
+      return statuses;
+    };
+    const held = await a.withLock('k', (lock) => block(2 * TTL).then(() => lock.held));
+    expect(held).toBe(true);
+  });
+
   it('opens no connection for a process that renews in time, or that was frozen whole', async () => {
     const { a, clock, outside, link, connections } = await withThread();
     link.intercept = (send) => clock.sleep(TTL / 10).then(send);
