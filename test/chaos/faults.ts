@@ -34,7 +34,7 @@ export const CLIENT_FAULTS: Faults = {
       const outcome = await timed(seat.worker.name, async () => {
         const duration = TTL * random.between(1, 3);
         const turn = random.chance(0.5) ? duration : 100 * 30 ** random.between(0, 1);
-        lostLock = await seat.worker.ask('stall', { duration, turn });
+        lostLock = await seat.worker.stall(duration, turn);
       });
       return { ...outcome!, lostLock };
     });

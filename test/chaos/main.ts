@@ -19,6 +19,7 @@ const options = program
   .option('--seconds <number>', 'how long to go on starting faults (default: 60)', atLeast(1))
   .option('--faults <number>', 'go on until so many faults have run', atLeast(1))
   .option('--workers <number>', 'how many processes take locks', atLeast(2), 3)
+  .option('--release', 'every third worker runs the last release')
   .option('--pace <number>', 'callers pause so many times longer', atLeast(1), 1)
   .option('--overlap <number>', 'the most faults at once; 1 times them all', atLeast(1), 6)
   .option('--only <kinds>', 'only these faults, separated by commas', (text) =>

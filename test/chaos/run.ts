@@ -1,14 +1,13 @@
 import { rmSync } from 'node:fs';
-import { join } from 'node:path';
 import { setImmediate as nextTick, setTimeout as sleep } from 'node:timers/promises';
 import { messageOf } from '../../lib/base/text.js';
 import { scratchDirectory } from '../servers/server-process.js';
-import { compile } from '../support/compile.js';
 import type { Defect } from './defects.js';
 import { check } from './checker.js';
 import { CLIENT_FAULTS, withNewcomers } from './faults.js';
 import { clock, entriesOf, holdsOf, readHistory, recorder, type Round } from './history.js';
 import { HOT_KEYS } from './keys.js';
+import { compilePrograms } from './programs.js';
 import { recoveries } from './recovery.js';
 import { type PlannedFault, schedule } from './schedule.js';
 import { Stage } from './stage.js';
@@ -43,6 +42,8 @@ export interface ChaosOptions {
   /** No round starts once so many faults have run. */
   readonly faults?: number;
   readonly workers?: number;
+  /** Whether every third worker runs the last release, as in a rolling deploy. */
+  readonly release?: boolean;
   /** How many times longer than usual the callers pause, which saves processor time. */
   readonly pace?: number;
   /** The most faults in one round. */
@@ -96,9 +97,8 @@ async function perform(target: Target, directory: string, options: ChaosOptions)
     Object.keys(group).filter((kind) => only?.includes(kind) ?? true),
   );
   const record = recorder(directory, 'schedule');
-  // Once, as a run starts hundreds of workers.
-  const program = await compile(join(import.meta.dirname, 'worker.ts'), directory);
-  const stage = new Stage(target, { seed, program, pace, directory, defect }, record, patience);
+  const programs = await compilePrograms(directory, options.release ?? false);
+  const stage = new Stage(target, programs, { seed, pace, directory, defect }, record, patience);
   let played = 0;
 
   /** Resolves to whether everyone was served afterwards. */

@@ -1,4 +1,5 @@
 import { expect } from 'vitest';
+import { hasHistory } from '../release/released.js';
 import { type ChaosOptions, runChaos } from './run.js';
 
 /** Far beyond a run's usual length, as the run has deadlines of its own that say what hung. */
@@ -9,6 +10,8 @@ export async function expectNoViolation(store: ChaosOptions['store']) {
   const { violations, directory, faults, grants, increments } = await runChaos({
     store,
     seed: 1,
+    // A quorum of the release can give an old token after a freeze.
+    release: store !== 'quorum' && hasHistory(),
     // When two of its three servers fail together, ZooKeeper 3.8.0 itself may bring deleted nodes
     // back, so here they fail one at a time.
     ...(store === 'ensemble' ? { seconds: 8, overlap: 2 } : { seconds: 1 }),

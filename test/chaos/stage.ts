@@ -1,9 +1,10 @@
 import { FaultyProxy } from '../support/proxy.js';
 import { FencedCounters } from './counter.js';
 import { clock, type Fault, type Recorder } from './history.js';
+import type { Programs } from './programs.js';
 import type { Target } from './targets/target.js';
 import type { Services, WorkerSettings } from './worker.js';
-import { WorkerProcess } from './worker-process.js';
+import { RELEASED, WorkerProcess } from './worker-process.js';
 
 /** A place for one worker after another, with a link of its own to each server. */
 export interface Seat {
@@ -29,6 +30,7 @@ export class Stage {
 
   constructor(
     private readonly deployment: Pick<Target, 'url' | 'nodes' | 'aliases'>,
+    private readonly programs: Programs,
     private readonly settings: Omit<WorkerSettings, 'name' | 'url' | 'proxies'>,
     private readonly record: Recorder,
     /** How many milliseconds a worker may take to lock every hot key. */
@@ -88,8 +90,11 @@ export class Stage {
   private hire(links: FaultyProxy[]): WorkerProcess {
     const proxies = Object.fromEntries(links.map(({ target, port }) => [target, port]));
     for (const [alias, port] of this.deployment.aliases ?? []) proxies[alias] = proxies[port]!;
-    const own = { name: `worker${++this.hired}`, url: this.deployment.url, proxies };
-    return new WorkerProcess({ ...this.settings, ...own }, this.services, this.record);
+    const released = ++this.hired % 3 === 0 ? this.programs.released : undefined;
+    const name = `${released ? RELEASED : 'worker'}${this.hired}`;
+    const settings = { ...this.settings, name, url: this.deployment.url, proxies };
+    const program = released ?? this.programs.current;
+    return new WorkerProcess(program, settings, this.services, this.record);
   }
 }
 

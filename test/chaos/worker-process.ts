@@ -9,6 +9,9 @@ import type { Services, WorkerMethods, WorkerSettings } from './worker.js';
 /** A worker that takes this long over one step hangs, however loaded the machine is. */
 const HANG = 60_000;
 
+/** How the name of a worker of the release begins. */
+export const RELEASED = 'released';
+
 /** The test's side of one worker. Its crashes and hangs go into the history. */
 export class WorkerProcess {
   readonly name: string;
@@ -18,12 +21,13 @@ export class WorkerProcess {
   private killed = false;
 
   constructor(
+    program: string,
     settings: WorkerSettings,
     services: Services,
     private readonly record: Recorder,
   ) {
     this.name = settings.name;
-    this.child = fork(settings.program, [JSON.stringify(settings)], {
+    this.child = fork(program, [JSON.stringify(settings)], {
       execArgv: [],
       stdio: ['ignore', 'inherit', 'inherit', 'ipc'],
     });
@@ -42,6 +46,12 @@ export class WorkerProcess {
   readonly ask = ((method, ...argument) => {
     return this.await(method, this.call(method, ...argument));
   }) as typeof this.call;
+
+  /** Resolves to why the worker's lock was lost, if it was. The release stalls only in one piece. */
+  stall(duration: number, turn: number): Promise<string | undefined> {
+    const lengths = this.name.startsWith(RELEASED) ? (duration as never) : { duration, turn };
+    return this.ask('stall', lengths);
+  }
 
   async leave(): Promise<void> {
     void this.call('leave');

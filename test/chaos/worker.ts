@@ -19,8 +19,6 @@ import { Workload } from './workload.js';
 export interface WorkerSettings {
   readonly name: string;
   readonly seed: number;
-  /** This file, compiled. */
-  readonly program: string;
   /** How many times longer than usual its callers pause. */
   readonly pace: number;
   /** Where the history goes. */

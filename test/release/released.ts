@@ -23,6 +23,14 @@ export function hasHistory(commit = RELEASE): boolean {
   throw new Error(`The history lacks the release's commit ${commit}. Run git fetch --unshallow.`);
 }
 
+/** Copies a release's sources, and any other `paths` of it, from the history into a folder. */
+export async function copyRelease(copy: Folder, commit = RELEASE, ...paths: string[]) {
+  const sources = ['lib', 'package.json', 'tsconfig.json', ...paths];
+  const archive = join(copy.path, 'source.tar');
+  await new Folder(ROOT).run('git', 'archive', '-o', archive, commit, ...sources);
+  await copy.run('tar', '-xf', archive);
+}
+
 /** Builds a release from the history, with the checkout's compiler, Nest and drivers. */
 export async function buildRelease(commit = RELEASE): Promise<{
   release: Package;
@@ -32,9 +40,7 @@ export async function buildRelease(commit = RELEASE): Promise<{
   const [checkout, copy] = [new Folder(ROOT), new Folder(scratchDirectory('release'))];
   const remove = () => rm(copy.path, { recursive: true, force: true });
   try {
-    const sources = ['lib', 'package.json', 'tsconfig.json'];
-    await checkout.run('git', 'archive', '-o', join(copy.path, 'source.tar'), commit, ...sources);
-    await copy.run('tar', '-xf', 'source.tar');
+    await copyRelease(copy, commit);
     await symlink(join(ROOT, 'node_modules'), join(copy.path, 'node_modules'));
     // Its types were checked when it was released, against the packages of that time.
     const flags = ['--noCheck', '--declaration', 'false'];

@@ -4,16 +4,16 @@ import { build } from 'esbuild';
 
 const ROOT = join(import.meta.dirname, '../..');
 
-/** Compiles a program that uses the sources, so that it starts quickly. Resolves to its file. */
-export async function compile(program: string, directory: string): Promise<string> {
+/** Compiles a program that uses the sources in `root`, so that it starts quickly. Resolves to its file. */
+export async function compile(program: string, directory: string, root = ROOT): Promise<string> {
   symlinkSync(join(ROOT, 'node_modules'), join(directory, 'node_modules'));
   writeFileSync(join(directory, 'package.json'), JSON.stringify({ type: 'module' }));
   await build({
     entryPoints: {
       program,
       // The second is found from where the first is, so both keep their places.
-      'core/stall/thread': join(ROOT, 'lib/core/stall/thread.ts'),
-      'stall-thread': join(ROOT, 'lib/stall-thread.ts'),
+      'core/stall/thread': join(root, 'lib/core/stall/thread.ts'),
+      'stall-thread': join(root, 'lib/stall-thread.ts'),
     },
     outdir: directory,
     bundle: true,
