@@ -33,7 +33,11 @@ export type { RecordChange, RecordStore, StoredRecord } from './core/store/recor
 export type { OpenTransaction, TransactionHook } from './core/transactions/attempt.js';
 export type { Duration } from './base/parse-options.js';
 export { createLocks, type StandaloneLocks } from './nest/create-locks.js';
-export type { DecoratorOptions, WaitingOptions } from './nest/decorators/options.js';
+export type {
+  AsyncMethodDecorator,
+  DecoratorOptions,
+  WaitingOptions,
+} from './nest/decorators/options.js';
 export { DistributedLockModule } from './nest/distributed-lock.module.js';
 export { LeaderOnly } from './nest/decorators/leader-only.decorator.js';
 export { LockInterceptor } from './nest/transports/lock.interceptor.js';
@@ -46,7 +50,6 @@ export {
   type DistributedLockOptionsFactory,
   type StoreOptions,
 } from './nest/module-options.js';
-export type { AsyncMethodDecorator } from './nest/decorators/wrap-method.js';
 export { MemoryStore } from './stores/memory/memory.store.js';
 export { LockedBatch, type LockedBatchOptions } from './nest/decorators/locked-batch.decorator.js';
 export {
@@ -54,7 +57,7 @@ export {
   Once,
   type OnceDecoratorOptions,
 } from './nest/decorators/once.decorator.js';
-export type { CronNameOptions } from './nest/cron/cron-method.js';
+export type { CronNameOptions } from './nest/cron/cron-scheduler.js';
 export type { OnceOptions } from './patterns/once/once.js';
 export type { Reservation } from './patterns/reservations/reservation.js';
 export type { ReserveOptions } from './patterns/reservations/reservations.js';

@@ -1,9 +1,15 @@
+import { AsyncLocalStorage } from 'node:async_hooks';
 import { Inject, Optional } from '@nestjs/common';
 import { LockConfigError } from '../base/errors.js';
 import { within } from '../base/time.js';
-import type { LockRuntime } from './lock-runtime.js';
+import type { Host } from './find-clients.js';
+import { LockRuntime } from './lock-runtime.js';
+import type { DistributedLockOptions } from './module-options.js';
 
 const START_UP_TIMEOUT = 30_000;
+
+/** Background work inherits the async context that locks are opened in, which may be a request's. */
+const withoutCaller = AsyncLocalStorage.snapshot();
 
 /**
  * What Nest injects into a class with locked methods. It is filled in later and depends on nothing,
@@ -29,7 +35,7 @@ export class ApplicationLocks {
 }
 
 /** When the module is missing, Nest fails to start and prints this description. */
-export const LOCKS = Symbol(
+const LOCKS = Symbol(
   'locks: add DistributedLockModule.forRoot() to the root module, or LockTestingModule to a testing module',
 );
 
@@ -48,11 +54,18 @@ export function injectLocks(prototype: object): void {
   else needingModule.push(prototype);
 }
 
-export function addApplication(runtime: LockRuntime): void {
+/** Opens every store, and resolves to the runtime of the module's own. Decorators use it from then on. */
+export async function openApplication(
+  options: DistributedLockOptions,
+  host?: Host,
+): Promise<LockRuntime> {
+  const runtime = await withoutCaller(() => LockRuntime.open(options, host));
   running.add(runtime);
+  return runtime;
 }
 
-export function removeApplication(runtime: LockRuntime): void {
+export async function closeApplication(runtime: LockRuntime): Promise<void> {
+  await runtime.close();
   // Its providers stay its own and are refused, rather than drifting to another app's store.
   claimProviders(runtime);
   running.delete(runtime);
@@ -65,8 +78,15 @@ export function setStandIn(runtime: LockRuntime): void {
   for (const prototype of needingModule.splice(0)) Optional()(prototype, LOCKS);
 }
 
-/** The application of an object that Nest did not construct, such as a factory's product. */
-export function findApplication(instance: object, method: string): LockRuntime {
+/** The application of an object whose method is called. During start-up, that may take time. */
+export function applicationOf(instance: unknown, method: string): LockRuntime | Promise<unknown> {
+  const locks = (instance as Record<symbol, unknown> | undefined)?.[LOCKS];
+  if (locks instanceof ApplicationLocks) return locks.runtime ?? locks.whenOpen(method);
+  return findApplication(instance as object, method);
+}
+
+/** For an object that Nest did not construct, such as a factory's product. */
+function findApplication(instance: object, method: string): LockRuntime {
   const known = owners.get(instance);
   if (known && running.has(known)) return known;
   if (known || standIn || running.size > 1) {

@@ -1,14 +1,12 @@
-import { addApplication, removeApplication } from './applications.js';
-import { LockRuntime } from './lock-runtime.js';
+import { closeApplication, openApplication } from './applications.js';
 import { LockService } from './lock.service.js';
 import type { DistributedLockOptions } from './module-options.js';
 
 /** A `LockService` that no Nest application shuts down, so you close it yourself. */
 export class StandaloneLocks extends LockService implements AsyncDisposable {
   /** Lets locked work finish, within `shutdownTimeout`, and closes the store's connections. */
-  async close(): Promise<void> {
-    await this.runtime.close();
-    removeApplication(this.runtime);
+  close(): Promise<void> {
+    return closeApplication(this.runtime);
   }
 
   /** `close`, for `await using`. */
@@ -25,7 +23,5 @@ export class StandaloneLocks extends LockService implements AsyncDisposable {
  * await locks.withLock('migrations', migrate);
  */
 export async function createLocks(options: DistributedLockOptions = {}): Promise<StandaloneLocks> {
-  const runtime = await LockRuntime.open(options);
-  addApplication(runtime);
-  return new StandaloneLocks(runtime);
+  return new StandaloneLocks(await openApplication(options));
 }

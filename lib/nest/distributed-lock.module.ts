@@ -16,8 +16,10 @@ import {
   ModulesContainer,
 } from '@nestjs/core';
 import { LockConfigError } from '../base/errors.js';
-import { addApplication, ApplicationLocks, removeApplication } from './applications.js';
+import { ApplicationLocks, closeApplication, openApplication } from './applications.js';
 import { CronScheduler } from './cron/cron-scheduler.js';
+import { DecoratedMethod } from './decorators/decorated-method.js';
+import type { Host } from './find-clients.js';
 import { LockRuntime } from './lock-runtime.js';
 import { LockService } from './lock.service.js';
 import {
@@ -25,8 +27,7 @@ import {
   type DistributedLockAsyncOptions,
   type DistributedLockOptions,
 } from './module-options.js';
-import { checkDecorators, connectTransports, hostOf } from './start-up.js';
-import { LockInterceptor } from './transports/lock.interceptor.js';
+import { LockInterceptor, prepareHandlers } from './transports/lock.interceptor.js';
 
 const { ConfigurableModuleClass } = new ConfigurableModuleBuilder<DistributedLockOptions>({
   optionsInjectionToken: DISTRIBUTED_LOCK_OPTIONS,
@@ -101,7 +102,9 @@ export class DistributedLockModule
   async onModuleInit(): Promise<void> {
     try {
       this.runtime.followProviders();
-      checkDecorators(this.runtime);
+      for (const prototype of this.runtime.application.prototypes) {
+        for (const method of DecoratedMethod.of(prototype)) method.check(this.runtime);
+      }
       this.scheduler.findJobs(this.runtime);
     } catch (error) {
       await this.onApplicationShutdown();
@@ -120,9 +123,8 @@ export class DistributedLockModule
   }
 
   /** Closes the store. Not earlier, as requests in flight finish between the two hooks. */
-  async onApplicationShutdown(): Promise<void> {
-    await this.runtime.close();
-    removeApplication(this.runtime);
+  onApplicationShutdown(): Promise<void> {
+    return closeApplication(this.runtime);
   }
 }
 
@@ -139,9 +141,31 @@ async function openRuntime(
       'DistributedLockModule is imported twice. It is global, so keep only the forRoot() in the root module.',
     );
   }
-  const runtime = await LockRuntime.open(options, hostOf(discovery));
-  connectTransports(runtime, config);
-  addApplication(runtime);
+  const runtime = await openApplication(options, hostOf(discovery));
+  const { prototypes, cancelOnDisconnect, retryAfter } = runtime.application;
+  // Nest reads the handlers' metadata before it calls any hook.
+  for (const prototype of prototypes) prepareHandlers(prototype);
+  // Routes pay for an interceptor only if an option needs one.
+  if (cancelOnDisconnect || retryAfter !== undefined || DecoratedMethod.needsRequests) {
+    config.addGlobalInterceptor(new LockInterceptor(retryAfter));
+  }
   locks.open(runtime);
   return runtime;
+}
+
+function hostOf(discovery: DiscoveryService): Host {
+  const classes = [...discovery.getControllers(), ...discovery.getProviders()];
+  return {
+    prototypes: new Set(classes.flatMap(({ metatype }) => prototypeOf(metatype))),
+    tokens: classes.flatMap(({ token }) => prototypeOf(token)),
+    providers: () =>
+      discovery
+        .getProviders()
+        .flatMap((provider) => [provider, ...provider.getStaticTransientInstances()])
+        .map((wrapper): unknown => wrapper?.instance),
+  };
+}
+
+function prototypeOf(type: unknown): object | [] {
+  return (type as { prototype?: object } | null | undefined)?.prototype ?? [];
 }

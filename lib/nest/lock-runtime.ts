@@ -1,10 +1,8 @@
-import { AsyncLocalStorage } from 'node:async_hooks';
 import { LockConfigError } from '../base/errors.js';
 import { quote } from '../base/text.js';
 import { Locker } from '../core/locker.js';
-import type { CallSettings, LockerOptions } from '../core/options.js';
+import type { CallSettings } from '../core/options.js';
 import { showsAwaits } from '../core/reentry/await-chain.js';
-import type { LockStore } from '../core/store/contract.js';
 import type { TransactionHook } from '../core/transactions/attempt.js';
 import { Leadership } from '../patterns/leadership/leadership.js';
 import { Once } from '../patterns/once/once.js';
@@ -13,24 +11,27 @@ import { Reservations } from '../patterns/reservations/reservations.js';
 import { resolveStore } from '../stores/resolve-store.js';
 import { followClients, type Host, watchDrivers } from './find-clients.js';
 import { LockEvents } from './lock-events.js';
-import { type DistributedLockOptions, inStore, parseModuleOptions } from './module-options.js';
+import {
+  type DistributedLockOptions,
+  parseModuleOptions,
+  parseStoreOptions,
+  type StoreOptions,
+} from './module-options.js';
 import { disconnectSignal } from './transports/http.js';
 
 const NO_HOST: Host = { prototypes: new Set(), tokens: [], providers: () => [] };
 
 const NO_AWAITS = `This runtime does not show who awaits whom, as Bun and Node with --frozen-intrinsics or --no-async-stack-traces do not. So a nested call on a held key waits for its own holder. Set reentrant: 'always' in the module's options, and start calls that are not awaited in locks.detached().`;
 
-/** Background work inherits the async context that locks are opened in, which may be a request's. */
-const withoutCaller = AsyncLocalStorage.snapshot();
-
 /** What the runtimes of one application have in common. */
 interface Application extends Host {
   /** The module's own `store` has no name. */
   readonly stores: Map<string | undefined, LockRuntime>;
-  readonly cancelOnDisconnect: boolean;
+  readonly cancelOnDisconnect: boolean | undefined;
   readonly retryAfter: number | undefined;
   readonly transactions: TransactionHook | false | undefined;
-  anyNameServed: boolean;
+  /** For tests, which need not repeat the application's `stores`: the module's own stands for them all. */
+  anyNameServed?: boolean;
   draining?: Promise<unknown>;
 }
 
@@ -51,39 +52,37 @@ export class LockRuntime {
   }
 
   /** Opens every store, and resolves to the runtime of the module's own. */
-  static open(options: DistributedLockOptions, host = NO_HOST): Promise<LockRuntime> {
-    return withoutCaller(() => LockRuntime.openStores(options, host));
-  }
-
-  private static async openStores(
-    options: DistributedLockOptions,
-    host: Host,
-  ): Promise<LockRuntime> {
-    const {
-      store,
-      stores,
-      cancelOnDisconnect = false,
-      retryAfter,
-      transactions,
-      ...defaults
-    } = parseModuleOptions(options);
+  static async open(options: DistributedLockOptions, host = NO_HOST): Promise<LockRuntime> {
+    const { store, stores, cancelOnDisconnect, retryAfter, transactions, ...defaults } =
+      parseModuleOptions(options);
     const application: Application = {
       ...host,
       stores: new Map(),
       cancelOnDisconnect,
       retryAfter,
       transactions,
-      anyNameServed: false,
     };
     const mainStore = await resolveStore(store);
-    const main = await LockRuntime.add(application, undefined, mainStore, defaults);
-    for (const [name, { store: own, ...overrides }] of stores) {
+    const add = async (
+      name: string | undefined,
+      { store: own, ...overrides }: StoreOptions,
+    ): Promise<LockRuntime> => {
+      const events = new LockEvents(name);
+      const surroundings = { events, transactions, checkBlockedKey: removeAbandonedTicket };
+      const chosen = own === undefined ? mainStore : await resolveStore(own);
+      const locker = await Locker.open(chosen, { ...defaults, ...overrides }, surroundings);
+      const runtime = new LockRuntime(locker, events, application);
+      application.stores.set(name, runtime);
+      return runtime;
+    };
+    const main = await add(undefined, {});
+    for (const [name, own] of Object.entries(stores ?? {})) {
       try {
-        const chosen = own === undefined ? mainStore : await resolveStore(own);
-        await LockRuntime.add(application, name, chosen, { ...defaults, ...overrides });
+        await add(name, parseStoreOptions(own));
       } catch (error) {
         await main.close();
-        throw inStore(name, error);
+        if (!(error instanceof LockConfigError)) throw error;
+        throw new LockConfigError(`The lock store ${quote(name)}: ${error.message}`, error.cause);
       }
     }
     if (transactions !== false) await watchDrivers((message) => main.locker.warn(message));
@@ -91,24 +90,6 @@ export class LockRuntime {
     if ((defaults.reentrant ?? true) === true && !(await showsAwaits()))
       main.locker.warn(NO_AWAITS);
     return main;
-  }
-
-  private static async add(
-    application: Application,
-    name: string | undefined,
-    store: LockStore,
-    options: LockerOptions,
-  ): Promise<LockRuntime> {
-    const events = new LockEvents(name);
-    const { transactions } = application;
-    const locker = await Locker.open(store, options, {
-      events,
-      transactions,
-      checkBlockedKey: removeAbandonedTicket,
-    });
-    const runtime = new LockRuntime(locker, events, application);
-    application.stores.set(name, runtime);
-    return runtime;
   }
 
   /** The runtime of a named store, or with no name that of the module's own. */
@@ -129,11 +110,6 @@ export class LockRuntime {
     const { application, locker } = this;
     if (application.transactions === false) return;
     followClients(application, (message) => locker.warn(message));
-  }
-
-  /** For tests, which need not repeat the application's `stores`: this store stands for them all. */
-  serveAnyName(): void {
-    this.application.anyNameServed = true;
   }
 
   /** Makes a wait end also with `signal`, and where that is wanted when the HTTP client has gone. */

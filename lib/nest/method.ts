@@ -1,4 +1,3 @@
-import { MetadataScanner } from '@nestjs/core';
 import type { Method } from '../core/transactions/wrap.js';
 
 export type { Method };
@@ -12,19 +11,10 @@ export interface MethodSite {
   readonly name: string;
   /** `@Locked on Class.method`, to begin a message with. */
   readonly title: string;
-}
-
-/** A method of a controller or provider, which Nest may call for a request or a message. */
-export interface Handler {
-  readonly prototype: object;
-  readonly name: string;
+  /** What the decorator calls. */
   readonly method: Method;
-}
-
-export function handlersOf(prototype: object): Handler[] {
-  return new MetadataScanner()
-    .getAllMethodNames(prototype)
-    .map((name) => ({ prototype, name, method: Reflect.get(prototype, name) as Method }));
+  /** The method as it was written, if other decorators stand between it and this one. */
+  readonly wrapped: Method | undefined;
 }
 
 /** Decorators that ran earlier left their metadata on the method. A lost guard would be silent. */

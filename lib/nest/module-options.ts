@@ -2,7 +2,6 @@ import type { FactoryProvider, ModuleMetadata, Type } from '@nestjs/common';
 import * as v from 'valibot';
 import { LockConfigError } from '../base/errors.js';
 import { oneOf, parseOptions } from '../base/parse-options.js';
-import { quote } from '../base/text.js';
 import { lockerOptions, type LockerOptions } from '../core/options.js';
 import type { LockStore } from '../core/store/contract.js';
 import type { TransactionHook } from '../core/transactions/attempt.js';
@@ -73,39 +72,23 @@ const moduleOptions = v.strictObject({
   ),
 });
 
-type ModuleOptions = Omit<v.InferOutput<typeof moduleOptions>, 'stores'> & {
-  /** Each with only the options that it sets itself. */
-  stores: [name: string, options: StoreOptions][];
-};
-
-export function parseModuleOptions(options: DistributedLockOptions): ModuleOptions {
-  const { stores = {}, ...parsed } = parseOptions(moduleOptions, options);
-  if (Object(stores) !== stores || Array.isArray(stores)) {
-    throw new LockConfigError(
-      'The lock option "stores" must be an object of names, such as { jobs: { store, ttl } }.',
-    );
-  }
-  return {
-    ...parsed,
-    stores: Object.entries(stores).map(([name, own]) => [name, parseNamed(name, own)]),
-  };
+export function parseModuleOptions(
+  options: DistributedLockOptions,
+): v.InferOutput<typeof moduleOptions> {
+  const parsed = parseOptions(moduleOptions, options);
+  const { stores = {} } = parsed;
+  if (Object(stores) === stores && !Array.isArray(stores)) return parsed;
+  throw new LockConfigError(
+    'The lock option "stores" must be an object of names, such as { jobs: { store, ttl } }.',
+  );
 }
 
-function parseNamed(name: string, options: StoreOptions): StoreOptions {
-  try {
-    parseOptions(storeOptions, options);
-    // An unset variable must not quietly put these locks on another store than other instances use.
-    if ('store' in options && (options.store ?? '') === '') {
-      throw new LockConfigError(`Its "store" has no value. Give a URL, or leave the option out.`);
-    }
-  } catch (error) {
-    throw inStore(name, error);
+/** Checks a named store's options, and gives only those that it sets itself. */
+export function parseStoreOptions(options: StoreOptions): StoreOptions {
+  parseOptions(storeOptions, options);
+  // An unset variable must not quietly put these locks on another store than other instances use.
+  if ('store' in options && (options.store ?? '') === '') {
+    throw new LockConfigError(`Its "store" has no value. Give a URL, or leave the option out.`);
   }
   return Object.fromEntries(Object.entries(options).filter(([, value]) => value !== undefined));
-}
-
-/** Says which of the named stores a mistake is in. */
-export function inStore(name: string, error: unknown): unknown {
-  if (!(error instanceof LockConfigError)) return error;
-  return new LockConfigError(`The lock store ${quote(name)}: ${error.message}`, error.cause);
 }

@@ -4,7 +4,7 @@ import { quote } from '../base/text.js';
 import type { LockHandle } from '../core/acquire/lock.js';
 import { type LockKeys, parseKeys } from '../core/keys.js';
 import type { LockerOptions, CallSettings } from '../core/options.js';
-import { removeApplication, setStandIn } from '../nest/applications.js';
+import { closeApplication, openApplication, setStandIn } from '../nest/applications.js';
 import { DistributedLockModule } from '../nest/distributed-lock.module.js';
 import { LockRuntime } from '../nest/lock-runtime.js';
 import { LockService } from '../nest/lock.service.js';
@@ -20,7 +20,7 @@ export class TestLocks extends LockService implements BeforeApplicationShutdown 
 
   constructor(runtime: LockRuntime) {
     super(runtime);
-    runtime.serveAnyName();
+    runtime.application.anyNameServed = true;
     const { locker } = runtime;
     const [enter, acquire] = [locker.enter.bind(locker), locker.acquire.bind(locker)];
     locker.enter = (keys, settings) => enter(keys, this.withoutWaitIfBusy(keys, settings));
@@ -52,8 +52,7 @@ export class TestLocks extends LockService implements BeforeApplicationShutdown 
   /** Ends every lock and campaign. A process can exit without it. */
   async close(): Promise<void> {
     await this.beforeApplicationShutdown();
-    await this.runtime.close();
-    removeApplication(this.runtime);
+    await closeApplication(this.runtime);
   }
 
   /** Frees the busy keys, which shutdown would otherwise wait for. */
@@ -90,7 +89,7 @@ let latest: TestLocks | undefined;
  */
 export async function useTestLocks(options: LockerOptions = {}): Promise<TestLocks> {
   await latest?.close();
-  const runtime = await LockRuntime.open({ ...IN_MEMORY, ...options });
+  const runtime = await openApplication({ ...IN_MEMORY, ...options });
   setStandIn(runtime);
   return (latest = new TestLocks(runtime));
 }

@@ -61,6 +61,8 @@ export class Lock implements LockHandle, Hold, Holder {
   #released = false;
   #keepsKeys = false;
   #watched = false;
+  #above: Lock | undefined;
+  #joinedSignal: AbortSignal | undefined;
 
   /** `grants` are in the order of `keys`. */
   constructor(
@@ -166,6 +168,18 @@ export class Lock implements LockHandle, Hold, Holder {
   }
 
   get signal(): AbortSignal {
+    // Each look also checks the clock, which a busy method may have kept the timer from doing.
+    const own = this.#ownSignal;
+    const above = this.#above?.signal;
+    return above ? (this.#joinedSignal ??= AbortSignal.any([own, above])) : own;
+  }
+
+  /** From now on `signal` also aborts when `outer` is lost. Only taking it makes `outer` watched. */
+  alsoSignal(outer: Lock): void {
+    if (outer !== this) this.#above = outer;
+  }
+
+  get #ownSignal(): AbortSignal {
     const lender = Lock.holding(this.#grants[0]!.parent);
     if (lender && this.#grants.every(({ parent }) => parent?.holder === lender)) {
       return lender.signal;

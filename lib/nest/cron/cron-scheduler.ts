@@ -1,11 +1,55 @@
 import { Inject, Injectable } from '@nestjs/common';
 import { DiscoveryService } from '@nestjs/core';
+import * as v from 'valibot';
 import { LockConfigError } from '../../base/errors.js';
 import { quote } from '../../base/text.js';
-import type { MethodCall } from '../decorators/method-call.js';
+import { DecoratedMethod, type MethodCall } from '../decorators/decorated-method.js';
 import type { LockRuntime } from '../lock-runtime.js';
-import { CronMethod, type CronOptions, cronOptionsOf } from './cron-method.js';
 import { jobKey, type Tick } from './tick.js';
+
+/** The option that names a `@Cron` method's job. */
+export interface CronNameOptions {
+  /**
+   * Stands for the job in its keys. Default: `Class.method`. For a class that is provided several
+   * times, give a function that gets the provider.
+   */
+  name?: string | ((provider: never) => string) | undefined;
+}
+
+const isName = (name: unknown): name is string =>
+  typeof name === 'string' && name.trim() !== '' && name.length <= 200;
+
+export const cronNameOptions = {
+  name: v.optional(
+    v.custom<CronNameOptions['name']>(
+      (name) => isName(name) || typeof name === 'function',
+      '1 to 200 characters, or a function that returns them',
+    ),
+  ),
+};
+
+interface CronOptions {
+  readonly cronTime: unknown;
+  readonly name?: string;
+  readonly timeZone?: string;
+  readonly utcOffset?: number;
+}
+
+/** What `@Cron` was given. Read it late, since a `@Cron` above our decorator is applied after it. */
+export function cronOptionsOf(owner: object, property: string | symbol): CronOptions | undefined {
+  const method = Reflect.get(owner, property) as object | undefined;
+  return method && (Reflect.getMetadata('SCHEDULE_CRON_OPTIONS', method) as CronOptions);
+}
+
+/** Each provider of a method is one job, and so is each subclass that inherits it. */
+export function jobName({ plan, site }: DecoratedMethod, provider: object): string {
+  const { name } = typeof plan.options === 'function' ? {} : (plan.options as CronNameOptions);
+  if (name === undefined)
+    return `${plan.jobPrefix}${provider.constructor.name}.${String(site.property)}`;
+  const text: unknown = typeof name === 'string' ? name : name.call(provider, provider as never);
+  if (isName(text)) return plan.jobPrefix + text;
+  throw new LockConfigError(`${site.title}: the "name" function must return 1 to 200 characters.`);
+}
 
 // The times come from the very job that `@nestjs/schedule` runs, so its syntax, time zone and any
 // change through `SchedulerRegistry` all hold. These are the parts of it that are used.
@@ -46,15 +90,13 @@ const EARLY = 100;
 const schedulers = new WeakMap<object, CronScheduler>();
 
 /** The job that a call belongs to. There is none where nothing is scheduled, as in a unit test. */
-export function jobOf(
-  method: CronMethod,
-  { instance, runtime }: MethodCall,
-): ScheduledJob | undefined {
+export function jobOf({ decorated, instance, runtime }: MethodCall): ScheduledJob | undefined {
   const scheduler = schedulers.get(runtime.application);
-  if (!scheduler || !instance || !cronOptionsOf(instance, method.site.property)) return undefined;
-  const job = scheduler.jobs.get(method.nameOf(instance));
+  if (!scheduler || !instance || !cronOptionsOf(instance, decorated.site.property))
+    return undefined;
+  const job = scheduler.jobs.get(jobName(decorated, instance));
   if (job || !scheduler.started) return job;
-  throw jobNotFound(method.site.title);
+  throw jobNotFound(decorated.site.title);
 }
 
 /** The application's `@nestjs/schedule`, which is found among its providers and never imported. */
@@ -74,13 +116,13 @@ export class CronScheduler {
     const providers = this.scheduledProviders();
     this.registries = having<SchedulerRegistry>('getCronJobs', providers);
     this.awaitStart(having<Orchestrator>('mountCron', providers));
-    const named = new Map<string, { provider: object; method: CronMethod }>();
+    const named = new Map<string, { provider: object; method: DecoratedMethod }>();
     for (const provider of providers) {
-      for (const method of CronMethod.of(provider)) {
+      for (const method of DecoratedMethod.of(provider)) {
         const { property, title } = method.site;
         const options = cronOptionsOf(provider, property);
-        if (!options) continue;
-        const name = method.nameOf(provider);
+        if (!options || method.plan.jobPrefix === undefined) continue;
+        const name = jobName(method, provider);
         const other = named.get(name);
         // A method that overrides another is the same job.
         if (other && (other.provider !== provider || other.method.site.property !== property)) {
@@ -210,7 +252,7 @@ function having<Part>(method: keyof Part, providers: object[]): Part[] {
   }) as Part[];
 }
 
-function sameKey(name: string, first: CronMethod, second: CronMethod): LockConfigError {
+function sameKey(name: string, first: DecoratedMethod, second: DecoratedMethod): LockConfigError {
   const key = quote(jobKey(name));
   return new LockConfigError(
     first === second

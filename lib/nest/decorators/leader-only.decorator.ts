@@ -1,12 +1,14 @@
 import * as v from 'valibot';
 import { leaderKey } from '../../patterns/leadership/leadership.js';
-import { CronMethod, type CronNameOptions, cronNameOptions } from '../cron/cron-method.js';
-import { jobOf } from '../cron/cron-scheduler.js';
+import { type CronNameOptions, cronNameOptions, jobOf } from '../cron/cron-scheduler.js';
 import { markTick } from '../cron/leader-tick.js';
-import { makeDecorator } from './make-decorator.js';
-import { type DecoratorOptions, decoratorOptions, type OptionsSource } from './options.js';
-import { runHeld } from './run-held.js';
-import type { AsyncMethodDecorator } from './wrap-method.js';
+import { makeDecorator } from './decorated-method.js';
+import {
+  type AsyncMethodDecorator,
+  type DecoratorOptions,
+  decoratorOptions,
+  type OptionsSource,
+} from './options.js';
 
 const schema = v.strictObject({ ...decoratorOptions, ...cronNameOptions });
 /** Options from a function come too late to name a job. */
@@ -30,17 +32,17 @@ export function LeaderOnly(
     name: '@LeaderOnly',
     schema: typeof options === 'function' ? computedSchema : schema,
     options,
-    prepare: (site) => {
+    jobPrefix: `${name}:`,
+    prepare: () => {
       const key = leaderKey(name);
-      const cron = CronMethod.declare(site, options, `${name}:`);
       return async (call) => {
-        const tick = jobOf(cron, call)?.firedTick();
+        const tick = jobOf(call)?.firedTick();
         const { leadership, locker } = call.runtime;
         const hold = await leadership.startJob(
           key,
           tick && ((term) => markTick(locker, term, tick)),
         );
-        return hold && runHeld(call, Promise.resolve(hold));
+        return hold && call.runHeld(Promise.resolve(hold));
       };
     },
   });

@@ -4,20 +4,21 @@ import type { Locker } from '../../core/locker.js';
 import { Batcher } from '../../patterns/batches/batcher.js';
 import { type ExclusiveOptions, exclusiveOptions } from '../../patterns/options.js';
 import {
+  compileKeys,
   compilePerItem,
   isPerItem,
   type KeySource,
   type PerItemKeys,
 } from '../keys/method-keys.js';
-import { makeDecorator } from './make-decorator.js';
+import { makeDecorator } from './decorated-method.js';
 import {
+  type AsyncMethodDecorator,
   type BusyMode,
   type BusyResult,
   type OptionsSource,
   type WaitingOptions,
   waitingOptions,
 } from './options.js';
-import type { AsyncMethodDecorator } from './wrap-method.js';
 
 /** Options for `@LockedBatch`. */
 export interface LockedBatchOptions<Mode extends BusyMode = BusyMode, Fallback = unknown>
@@ -53,22 +54,24 @@ export function LockedBatch<
   return makeDecorator({
     name: '@LockedBatch',
     schema,
-    ...(!isPerItem(key) && { key: key as KeySource }),
+    key,
     options,
     prepare: (site) => {
-      const keysOfItem = isPerItem(key) ? compilePerItem(key, site) : undefined;
+      const perItem = isPerItem(key);
+      const keysOf = perItem ? compilePerItem(key, site) : compileKeys(key as KeySource, site);
       const batchers = new WeakMap<Locker, Batcher>();
       return (call) => {
-        const { runtime, decorated, settings, instance, args } = call;
+        const { runtime, settings, instance, args } = call;
         let batcher = batchers.get(runtime.locker);
         if (!batcher) {
-          const { method, wrapped } = decorated;
-          batcher = new Batcher(runtime.locker, { name: site.title, method, wrapped });
+          batcher = new Batcher(runtime.locker, { ...site, name: site.title });
           batchers.set(runtime.locker, batcher);
         }
         const ifRefused = call.handlesBusy ? (error: unknown) => call.ifRefused(error) : undefined;
         return batcher.call(
-          keysOfItem ? (item) => keysOfItem(instance, [item, ...args.slice(0, -1)]) : call.keys(),
+          perItem
+            ? (item) => keysOf(instance, [item, ...args.slice(0, -1)])
+            : keysOf(instance, args),
           settings,
           instance,
           args,

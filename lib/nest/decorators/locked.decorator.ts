@@ -1,16 +1,15 @@
 import * as v from 'valibot';
 import { callOptions, type LockOptions } from '../../core/options.js';
-import type { KeySource } from '../keys/method-keys.js';
-import { makeDecorator } from './make-decorator.js';
+import { compileKeys, type KeySource } from '../keys/method-keys.js';
+import { makeDecorator } from './decorated-method.js';
 import {
+  type AsyncMethodDecorator,
   type BusyMode,
   type BusyResult,
   type OptionsSource,
   type WaitingOptions,
   waitingOptions,
 } from './options.js';
-import { runHeld } from './run-held.js';
-import type { AsyncMethodDecorator } from './wrap-method.js';
 
 /** Options for `@Locked`. */
 export interface LockedOptions<Mode extends BusyMode = BusyMode, Fallback = unknown>
@@ -36,8 +35,12 @@ export function Locked<Args extends unknown[], Mode extends BusyMode = never, Fa
   return makeDecorator({
     name: '@Locked',
     schema,
-    key: key as KeySource,
+    key,
     options,
-    prepare: () => (call) => runHeld(call, call.runtime.locker.enter(call.keys(), call.settings)),
+    prepare: (site) => {
+      const keysOf = compileKeys(key as KeySource, site);
+      return (call) =>
+        call.runHeld(call.runtime.locker.enter(keysOf(call.instance, call.args), call.settings));
+    },
   });
 }

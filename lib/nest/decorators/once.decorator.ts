@@ -4,20 +4,20 @@ import { FEATURE } from '../../patterns/once/entry.js';
 import { type OnceOptions, onceOptions } from '../../patterns/once/once.js';
 import { type ExclusiveOptions, exclusiveOptions } from '../../patterns/options.js';
 import {
-  CronMethod,
   type CronNameOptions,
   cronNameOptions,
   cronOptionsOf,
-} from '../cron/cron-method.js';
-import { jobOf } from '../cron/cron-scheduler.js';
+  jobName,
+  jobOf,
+} from '../cron/cron-scheduler.js';
 import { runOncePerTick } from '../cron/once-per-tick.js';
 import { jobKey } from '../cron/tick.js';
-import type { KeySource } from '../keys/method-keys.js';
+import { compileKeys, type KeySource } from '../keys/method-keys.js';
 import type { MethodSite } from '../method.js';
-import { OnceRoute } from '../transports/once-route.js';
-import { makeDecorator } from './make-decorator.js';
-import type { MethodCall } from './method-call.js';
+import { assertReplayable, requestFor } from '../transports/once-route.js';
+import { makeDecorator, type MethodCall } from './decorated-method.js';
 import {
+  type AsyncMethodDecorator,
   type BusyMode,
   type BusyResult,
   type OptionsSource,
@@ -25,7 +25,6 @@ import {
   waitingOptions,
 } from './options.js';
 import { isStream } from './streams.js';
-import { type AsyncMethodDecorator, wrapMethod } from './wrap-method.js';
 
 /** Options for `@Once` with a key. */
 export interface OnceDecoratorOptions<Mode extends BusyMode = BusyMode, Fallback = unknown>
@@ -79,34 +78,34 @@ export function Once(first: unknown = {}, options?: unknown): AsyncMethodDecorat
   return makeDecorator({
     name: '@Once',
     schema: keyedSchema,
-    key: first as KeySource,
+    key: first,
     options: options ?? {},
-    refuseEmptyValues: true,
+    replays: true,
     check: ({ locker }, site) => {
       locker.records(FEATURE);
-      OnceRoute.assertReplayable(site);
+      assertReplayable(site);
     },
     prepare: (site) => {
       if (Array.isArray(first)) throw new Error('it takes one key, not a list.');
-      const route = OnceRoute.declare(site);
-      return (call) => runForKey(call, route);
+      const keyOf = compileKeys(first as KeySource, site, true);
+      return (call) => runForKey(call, keyOf(call.instance, call.args) as string);
     },
   });
 }
 
 function runForKey(
   call: MethodCall<v.InferOutput<typeof keyedSchema>>,
-  { request }: OnceRoute,
+  key: string,
 ): Promise<unknown> {
-  const { runtime, settings, options, decorated, instance, args } = call;
-  const key = call.keys() as string;
+  const { runtime, settings, options, method, instance, args } = call;
+  const request = requestFor(call.decorated.site);
   return runOnce(call, (body) =>
     runtime.once.run(key, request ? () => request.run(args, body) : () => body(), settings, {
       keep: options.keep,
       // A function that finds nothing must not match every other call.
       fingerprint: options.fingerprint && (options.fingerprint.apply(instance, args) ?? null),
       revive: options.revive?.bind(instance),
-      method: decorated.wrapped,
+      method,
       request,
     }),
   );
@@ -114,50 +113,43 @@ function runForKey(
 
 /** `@Once` with no key. */
 function onceForEachTick(options: object | null): AsyncMethodDecorator {
-  if (options && 'keep' in options) {
-    return wrapMethod('@Once', () => {
-      throw new Error(`"keep" needs a key, as in ${EXAMPLE}. A @Cron method needs neither.`);
-    });
-  }
   return makeDecorator({
     name: '@Once',
     schema: cronSchema,
     options,
+    jobPrefix: '',
     check: ({ locker }, site) => {
       assertScheduled(site);
       locker.records(FEATURE);
     },
     prepare: (site) => {
-      const cron = CronMethod.declare(site, options!);
+      if (options && 'keep' in options) {
+        throw new Error(`"keep" needs a key, as in ${EXAMPLE}. A @Cron method needs neither.`);
+      }
       return (call) => {
         assertScheduled(site);
-        return runOnce(call, (body) => runJob(cron, call, () => body()));
+        return runOnce(call, (body) => runJob(call, () => body()));
       };
     },
   });
 }
 
 function runJob(
-  cron: CronMethod,
   call: MethodCall<{ wait?: number | undefined }>,
   body: () => Promise<unknown>,
 ): Promise<unknown> {
-  const { instance, args, runtime, options, decorated } = call;
-  const job = jobOf(cron, call);
+  const { instance, args, runtime, options, decorated, method } = call;
+  const job = jobOf(call);
   // The scheduler passes a function at most. Another run's result is no answer to other arguments.
   const hasArguments = args.some((arg) => arg !== undefined && typeof arg !== 'function');
   const tick =
     job?.firedTick() ?? (hasArguments ? undefined : job?.tickNear(runtime.locker.clock.date()));
   // The other instances stand by for as long as the run takes, in case it crashes.
   const settings = { ...call.settings, wait: options.wait ?? Infinity };
-  if (tick) return runOncePerTick(runtime, tick, body, settings, decorated.wrapped);
-  const key = jobKey(cron.nameOf(instance as object));
+  if (tick) return runOncePerTick(runtime, tick, body, settings, method);
+  const key = jobKey(jobName(decorated, instance as object));
   if (hasArguments) return runtime.locker.withLock(key, body, settings);
-  return runtime.once.run(key, body, settings, {
-    keep: 0,
-    method: decorated.wrapped,
-    trustsKey: true,
-  });
+  return runtime.once.run(key, body, settings, { keep: 0, method, trustsKey: true });
 }
 
 function assertScheduled({ target, property }: MethodSite): void {

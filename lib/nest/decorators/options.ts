@@ -1,6 +1,7 @@
 import type { Observable } from 'rxjs';
 import * as v from 'valibot';
 import type { LockBusyError } from '../../base/errors.js';
+import type { Method } from '../method.js';
 import { httpOptions, type HttpOptions } from '../transports/http.js';
 
 /** Options that every decorator takes. */
@@ -39,21 +40,42 @@ export type BusyResult<Mode extends BusyMode, Fallback> =
 
 type Known<T> = unknown extends T ? never : T;
 
-type UserFunction = (this: unknown, ...args: unknown[]) => unknown;
+/**
+ * Decorates a method that returns a promise or an Observable, as taking a lock takes time. Its
+ * result must allow for `Substitute`, which a call gives when the method does not run.
+ */
+export type AsyncMethodDecorator<Substitute = never> = <
+  Decorated extends (...args: never[]) => PromiseLike<unknown> | Observable<unknown>,
+>(
+  target: object,
+  property: string | symbol,
+  // Optional only so that Nest's `applyDecorators` accepts the decorator.
+  descriptor?: TypedPropertyDescriptor<Decorated> &
+    Allowing<ResultOf<ReturnType<Decorated>>, Substitute>,
+) => void;
+
+type ResultOf<Returned> =
+  Awaited<Returned> extends infer Result
+    ? Result extends Observable<infer Value>
+      ? Value
+      : Result
+    : never;
+
+/** The compiler's error quotes the name of the property. */
+type Allowing<Result, Substitute> = [Substitute] extends [Result]
+  ? unknown
+  : undefined extends Substitute
+    ? { 'ifBusy can give undefined, so add "| undefined" to the result type': Substitute }
+    : { 'ifBusy gives a value that the result type does not allow': Substitute };
 
 export const decoratorOptions = {
-  store: v.optional(
-    v.custom<string>(
-      (name) => typeof name === 'string',
-      `the name of one of the module's "stores"`,
-    ),
-  ),
-  when: v.optional(v.custom<UserFunction>((when) => typeof when === 'function', 'a function')),
+  store: v.optional(v.string(`the name of one of the module's "stores"`)),
+  when: v.optional(v.function('a function')),
 };
 
 export const waitingOptions = {
   ifBusy: v.optional(
-    v.custom<BusyMode | UserFunction>(
+    v.custom<BusyMode | Method>(
       (choice) => choice === 'throw' || choice === 'skip' || typeof choice === 'function',
       `'throw', 'skip' or a function`,
     ),

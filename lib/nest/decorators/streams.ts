@@ -1,9 +1,8 @@
 import { AsyncResource } from 'node:async_hooks';
+import { types } from 'node:util';
 import {
-  type CompleteNotification,
   defer,
   dematerialize,
-  type ErrorNotification,
   finalize,
   from,
   fromEvent,
@@ -18,7 +17,9 @@ import {
   tap,
 } from 'rxjs';
 import type { Hold } from '../../core/acquire/hold.js';
+import type { Locker } from '../../core/locker.js';
 import { lending } from '../../core/reentry/streams.js';
+import type { MethodSite } from '../method.js';
 
 /** Makes a call. The signal ends its wait for the lock. */
 type Start = (signal?: AbortSignal) => Promise<unknown>;
@@ -31,8 +32,16 @@ export function isStream(result: unknown): result is Observable<unknown> {
   return typeof result === 'object' && !!result && isObservable(Object.getPrototypeOf(result));
 }
 
+/** Gives a method's calls the form that its callers expect: a promise, a stream, or both. */
+export function formOf({ target, property, method }: MethodSite): (start: Start) => unknown {
+  const declared = Reflect.getMetadata('design:returntype', target, property) as
+    { prototype?: unknown } | undefined;
+  if (isObservable(declared?.prototype)) return streamOf;
+  return declared === Promise || types.isAsyncFunction(method) ? (start) => start() : alsoStream;
+}
+
 /** A stream that makes the call for each subscriber. Unsubscribing ends the wait for the lock. */
-export function streamOf(start: Start): Observable<unknown> {
+function streamOf(start: Start): Observable<unknown> {
   return defer(() => {
     const controller = new AbortController();
     return flatten(start(controller.signal)).pipe(finalize(() => controller.abort()));
@@ -44,7 +53,7 @@ export function streamOf(start: Start): Observable<unknown> {
  * which of the two the caller expects until the method has run, and it may only run once locked.
  * It has no `lift`, so `isObservable` rightly takes it for a promise, which Nest then awaits.
  */
-export function alsoStream(start: Start): Promise<unknown> {
+function alsoStream(start: Start): Promise<unknown> {
   const call = start();
   // A nested call has a stream of its own, by which it learns who subscribes.
   const ownStream = Reflect.get(call, observable) as (() => Observable<unknown>) | undefined;
@@ -100,8 +109,21 @@ export class Relay {
     this.stream = defer(() => (this.backlog ? run.pipe(dematerialize()) : streamOf(again)));
   }
 
-  /** Passes on the values. Resolves to true when the source completes, or to false on a loss. */
-  async follow(source: Observable<unknown>, hold: Hold): Promise<boolean> {
+  /** Passes on the values, and ends the hold before it passes on the end. */
+  async run(source: Observable<unknown>, hold: Hold, { clock, ttl }: Locker): Promise<void> {
+    try {
+      if (await hold.run(() => this.follow(source, hold))) await hold.end();
+      // A promise inside a stream that was cut short runs on unseen, so it gets the whole lease.
+      else clock.setTimeout(() => void hold.end(), ttl).unref();
+      this.deliver(hold.loss ? { kind: 'E', error: hold.loss } : { kind: 'C' });
+    } catch (error) {
+      await hold.end();
+      this.deliver({ kind: 'E', error });
+    }
+  }
+
+  /** Resolves to true when the source completes, or to false on a loss. */
+  private async follow(source: Observable<unknown>, hold: Hold): Promise<boolean> {
     let completed = false;
     if (!hold.held) return completed;
     await lending(source, hold)
@@ -112,9 +134,5 @@ export class Relay {
       )
       .forEach((value) => void this.deliver({ kind: 'N', value }));
     return completed;
-  }
-
-  end(notice: CompleteNotification | ErrorNotification): void {
-    this.deliver(notice);
   }
 }

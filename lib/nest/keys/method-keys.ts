@@ -1,6 +1,7 @@
 import { types } from 'node:util';
 import { LockConfigError } from '../../base/errors.js';
 import type { LockKeys } from '../../core/keys.js';
+import { MAX_LABEL } from '../../core/options.js';
 import type { MethodSite } from '../method.js';
 import { compileTemplates } from './key-template.js';
 
@@ -37,10 +38,9 @@ export function compilePerItem(source: { perItem?: unknown }, site: MethodSite):
 }
 
 /** Names the kind of lock, without any caller's data. */
-export function labelOf(source: KeySource | undefined, site: MethodSite): string {
-  return source === undefined || typeof source === 'function'
-    ? site.name
-    : [source].flat().join(', ');
+export function labelOf(source: unknown, site: MethodSite): string {
+  const isTemplate = typeof source === 'string' || Array.isArray(source);
+  return (isTemplate ? [source].flat().join(', ') : site.name).slice(0, MAX_LABEL);
 }
 
 /** What a user's function returned, unless that is a promise: a call joins the queue at once. */

@@ -6,12 +6,16 @@ import {
   type NestInterceptor,
   UseInterceptors,
 } from '@nestjs/common';
+import { METHOD_METADATA } from '@nestjs/common/constants.js';
+import { MetadataScanner } from '@nestjs/core';
 import { catchError, Observable, tap } from 'rxjs';
 import { LockBusyError } from '../../base/errors.js';
-import { disguise, type Handler, type Method } from '../method.js';
+import { DecoratedMethod } from '../decorators/decorated-method.js';
+import { disguise, type Method } from '../method.js';
 import { throwFor } from './client-errors.js';
 import { sendRetryAfter, serveClient } from './http.js';
-import { OnceRoute } from './once-route.js';
+import { replaying } from './once-route.js';
+import { documentConflict } from './swagger.js';
 
 /**
  * Connects locks to the transport that a call came in on. It gives a lock's error the form that the
@@ -51,26 +55,34 @@ const HANDLERS = ['microservices:pattern', 'websockets:message_mapping', 'graphq
 const FIELD_RESOLVERS = ['graphql:resolve_property', 'graphql:resolve_reference'];
 
 const interceptor = new LockInterceptor();
-const bound = new WeakSet<object>();
+/** Applications may share a class, and classes a method. */
+const prepared = new WeakSet<object>();
 
 /**
- * Binds an interceptor to a route under `@Once`, or to a handler that is no route. A global one would
- * slow every route, and would reach neither gateways nor the microservices of a hybrid application.
+ * Prepares the handlers among a class's methods. A route under `@Once` gets an interceptor, and so does
+ * a handler that is no route. A global one would slow every route, and would reach neither gateways
+ * nor the microservices of a hybrid application.
  */
-export function bindInterceptor(handler: Handler): void {
-  const { prototype, name, method } = handler;
-  if (bound.has(method)) return;
-  const has = (key: string): boolean => Reflect.hasMetadata(key, method);
-  if (FIELD_RESOLVERS.some(has)) {
-    const value = hidingDetail(method);
-    bound.add(value);
-    Object.defineProperty(prototype, name, { value, writable: true, configurable: true });
-    return;
+export function prepareHandlers(prototype: object): void {
+  for (const name of new MetadataScanner().getAllMethodNames(prototype)) {
+    const method = Reflect.get(prototype, name) as Method;
+    const has = (key: string): boolean => Reflect.hasMetadata(key, method);
+    const ours = has(METHOD_METADATA)
+      ? DecoratedMethod.of(prototype).filter(({ site }) => site.property === name)
+      : [];
+    if (ours.some(({ mayConflict }) => mayConflict)) documentConflict(prototype, name, method);
+    if (prepared.has(method)) continue;
+    const bind = (needed: NestInterceptor): void => {
+      prepared.add(method);
+      UseInterceptors(needed)(prototype, name, { value: method });
+    };
+    if (FIELD_RESOLVERS.some(has)) {
+      const value = hidingDetail(method);
+      prepared.add(value);
+      Object.defineProperty(prototype, name, { value, writable: true, configurable: true });
+    } else if (HANDLERS.some(has)) bind(interceptor);
+    if (ours.some(({ plan }) => plan.replays)) bind(replaying(ours.map(({ site }) => site)));
   }
-  const needed = [HANDLERS.some(has) ? interceptor : [], OnceRoute.of(handler) ?? []].flat();
-  if (needed.length === 0) return;
-  bound.add(method);
-  UseInterceptors(...needed)(prototype, name, { value: method });
 }
 
 function hidingDetail(resolver: Method): Method {

@@ -1,6 +1,6 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import { finished } from 'node:stream/promises';
-import type { CallHandler, ExecutionContext, NestInterceptor } from '@nestjs/common';
+import type { NestInterceptor } from '@nestjs/common';
 import {
   METHOD_METADATA,
   RESPONSE_PASSTHROUGH_METADATA,
@@ -9,64 +9,51 @@ import {
 import { RouteParamtypes } from '@nestjs/common/enums/route-paramtypes.enum.js';
 import { concatMap, Observable } from 'rxjs';
 import type { Entry, SentBody } from '../../patterns/once/entry.js';
-import type { Handler, MethodSite } from '../method.js';
+import type { MethodSite } from '../method.js';
 import { rawOf, type Response, ResponseRecorder } from './response-recorder.js';
-
-const DECLARED = Symbol('a method under @Once with a key');
 
 const requests = new AsyncLocalStorage<OnceRequest | undefined>();
 
-/** A method under `@Once`. If it is a route, a retry gets the first status and headers too. */
-export class OnceRoute implements NestInterceptor {
-  static declare(site: MethodSite): OnceRoute {
-    const known = Reflect.getOwnMetadata(DECLARED, site.target, site.property) as OnceRoute;
-    const route = known ?? new OnceRoute();
-    Reflect.defineMetadata(DECLARED, route, site.target, site.property);
-    return route;
-  }
+/** The interceptor of a route under `@Once`, by which a retry gets the first status and headers too. */
+export function replaying(route: readonly MethodSite[]): NestInterceptor {
+  return {
+    intercept(context, next) {
+      if (context.getType() !== 'http') return next.handle();
+      const request = new OnceRequest(route, context.switchToHttp().getResponse<Response>());
+      return new Observable((subscriber) =>
+        requests.run(request, () => next.handle().subscribe(subscriber)),
+      ).pipe(concatMap(async (result) => request.sending?.then(() => result) ?? result));
+    },
+  };
+}
 
-  /** The interceptor that a handler needs, if it is such a route. */
-  static of({ prototype, name, method }: Handler): OnceRoute | undefined {
-    if (!Reflect.hasMetadata(METHOD_METADATA, method)) return undefined;
-    return Reflect.getMetadata(DECLARED, prototype, name) as OnceRoute | undefined;
-  }
+/** The request that Nest is calling the method for. Other methods on its way get none. */
+export function requestFor(site: MethodSite): OnceRequest | undefined {
+  const request = requests.getStore();
+  return request?.route.includes(site) ? request : undefined;
+}
 
-  /** Nest sends nothing for a route that takes over the response, so a retry would hang. */
-  static assertReplayable(site: MethodSite): void {
-    const { target, property } = site;
-    const isRoute = Reflect.hasMetadata(METHOD_METADATA, Reflect.get(target, property) as object);
-    const { RESPONSE, NEXT } = RouteParamtypes;
-    if (!isRoute || !(takes(site, RESPONSE) || takes(site, NEXT))) return;
-    if (Reflect.getMetadata(RESPONSE_PASSTHROUGH_METADATA, target.constructor, property)) return;
-    throw new Error(
-      'a route that answers by itself, through @Res() or @Next(), cannot be replayed. Use @Res({ passthrough: true }) for the status and headers, and return the body.',
-    );
-  }
-
-  /** The request that Nest is calling the method for. Other methods on its way get none. */
-  get request(): OnceRequest | undefined {
-    const request = requests.getStore();
-    return request?.route === this ? request : undefined;
-  }
-
-  intercept(context: ExecutionContext, next: CallHandler): Observable<unknown> {
-    if (context.getType() !== 'http') return next.handle();
-    const response = context.switchToHttp().getResponse<Response>();
-    const request = new OnceRequest(this, response);
-    return new Observable((subscriber) =>
-      requests.run(request, () => next.handle().subscribe(subscriber)),
-    ).pipe(concatMap(async (result) => request.sending?.then(() => result) ?? result));
-  }
+/** Nest sends nothing for a route that takes over the response, so a retry would hang. */
+export function assertReplayable(site: MethodSite): void {
+  const { target, property } = site;
+  const isRoute = Reflect.hasMetadata(METHOD_METADATA, Reflect.get(target, property) as object);
+  const { RESPONSE, NEXT } = RouteParamtypes;
+  if (!isRoute || !(takes(site, RESPONSE) || takes(site, NEXT))) return;
+  if (Reflect.getMetadata(RESPONSE_PASSTHROUGH_METADATA, target.constructor, property)) return;
+  throw new Error(
+    'a route that answers by itself, through @Res() or @Next(), cannot be replayed. Use @Res({ passthrough: true }) for the status and headers, and return the body.',
+  );
 }
 
 /** One request of such a route. It notes what the method does to the response, or does that again. */
-export class OnceRequest {
+class OnceRequest {
   /** Settles once a replayed body has gone. Before that, Fastify would take Nest's empty one too. */
   sending: Promise<void> | undefined;
   private recorder: ResponseRecorder | undefined;
 
   constructor(
-    readonly route: OnceRoute,
+    /** The decorators on the route's method. */
+    readonly route: readonly MethodSite[],
     private readonly response: Response,
   ) {}
 

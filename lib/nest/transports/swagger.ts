@@ -1,6 +1,5 @@
 import { RequestMethod } from '@nestjs/common';
 import { HTTP_CODE_METADATA, METHOD_METADATA } from '@nestjs/common/constants.js';
-import type { Handler } from '../method.js';
 
 /** Where `@ApiResponse` keeps a route's responses. Writing there needs no import of the package. */
 const RESPONSES = 'swagger/apiResponse';
@@ -10,19 +9,18 @@ const PLUGIN_METADATA = '_OPENAPI_METADATA_FACTORY';
 const CONFLICT = { description: 'The resource is busy. Try again later.' };
 
 /** Adds the 409 to a route's OpenAPI description, unless the route or its controller has one. */
-export function documentConflict({ prototype, name, method }: Handler): void {
-  const verb = Reflect.getMetadata(METHOD_METADATA, method) as RequestMethod | undefined;
+export function documentConflict(prototype: object, name: string, method: object): void {
   const [own, shared] = [method, prototype.constructor].map(
     (target) => Reflect.getMetadata(RESPONSES, target) as Record<number, object> | undefined,
   );
-  if (verb === undefined || own?.[409] || shared?.[409]) return;
+  if (own?.[409] || shared?.[409]) return;
   if (own) return Reflect.defineMetadata(RESPONSES, { ...own, 409: CONFLICT }, method);
 
   // Swagger shows the usual status only for a route that lists no response, so it is listed here.
   // It gives way to the plugin's fuller entry, which under SWC is loaded only after start-up.
   const success = String(
     (Reflect.getMetadata(HTTP_CODE_METADATA, method) as number | undefined) ??
-      (verb === RequestMethod.POST ? 201 : 200),
+      (Reflect.getMetadata(METHOD_METADATA, method) === RequestMethod.POST ? 201 : 200),
   );
   const plugin = prototype.constructor as { [PLUGIN_METADATA]?: () => Record<string, object> };
   const isHidden = (status: string | symbol): boolean =>
