@@ -39,7 +39,7 @@ function workloadFor(seed: number): Plan {
   const author = new LockAuthor(random, setting);
   if (calm && random.chance(0.25)) return { ...setting, faults: [], ...author.ring() };
   if (seed % 40 === 18) return { ...setting, actors: author.listeners(), faults: author.faults() };
-  if (seed % 20 === 17) return { ...setting, actors: author.transfers(), faults: author.faults() };
+  if (seed % 20 === 16) return { ...setting, actors: author.transfers(), faults: author.faults() };
   const actors = random.chance(0.12) ? author.crowd() : author.mixture();
   return { ...setting, actors, faults: author.faults() };
 }
