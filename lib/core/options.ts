@@ -76,8 +76,21 @@ export interface Represented {
   readonly waiting: number;
   /** Whether they go on waiting if a key is busy, which is then no event. */
   readonly tentative?: boolean;
+  /** A key that is likely to be busy. The larger ones are not asked for until the call has it. */
+  readonly likelyBusy?: string | undefined;
+  /** The call puts itself here when it starts. */
+  request: SharedRequest | undefined;
   /** Those that were made inside a lock. */
   readonly nested: readonly { look(): void; blockedGrants(): Grant[] }[];
+}
+
+/** A call that stands in for several callers, as they see it. */
+export interface SharedRequest {
+  /** The keys that it has had to wait for, or still does, because others held them. */
+  busyKeys(): string[];
+  /** Goes on without one of its several keys, unless it has them all by now. */
+  dropKey(key: string): void;
+  cancel(reason: unknown): void;
 }
 
 /** However short its wait, a call gives the store this long to grant a key that is free. */

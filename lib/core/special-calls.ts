@@ -21,9 +21,9 @@ export function withoutBusyDetails(settings: CallSettings): CallSettings {
 export function onBehalfOf(
   callers: Represented,
   settings: CallSettings,
-  { wait, signal }: Pick<CallSettings, 'wait' | 'signal'>,
+  wait: number,
 ): CallSettings {
-  return { ...settings, wait, signal, onBehalfOf: callers };
+  return { ...settings, wait, signal: undefined, onBehalfOf: callers };
 }
 
 /**

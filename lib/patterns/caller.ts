@@ -40,11 +40,6 @@ export class WaitingCaller<Outcome, Detail> {
     if (signal) watch(signal, this);
   }
 
-  /** Whether a signal or a timer may take it out of its group. */
-  get mayLeave(): boolean {
-    return this.signal !== undefined || this.timer !== undefined;
-  }
-
   /** It keeps its signal and its timer. */
   moveTo(group: Group<Outcome, Detail>): void {
     this.group.callers.remove(this);

@@ -126,3 +126,13 @@ it('a short wait that a slow removal uses up is not called busy', async () => {
   await cancelled;
   await expect(a.acquire('k', a.settings({ wait: 50 }))).rejects.toThrow(LockStoreError);
 });
+
+it('a call on several keys names the one that it waited for, if the rest come too late', async () => {
+  const { a, b, link, clock } = await simulatedInstances();
+  const lock = await b.acquire('x');
+  const call = a.acquire(['x', 'y'], a.settings({ wait: 700 }));
+  await clock.sleep(695);
+  link.intercept = (send) => clock.sleep(10).then(send);
+  await lock.release();
+  await expect(call).rejects.toMatchObject({ name: 'LockBusyError', key: 'x' });
+});

@@ -2,7 +2,7 @@ import { unwatch, watch } from '../../base/abort.js';
 import type { Timer } from '../../base/clock.js';
 import type { Environment } from '../environment.js';
 import type { Grant } from '../lease/grant.js';
-import { type CallSettings, FIRST_ANSWER, lastChanceOf } from '../options.js';
+import { type CallSettings, FIRST_ANSWER, lastChanceOf, type SharedRequest } from '../options.js';
 import {
   Busy,
   type KeyRequest,
@@ -49,7 +49,7 @@ export interface CallHost {
  * alive. So whatever leads to a call while the store answers comes from a class, a rest
  * parameter or an array's method.
  */
-export class Call implements KeyRequest, KeyListener, SeveralKeysCall {
+export class Call implements KeyRequest, KeyListener, SeveralKeysCall, SharedRequest {
   previous: Call | undefined;
   next: Call | undefined;
   readonly limit: number;
@@ -92,9 +92,14 @@ export class Call implements KeyRequest, KeyListener, SeveralKeysCall {
     return this.settings.onBehalfOf?.waiting ?? 1;
   }
 
+  get likelyBusy(): string | undefined {
+    return this.settings.onBehalfOf?.likelyBusy;
+  }
+
   start(): Promise<Lock> {
     const { nesting, settings } = this;
     if (settings.signal) watch(settings.signal, this);
+    if (settings.onBehalfOf) settings.onBehalfOf.request = this;
     if (settings.wait < FIRST_ANSWER && !this.overdue) this.startTimer();
     nesting?.membership?.lender?.addWaiting(this);
     if (nesting?.inDoubt(this.keys)) this.look();
@@ -112,6 +117,16 @@ export class Call implements KeyRequest, KeyListener, SeveralKeysCall {
   /** The grants that it has while it waits for the rest. */
   grants(): Grant[] {
     return this.search instanceof SeveralKeys ? this.search.grants() : [];
+  }
+
+  busyKeys(): string[] {
+    const { search } = this;
+    if (search instanceof SeveralKeys) return search.busyKeys();
+    return search?.keptOut ? [search.queue.key] : [];
+  }
+
+  dropKey(key: string): void {
+    if (!this.settled && this.search instanceof SeveralKeys) this.search.drop(key);
   }
 
   /** Most calls are served by the first answer, so only those that are left get a timer. */

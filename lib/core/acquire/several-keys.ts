@@ -6,11 +6,14 @@ import type { KeySet, Standby } from './standby.js';
 
 /** For so many milliseconds, a tied ticket may keep this process's other sets from a free key. */
 const LONGEST_TIE = 100;
+/** Where many keys are busy, asking for all the rest after every wait would take quadratic work. */
+const FULL_ROUNDS = 4;
 
 /** The call that wants the keys. */
 export interface SeveralKeysCall {
   readonly overdue: boolean;
   readonly startedAt: number;
+  readonly likelyBusy: string | undefined;
   /** Gets in the key's queue. The listener may hear at once. */
   join(key: string, listener: KeyListener): Waiter;
   enter(...grants: Grant[]): void;
@@ -26,13 +29,14 @@ export interface SeveralKeysCall {
  * queue, and the store grants all or none. Once it has only some, it goes on as above.
  */
 export class SeveralKeys implements KeySet {
-  readonly sorted: readonly string[];
+  readonly sorted: string[];
   tied = false;
   private tieTimer: Timer | undefined;
   /** One for each of the first sorted keys. */
   private readonly slots: Slot[] = [];
   unsettled = 0;
-  firstDelayed = Infinity;
+  /** The keys that it got only after other holders. */
+  readonly waitedFor: string[] = [];
   readonly refusals: unknown[] = [];
   wake: (() => void) | undefined;
   private withdrawn = false;
@@ -59,6 +63,21 @@ export class SeveralKeys implements KeySet {
     return grantsOf(this.slots);
   }
 
+  busyKeys(): string[] {
+    const awaited = this.waiters().filter(({ keptOut }) => keptOut);
+    return [...this.waitedFor, ...awaited.map(({ queue }) => queue.key)];
+  }
+
+  /** Goes on without a key, and keeps its place for the others. */
+  drop(key: string): void {
+    // In place, as the call and its events have the same list.
+    (this.keys as string[]).splice(this.keys.indexOf(key), 1);
+    const index = this.sorted.indexOf(key);
+    this.sorted.splice(index, 1);
+    void this.giveUp(this.slots.splice(index, 1), true);
+    this.wake?.();
+  }
+
   expire(): void {
     if (this.standby.has(this)) return this.standby.runInOrder(this);
     this.waitInOrder();
@@ -69,39 +88,41 @@ export class SeveralKeys implements KeySet {
     this.withdrawn = true;
     this.standby.remove(this);
     this.untie();
-    void this.giveUpFrom(0, true);
+    void this.giveUp(this.slots.splice(0), true);
   }
 
   /** If its tickets are tied, unties them and gives up the keys behind one that it waits for. */
   waitInOrder(): void {
     if (!this.tied) return;
     this.untie();
-    const first = this.slots.findIndex(({ waiter }) => waiter!.waiting && waiter!.delayed);
-    this.firstDelayed = first === -1 ? Infinity : first;
     this.prune();
   }
 
   async run(tied: boolean): Promise<void> {
     const { keys, sorted, slots, call, refusals } = this;
-    for (let width = keys.length; slots.length < keys.length;) {
+    // Tickets that it would give up again get in the way of the call whose turn it is.
+    let width = firstWidth(sorted, call.likelyBusy);
+    for (let round = 1; slots.length < keys.length; round++) {
       const start = slots.length;
       const asksOnce = call.overdue;
       this.ask(sorted.slice(start, start + width));
       if (tied) this.tie();
       tied = false;
       // Calls that ask once all get an answer soon, and leave no ticket behind by the time they do.
-      while (this.prune() > 0 && (refusals.length === 0 || asksOnce) && !this.withdrawn) {
+      while (
+        !this.withdrawn &&
+        (asksOnce ? this.unsettled > 0 : this.prune() > 0 && refusals.length === 0)
+      ) {
         await new Promise<void>((wake) => (this.wake = wake));
       }
       this.untie();
-      // Where many keys are busy, asking for all the rest each time would take quadratic work.
-      width = (slots.length - start) * 2;
+      width = round < FULL_ROUNDS ? keys.length : Math.max(1, slots.length - start) * 2;
       const complete = slots.length === keys.length && refusals.length === 0;
       const time = this.clock.now();
       const lost = complete && this.grants().find((grant) => grant.verify(time));
       if (lost && call.overdue) refusals.push(lostEarly(lost));
       // After a loss nothing has run yet, so it can start over.
-      if (lost || refusals.length > 0) await this.giveUpFrom(0);
+      if (lost || refusals.length > 0) await this.giveUp(slots.splice(0));
       if (this.withdrawn) return;
       if (refusals.length > 0) {
         return call.refuse(refusals.find((reason) => !(reason instanceof Busy)) ?? refusals[0]);
@@ -112,10 +133,9 @@ export class SeveralKeys implements KeySet {
   }
 
   private ask(keys: readonly string[]): void {
-    this.firstDelayed = Infinity;
     this.unsettled += keys.length;
     for (const key of keys) {
-      const slot = new Slot(this, this.slots.length);
+      const slot = new Slot(this, key);
       this.slots.push(slot);
       slot.waiter = this.call.join(key, slot);
     }
@@ -135,24 +155,27 @@ export class SeveralKeys implements KeySet {
 
   /** Gives up the keys behind one that has to be waited for. Returns how many are still to come. */
   private prune(): number {
-    const { slots, firstDelayed } = this;
-    if (!this.tied) {
-      if (firstDelayed + 1 < slots.length) void this.giveUpFrom(firstDelayed + 1);
-    } else if (firstDelayed < Infinity && this.unsettled > 0) {
-      if (this.unsettled < slots.length) this.waitInOrder();
-      else this.tieTimer ??= this.clock.setTimeout(() => this.waitInOrder(), LONGEST_TIE);
-    }
+    const { slots } = this;
+    const delayed = slots.findIndex(({ waiter }) => waiter!.waiting && waiter!.delayed);
+    if (delayed === -1) return this.unsettled;
+    if (!this.tied) void this.giveUp(slots.splice(delayed + 1));
+    else if (this.unsettled < slots.length) this.waitInOrder();
+    else this.tieTimer ??= this.clock.setTimeout(() => this.waitInOrder(), LONGEST_TIE);
     return this.unsettled;
   }
 
-  private giveUpFrom(index: number, inBackground = false): Release {
-    const slots = this.slots.splice(index);
+  private giveUp(slots: readonly Slot[], inBackground = false): Release {
     for (const { waiter } of slots) {
       if (waiter?.waiting) this.unsettled--;
       waiter?.withdraw();
     }
     return releaseAll(grantsOf(slots), inBackground);
   }
+}
+
+function firstWidth(sorted: readonly string[], likelyBusy: string | undefined): number {
+  if (likelyBusy === undefined) return sorted.length;
+  return Math.max(1, sorted.findLastIndex((key) => key <= likelyBusy) + 1);
 }
 
 function grantsOf(slots: readonly Slot[]): Grant[] {
@@ -174,11 +197,12 @@ class Slot implements KeyListener {
 
   constructor(
     private readonly search: SeveralKeys,
-    private readonly index: number,
+    private readonly key: string,
   ) {}
 
   admit(grant: Grant): void {
     this.grant = grant;
+    if (this.waiter?.keptOut) this.search.waitedFor.push(this.key);
     if (--this.search.unsettled === 0 || this.search.tied) this.search.wake?.();
   }
 
@@ -190,11 +214,10 @@ class Slot implements KeyListener {
 
   /** While it waits for a smaller key, this one has to stay open to others. */
   makeWay(): void {
-    if (this.index > 0) this.search.waitInOrder();
+    if (this.key !== this.search.sorted[0]) this.search.waitInOrder();
   }
 
   delay(): void {
-    this.search.firstDelayed = Math.min(this.search.firstDelayed, this.index);
     this.search.wake?.();
   }
 }

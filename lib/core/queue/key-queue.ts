@@ -78,6 +78,7 @@ export class KeyQueue extends WaitQueue implements LeaseOwner {
     const holdingOff = waiters.first?.behind?.removal !== undefined;
     this.adjustTickets(holdingOff);
     if (waiters.first && !this.askingForOne()) this.delayAll();
+    if (waiters.first && this.isTaken()) this.keepAllOut();
     if (this.overdue && !holdingOff) this.refuseOverdue(this.overdue);
     if (this.idle) this.host.idle(this.key);
     const leases = pending.size + this.open.size + this.full.size + this.leaving.size;
@@ -136,7 +137,7 @@ export class KeyQueue extends WaitQueue implements LeaseOwner {
       const { limit, ownTicket, lastChance } = waiter.request;
       if (!turn.admits(ownTicket, time) || !lease.fits(limit, time)) break;
       if (time <= lastChance) waiter.admit(lease.lend(turn.serve(ownTicket, limit)));
-      else waiter.refuse(wasKeptOutByOthers(waiter, lease) ? new Busy(this.key) : tooSlow());
+      else waiter.refuse(whyTooLate(waiter, lease));
     }
     this.file(lease);
   }
@@ -180,6 +181,13 @@ export class KeyQueue extends WaitQueue implements LeaseOwner {
       count++;
     }
     return count;
+  }
+
+  /** Whether a caller here holds the key, or the store has said that another does. */
+  private isTaken(): boolean {
+    const asked = this.pending.first;
+    if (asked?.state === 'waiting' && !asked.failure) return true;
+    return this.full.first !== undefined || this.open.first?.held === true;
   }
 
   /** Whether all that goes on here is one caller's first question to the store. */
@@ -232,6 +240,7 @@ function isShared({ limit, hasRoom }: Lease): boolean {
 }
 
 /** Had the key been busy, a caller with a short wait would have heard so long before its last chance. */
-function wasKeptOutByOthers({ delayed, request }: Waiter, { slow }: Lease): boolean {
-  return delayed && !slow && !request.hasShortWait;
+function whyTooLate({ request }: Waiter, { slow }: Lease): Busy | Error {
+  const key = slow || request.hasShortWait ? undefined : request.busyKeys().at(-1);
+  return key === undefined ? tooSlow() : new Busy(key);
 }

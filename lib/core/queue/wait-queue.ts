@@ -16,6 +16,8 @@ export interface KeyRequest {
   readonly hasShortWait: boolean;
   /** The last moment, on the monotonic clock, at which it may be let in. */
   readonly lastChance: number;
+  /** The keys that it has had to wait for, or still does, because others held them. */
+  busyKeys(): string[];
 }
 
 /** Hears how a request for one key ends, once. It must not call back into the queues. */
@@ -47,6 +49,8 @@ export class Waiter {
   previous: Waiter | undefined;
   next: Waiter | undefined;
   delayed = false;
+  /** Whether another holder has been in its way. A delay may also be the store's doing. */
+  keptOut = false;
   /** A ticket of this process that has to be gone before the store is asked for this one. */
   behind: Lease | undefined;
   private gone = false;
@@ -120,6 +124,12 @@ export abstract class WaitQueue {
 
   protected refuseAll(reason: unknown): void {
     while (this.waiters.first) this.waiters.first.refuse(reason);
+  }
+
+  protected keepAllOut(): void {
+    for (let waiter = this.waiters.last; waiter && !waiter.keptOut; waiter = waiter.previous) {
+      waiter.keptOut = true;
+    }
   }
 
   /** Tells the callers who have not heard it yet that they really have to wait. */

@@ -116,6 +116,7 @@ export class NestedQueue extends WaitQueue implements Lender, Borrowers {
       waiters.first.admit(lent);
     }
     this.delayAll();
+    this.keepAllOut();
     if (this.upgrading) NestedQueue.of(this.upgrading, this.clock).advance();
     if (!this.overdue) return;
     for (const waiter of this.overdue) waiter.refuse(new Busy(key));

@@ -1,9 +1,9 @@
 import { Chain } from '../../base/chain.js';
 import type { Clock } from '../../base/clock.js';
-import { LockDeadlockError, LockLostError } from '../../base/errors.js';
+import { LockBusyError, LockDeadlockError, LockLostError } from '../../base/errors.js';
 import { type Exits, type Hold, runUnder } from '../../core/acquire/hold.js';
 import type { Locker } from '../../core/locker.js';
-import type { CallSettings, Represented } from '../../core/options.js';
+import type { CallSettings, Represented, SharedRequest } from '../../core/options.js';
 import type { DelegatedCall } from '../../core/reentry/delegated-call.js';
 import { asLastTry, onBehalfOf, tooSlow } from '../../core/special-calls.js';
 import type { Group, WaitingCaller } from '../caller.js';
@@ -24,6 +24,8 @@ export interface Part {
   nested: DelegatedCall<unknown[]> | undefined;
   /** How often it has waited apart from its batch, for a key that stayed busy. */
   timesApart: number;
+  /** One of its keys that others were seen to hold while it waited. */
+  busyKey: string | undefined;
 }
 
 export type Member = WaitingCaller<unknown[], Part>;
@@ -39,6 +41,7 @@ export interface BatchWork extends MethodWork {
   readonly keys: readonly string[];
   /** Those of the first caller. Each caller keeps its own `wait` and `signal`. */
   readonly settings: CallSettings;
+  readonly likelyBusy?: string | undefined;
   /** Hears that the batch takes no more callers. */
   closed?(batch: Batch): void;
   /** Runs under the lock in place of the method, and moves the callers elsewhere. */
@@ -53,11 +56,13 @@ export class Batch implements Group<unknown[], Part>, Represented {
   /** How many items its callers have between them. */
   size = 0;
   tentative = false;
+  request: SharedRequest | undefined;
   /** When the request for the lock runs out. A caller that waits as long needs no timer. */
   private deadline: number | undefined;
   /** Whether that request has no wait, and so takes as long as the store does. */
   private asksOnce = false;
-  private request: AbortController | undefined;
+  /** For a tentative batch that someone has left: how many of its callers need each key. */
+  private needs: Map<string, number> | undefined;
   private members: Member[] | undefined;
   private results: unknown[] | undefined;
 
@@ -69,21 +74,35 @@ export class Batch implements Group<unknown[], Part>, Represented {
     return this.callers.size;
   }
 
+  get likelyBusy(): string | undefined {
+    return this.work.likelyBusy;
+  }
+
   add(caller: Member, now: number): void {
     const { deadline, detail } = caller;
     const wait = Math.min(detail.settings.wait, Math.max(0, Math.ceil(deadline - now)));
     caller.moveTo(this);
     this.size += detail.items.length;
     if (detail.nested) this.nested.push(detail.nested);
-    if (this.deadline === undefined) this.ask(deadline, wait, caller.mayLeave);
+    if (this.deadline === undefined) this.ask(deadline, wait);
     else if (deadline < this.deadline || (this.asksOnce && wait > 0)) expire(caller, this.work);
   }
 
-  gaveUp({ detail: { items } }: Member): void {
-    this.size -= items.length;
-    if (this.callers.size > 0) return;
-    this.work.closed?.(this);
-    this.request?.abort();
+  /** Also for a caller that has moved to another batch. */
+  gaveUp({ detail: part }: Member): void {
+    part.busyKey = this.busyKeyOf(part) ?? part.busyKey;
+    this.size -= part.items.length;
+    if (this.callers.size === 0) {
+      this.work.closed?.(this);
+      this.request?.cancel(undefined);
+    } else if (this.tentative) {
+      this.dropKeysOf(part);
+    }
+  }
+
+  /** One of a caller's keys for which the batch has had to wait. */
+  busyKeyOf({ keys }: Part): string | undefined {
+    return this.request?.busyKeys().findLast((key) => keys.includes(key));
   }
 
   /** Asks for the lock just once. If that is refused it rejects, and the callers are still waiting. */
@@ -93,17 +112,27 @@ export class Batch implements Group<unknown[], Part>, Represented {
     return this.take(wait, (error) => Promise.reject(error));
   }
 
-  /** A signal costs more than the rest of a lock, so there is one only if everyone may leave early. */
-  private ask(deadline: number, wait: number, abortable: boolean): void {
+  /** Lets go of the keys that nobody else in the batch needs. */
+  private dropKeysOf(part: Part): void {
+    const needs = (this.needs ??= countKeys([
+      part,
+      ...this.callers.toArray().map(({ detail }) => detail),
+    ]));
+    for (const key of part.keys) {
+      needs.set(key, needs.get(key)! - 1);
+      if (needs.get(key) === 0) this.request?.dropKey(key);
+    }
+  }
+
+  private ask(deadline: number, wait: number): void {
     this.deadline = deadline;
     this.asksOnce = wait === 0;
-    this.request = abortable ? new AbortController() : undefined;
     void this.take(wait, (error) => this.refuse(error));
   }
 
   private take(wait: number, refused: (error: unknown) => void | Promise<void>): Promise<void> {
     const { locker, keys } = this.work;
-    const settings = onBehalfOf(this, this.work.settings, { wait, signal: this.request?.signal });
+    const settings = onBehalfOf(this, this.work.settings, wait);
     return locker.inBackground(() =>
       runUnder(locker.enter(keys, settings), () => this.run(), this.work).then(
         () => this.answer(),
@@ -159,25 +188,35 @@ export class Batch implements Group<unknown[], Part>, Represented {
     const now = this.clock.now();
     let latest = -Infinity;
     for (const caller of this.callers.toArray()) {
+      if (error instanceof LockBusyError) caller.detail.busyKey = error.key;
       const over = caller.deadline <= Math.max(now, this.deadline!);
       if (error instanceof LockDeadlockError ? caller.detail.nested : over) caller.cancel(error);
       else latest = Math.max(latest, caller.deadline);
     }
     if (this.callers.size === 0) return;
-    this.ask(latest, Math.max(0, Math.ceil(latest - now)), true);
+    this.ask(latest, Math.max(0, Math.ceil(latest - now)));
     for (const caller of this.callers.toArray())
       if (caller.deadline < latest) expire(caller, this.work);
   }
+}
+
+function countKeys(parts: readonly Part[]): Map<string, number> {
+  const counts = new Map<string, number>();
+  for (const { keys } of parts) for (const key of keys) counts.set(key, (counts.get(key) ?? 0) + 1);
+  return counts;
 }
 
 /** At its deadline it asks once more by itself, as only the locker knows whether a key is busy or the store down. */
 export function expire(caller: Member, work: MethodWork): void {
   caller.expireWith(() => {
     const { locker } = work;
-    const { keys, items, lastChance } = caller.detail;
+    const { keys, items, lastChance, busyKey } = caller.detail;
     const settings = asLastTry(lastChance, caller.deadline, caller.detail.settings);
     const perform = (): Promise<unknown[]> => {
-      if (locker.clock.now() > lastChance) throw tooSlow();
+      // Its keys have come free, but too late.
+      if (locker.clock.now() > lastChance) {
+        throw busyKey === undefined ? tooSlow() : new LockBusyError(busyKey);
+      }
       caller.detail.began = true;
       return work.perform(items);
     };

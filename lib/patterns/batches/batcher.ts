@@ -85,6 +85,7 @@ export class Batcher implements Group<unknown[], Part> {
       began: false,
       nested: undefined,
       timesApart: 0,
+      busyKey: undefined,
     };
     const backlog = perItem ? locker.backlog : undefined;
     const caller = new WaitingCaller(this, part, now + wait, signal, backlog);

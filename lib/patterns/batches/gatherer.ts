@@ -10,6 +10,8 @@ import { Batch, expire, type Member, type MethodWork, type Part } from './batch.
 const PATIENCE = 80;
 /** With less of its wait left, a caller cannot afford to wait for the keys of others. */
 const SHORTEST_WAIT = 200;
+/** How often it looks for such callers. That costs far less than a timer for each. */
+const SWEEP_EVERY = 100;
 
 /**
  * Merges calls whatever their keys. Its callers start as one batch at the end of the tick, or once
@@ -19,15 +21,20 @@ const SHORTEST_WAIT = 200;
 export class Gatherer implements Group<unknown[], Part> {
   readonly clock: Clock;
   readonly callers = new Chain<Member>();
-  /** The keys of the batches that are under way. */
-  private readonly claimed = new Set<string>();
+  /** The batches that are under way, and their keys. */
+  private readonly underWay = new Map<Batch, ReadonlySet<string>>();
   /** Those who wait apart, by their busy key. */
   private readonly apart = new Map<string, Batch>();
+  /** Those whose wait was found to be over, until their timers fire. */
+  private readonly overdue: Group<unknown[], Part>;
   /** How long its batches have lately had to wait. Keys that only change hands slowly are not busy. */
   private usualWait = 0;
   /** The part of its patience that is left. It shrinks, so that many busy keys cost little more than one. */
   private patience = 1;
+  /** A key that the latest batch had to wait for. */
+  private likelyBusy: string | undefined;
   private scheduled = false;
+  private sweeper: Timer | undefined;
 
   constructor(
     private readonly work: MethodWork,
@@ -36,16 +43,52 @@ export class Gatherer implements Group<unknown[], Part> {
     private readonly idle: () => void,
   ) {
     this.clock = work.locker.clock;
+    this.overdue = { clock: this.clock, callers: new Chain() };
   }
 
   add(caller: Member, now: number, foundBusy?: string): void {
     const { detail: part, deadline } = caller;
-    if (deadline - now < SHORTEST_WAIT) return this.ownBatchOf(part).add(caller, now);
+    if (deadline - now < SHORTEST_WAIT) return this.separate(caller, now);
     const busy = part.keys.find((key) => key === foundBusy || this.apart.has(key));
+    part.busyKey = busy ?? part.busyKey;
     if (busy) return (this.apart.get(busy) ?? this.waitApart(busy, part)).add(caller, now);
     caller.moveTo(this);
-    expire(caller, this.work);
     if (this.callers.size === 1) this.schedule();
+  }
+
+  /** Has a caller wait for just its own keys, unless its wait is over. */
+  private separate(caller: Member, now: number): void {
+    const { deadline, detail: part } = caller;
+    if (deadline > now || part.settings.wait === 0) return this.ownBatchOf(part).add(caller, now);
+    caller.moveTo(this.overdue);
+    expire(caller, this.work);
+  }
+
+  /** A caller whose time is running out stays only if one of its own keys is in the way. */
+  private sweep(): void {
+    const now = this.clock.now();
+    this.sweeper = this.clock.setTimeout(() => this.sweep(), SWEEP_EVERY);
+    for (const batch of [undefined, ...this.underWay.keys()]) {
+      for (const caller of (batch ?? this).callers.toArray()) {
+        const { deadline, detail: part } = caller;
+        if (deadline - now >= SHORTEST_WAIT) continue;
+        const busy = batch ? batch.busyKeyOf(part) : this.claimedKeyOf(part);
+        part.busyKey = busy ?? part.busyKey;
+        if (busy) {
+          expire(caller, this.work);
+        } else {
+          this.separate(caller, now);
+          batch?.gaveUp(caller);
+        }
+      }
+    }
+  }
+
+  private claimedKeyOf({ keys }: Part): string | undefined {
+    for (const claimed of this.underWay.values()) {
+      for (const key of keys) if (claimed.has(key)) return key;
+    }
+    return undefined;
   }
 
   private schedule(): void {
@@ -56,52 +99,56 @@ export class Gatherer implements Group<unknown[], Part> {
 
   private startAll(): void {
     this.scheduled = false;
+    this.sweeper ??= this.clock.setTimeout(() => this.sweep(), SWEEP_EVERY);
     while (this.callers.first) {
       const [callers, keys] = [[] as Member[], new Set<string>()];
       for (let next = this.callers.first, size = 0; next; next = next.next!) {
         const { items, keys: own, maxBatch } = next.detail;
         size += items.length;
         if (keys.size > 0 && (size > maxBatch || keys.size + own.length > MAX_KEYS)) break;
-        if (own.some((key) => this.claimed.has(key))) return;
+        if (this.claimedKeyOf(next.detail)) return;
         for (const key of own) keys.add(key);
         callers.push(next);
       }
-      this.start(callers, [...keys]);
+      this.start(callers, keys);
     }
-    if (this.claimed.size + this.apart.size === 0) this.idle();
+    if (this.underWay.size > 0) return;
+    this.clock.clearTimeout(this.sweeper);
+    this.sweeper = undefined;
+    if (this.apart.size === 0) this.idle();
   }
 
-  private start(callers: Member[], keys: string[]): void {
+  private start(callers: Member[], keys: ReadonlySet<string>): void {
     const askedAt = this.clock.now();
-    let claims = keys;
     let slow: Timer | undefined;
     const unclaim = (late: boolean): void => {
       this.clock.clearTimeout(slow);
-      for (const key of claims) this.claimed.delete(key);
-      claims = [];
+      this.underWay.delete(batch);
       this.patience = late ? this.patience / 4 : 1;
       this.schedule();
     };
     const perform = (items: unknown[]): Promise<unknown[]> => {
       this.usualWait = Math.max(this.clock.now() - askedAt, 0.9 * this.usualWait);
+      this.likelyBusy = batch.request!.busyKeys().at(-1);
       slow = this.clock.setTimeout(() => unclaim(true), PATIENCE);
       return this.work.perform(items);
     };
-    for (const key of keys) this.claimed.add(key);
     const settings = withoutBusyDetails(callers[0]!.detail.settings);
     const { locker, method } = this.work;
-    const batch = new Batch({ locker, method, perform, keys, settings });
+    const { likelyBusy } = this;
+    const batch = new Batch({ locker, method, perform, keys: [...keys], settings, likelyBusy });
+    this.underWay.set(batch, keys);
     // Keys that are never free together would starve a caller that only ever waited briefly.
     const times = callers.reduce((most, { detail }) => Math.max(most, detail.timesApart), 1);
     const wait = (PATIENCE * 2 ** (times - 1) + 2 * this.usualWait) * this.patience;
     batch.attempt(callers, Math.ceil(wait)).then(
       () => unclaim(false),
       (error: unknown) => {
-        unclaim(true);
         const left = batch.callers.toArray();
+        unclaim(left.length > 0);
         if (error instanceof LockBusyError) return this.regroup(left, error.key);
         // Their own batches wait out an outage, and tell a key that the store rejects from the rest.
-        for (const caller of left) this.ownBatchOf(caller.detail).add(caller, this.clock.now());
+        for (const caller of left) this.separate(caller, this.clock.now());
       },
     );
   }

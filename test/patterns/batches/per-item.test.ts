@@ -95,6 +95,20 @@ describe('merging', () => {
     expect(runs).toEqual([['x'], ['y', 'z']]);
   });
 
+  it('asks for the other keys in one step, and after a wait not before the busy one', async () => {
+    const { a, b, link } = await simulatedInstances();
+    const { place } = carts(a);
+    const rival = b.withLock('a', () => sleep(b.clock, 10));
+    await sleep(a.clock, 1);
+    const order = async () => {
+      await place('abcdefghij');
+      await place('abcdefghij');
+    };
+    await Promise.all([order(), rival]);
+    const asked = link.batches.map((all) => all.filter(({ action }) => action === 'queue').length);
+    expect(asked.filter(Boolean)).toEqual([10, 9, 1, 9]);
+  });
+
   it('keeps each batch within 1,000 keys, and refuses only a call that has more', async () => {
     const { a } = await simulatedInstances();
     const { runs, place } = carts(a);
@@ -183,6 +197,61 @@ describe('a key that stays busy', () => {
     expect(await gone).toBe('left');
     await lock.release();
     expect([await stays, runs]).toEqual(['BX', [['bx']]]);
+  });
+
+  it.each([1, 2])('keeps no key for a caller who has left a batch of %i', async (size) => {
+    const { a, b } = await simulatedInstances();
+    const lock = await b.acquire('x');
+    const { runs, place } = carts(a, () => sleep(a.clock, 20));
+    const controller = new AbortController();
+    const gone = errorOf(place('abxz', { signal: controller.signal }));
+    const stay = ['bx'].slice(0, size - 1).map((item) => place(item));
+    await sleep(a.clock, 5);
+    controller.abort('left');
+    await sleep(a.clock, 5);
+    await b.withLock('a', () => {}, b.settings({ wait: 0 }));
+    await lock.release();
+    await sleep(a.clock, 5);
+    await b.withLock(['a', 'z'], () => {}, b.settings({ wait: 0 }));
+    expect([await gone, runs.length]).toEqual(['left', stay.length]);
+    await Promise.all(stay);
+  });
+
+  it('fails no caller with free keys, however long its batch would wait', async () => {
+    const { a, b } = await simulatedInstances();
+    const { place } = carts(a);
+    const lock = await b.acquire('x');
+    const times = Object.entries({ c: 60, d: 230, e: 610 });
+    for (const [key, time] of times) void b.withLock(key, () => sleep(b.clock, time));
+    await sleep(a.clock, 1);
+    // Each wait for a key makes the next batch more patient.
+    for (const [key] of times) await place(key);
+    const delayed = place('x');
+    expect(await timeOf(a, place('z', { wait: 600 }))).toBeLessThan(550);
+    await lock.release();
+    await delayed;
+  });
+
+  it('is named, and the store not blamed, when it comes free just after the wait', async () => {
+    const { a, b, link } = await simulatedInstances();
+    const lock = await b.acquire('x');
+    const call = errorOf(carts(a).place('ax', { wait: 600 }));
+    await sleep(a.clock, 598);
+    link.intercept = (send) => sleep(a.clock, 5).then(send);
+    await sleep(a.clock, 3);
+    await lock.release();
+    expect(await call).toMatchObject({ name: 'LockBusyError', key: 'x' });
+  });
+
+  it('is never one that only its own batch held, after a stall', async () => {
+    const { a, clock, link } = await simulatedInstances();
+    link.intercept = (send) => sleep(clock, 2).then(send);
+    const lock = await a.acquire('x');
+    const call = carts(a).place('ax', { wait: 300 });
+    await sleep(clock, 5);
+    clock.block(350);
+    await lock.release();
+    expect(await call).toBe('AX');
   });
 
   it('starves no caller whose two keys are never free together', async () => {

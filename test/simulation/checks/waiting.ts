@@ -6,7 +6,7 @@ import {
 } from '../../../lib/base/errors.js';
 import { type Call, type History, overlap } from '../history.js';
 import { LONGEST_DELAY } from '../network.js';
-import { DEFAULT_WAIT, isOfReservation } from '../plan.js';
+import { DEFAULT_WAIT } from '../plan.js';
 import { BODY_FAILED, CANCELLED } from '../workload.js';
 import {
   asksForMore,
@@ -81,8 +81,7 @@ function hasCause(history: History, call: Call): boolean {
   if (error instanceof LockBusyError)
     return wasBusy(history, call, error.key.replace('reservation:', ''));
   const forced = history.faults.some(({ kind }) => kind === 'force-release');
-  if (error instanceof LockStoreError)
-    return !calm || closing || forced || wasFreedTooLate(history, call);
+  if (error instanceof LockStoreError) return !calm || closing || forced;
   if (error instanceof LockLostError) {
     if (error.reason === 'max-hold') return history.calls.some(({ plan }) => plan.options.maxHold);
     if (error.reason === 'shutdown') return closing;
@@ -97,17 +96,6 @@ function hasCause(history: History, call: Call): boolean {
   );
   const weaker = around.some((hold) => modeOf(hold.call) !== 'exclusive');
   return weaker && String(error as Error).includes('cannot become');
-}
-
-/**
- * At its deadline a caller of a batch asks alone, to learn why. The key may be free just then. So may
- * the key that a reservation has waited for, with no time left to ask for its others.
- */
-function wasFreedTooLate(history: History, call: Call): boolean {
-  const { plan, calledAt, settledAt } = call;
-  const asksAgain = plan.kind === 'batch' || (isOfReservation(plan.kind) && plan.keys.length > 1);
-  if (!asksAgain || settledAt - calledAt < plan.options.wait - ROUNDING) return false;
-  return plan.keys.some((key) => wasBusy(history, call, key));
 }
 
 /** Whether some other call was in the way, and this process could know that. */
