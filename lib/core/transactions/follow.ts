@@ -3,15 +3,7 @@ import { LockConfigError } from '../../base/errors.js';
 import { messageOf, quote } from '../../base/text.js';
 import { LIBRARIES, prisma } from './libraries.js';
 import type { Library } from './library.js';
-import {
-  asPassed,
-  hasMethod,
-  isObject,
-  type Kind,
-  kindOf,
-  ownerOf,
-  ownValue,
-} from './recognise.js';
+import { hasMethod, isObject, type Kind, kindOf, ownerOf, ownValue } from './recognise.js';
 import { TransactionCall } from './transaction-call.js';
 import { around, type Method, wrap } from './wrap.js';
 
@@ -76,15 +68,24 @@ function storedAt(client: object, path: string): unknown {
 
 /** A service that did `this.$transaction = client.$transaction.bind(client)` before we came. */
 function followBound(service: unknown, kind: Kind | undefined): boolean {
-  if (!isObject(service)) return false;
-  const isProxy = types.isProxy(service);
-  if (isProxy && !(kind?.library === prisma && kind.hasMethod && !asPassed(service))) return false;
-  // A subclass of the client is a proxy, which hides whether a member has a getter. That refuses a write.
-  const method: unknown = (isProxy ? Reflect.get : ownValue)(service, prisma.method);
+  const owner = types.isProxy(service) ? behindProxy(service as object, kind) : service;
+  const method = isObject(owner) && ownValue(owner, prisma.method);
   if (typeof method !== 'function' || !method.name.startsWith('bound ')) return false;
-  if (isProxy && !Reflect.set(service, prisma.method, method)) return false;
-  followAt(service, prisma, prisma.method);
+  followAt(owner as object, prisma, prisma.method);
   return true;
+}
+
+/** A Prisma client's proxy hides which members have getters. One of our own shows the object behind it. */
+function behindProxy(client: object, kind: Kind | undefined): object | undefined {
+  if (kind?.library !== prisma || !kind.hasMethod || !('$connect' in client)) return undefined;
+  const name = Symbol();
+  let target: object | undefined;
+  function get(this: object): void {
+    target = ownerOf(this, prisma.method);
+  }
+  if (Reflect.defineProperty(client, name, { get, configurable: true })) Reflect.get(client, name);
+  Reflect.deleteProperty(client, name);
+  return target;
 }
 
 function followAt(owner: object, library: Library, method: string): void {

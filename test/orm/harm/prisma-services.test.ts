@@ -2,7 +2,7 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import { createRequire } from 'node:module';
 import { ClsModule, ClsService } from 'nestjs-cls';
-import { describe, expect, it, onTestFinished } from 'vitest';
+import { describe, expect, it, onTestFinished, vi } from 'vitest';
 import type { LockService } from '../../../lib/index.js';
 import { gate, startApp } from '../../nest/app.js';
 import { prismaFolder, prismaOptions } from '../prisma.js';
@@ -181,6 +181,17 @@ it('a getter on the client itself is not replaced either', async () => {
   await startApp(provide(client));
   current = 1;
   expect(client.$transaction()).toBe(2);
+});
+
+it.each(['$transaction', '$connect'])("start-up runs no subclass's getter for %s", async (name) => {
+  const get = vi.fn();
+  class Inherited extends newClient().constructor {}
+  Object.defineProperty(Inherited.prototype, name, { get });
+  class Own extends newClient().constructor {}
+  const [inherited, own] = [Inherited, Own].map((Class: any) => new Class(prismaOptions(url())));
+  Object.defineProperty(own, name, { get, configurable: true });
+  await startApp(provide({ inherited, own }));
+  expect(get).not.toHaveBeenCalled();
 });
 
 describe("a tenant's client behind a proxy of nestjs-cls", () => {
