@@ -27,8 +27,12 @@ import type { StallThread } from './stall/messages.js';
 import type { LockStore } from './store/contract.js';
 import { newOwner } from './store/ticket-id.js';
 import type { TransactionHook } from './transactions/attempt.js';
-import { type CurrentTransaction, currentTransaction } from './transactions/current.js';
-import { Membership, outsideTransactions } from './transactions/membership.js';
+import {
+  currentMembership,
+  type CurrentTransaction,
+  currentTransaction,
+  outsideTransactions,
+} from './transactions/current.js';
 import { guessTransaction, trails } from './transactions/watch/trail.js';
 
 /** What a locker takes from the program around it. */
@@ -159,7 +163,7 @@ export class Locker {
     return taking.then((lock) => {
       trail!.handles.push(lock);
       // The trail does not reach the callers of a helper that has awaited something first.
-      Membership.of(lock).findLate = guessTransaction;
+      lock.transactions.findLate = guessTransaction;
       return lock;
     });
   }
@@ -171,12 +175,7 @@ export class Locker {
 
   /** Runs `work` outside every lock and transaction, so that the calls it makes wait like anyone's. */
   detached<T>(work: () => T): T {
-    return scope.run(
-      undefined,
-      outsideTransactions<T>,
-      this.environment.transactions || undefined,
-      work,
-    );
+    return scope.run(undefined, outsideTransactions<T>, this.environment, work);
   }
 
   /** Runs `work` in the async context of start-up, which is no caller's. */
@@ -218,7 +217,7 @@ export class Locker {
 
   /** A lock on a key that `external` holds. It rejects with `LockLostError` if that is not so. */
   async lockThrough(key: string, external: ExternalTicket, settings: CallSettings): Promise<Lock> {
-    const membership = Membership.current(this.environment);
+    const membership = currentMembership(this.environment);
     const taking = new ExternalLease(key, this.client, external).grant.then(
       (grant) => new Lock([key], [grant], settings, this.environment, membership),
     );

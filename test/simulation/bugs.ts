@@ -64,8 +64,8 @@ export const BUGS: Bug[] = [
   {
     name: 'A transaction lets go before its end',
     file: 'lib/core/transactions/membership.ts',
-    right: 'if (keepers.length === 0) return false;',
-    wrong: 'return false;',
+    right: 'if (keepers.length === 0) return lastWork;',
+    wrong: 'return lastWork;',
   },
   {
     name: 'A caller is let in after its deadline',

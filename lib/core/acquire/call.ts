@@ -101,7 +101,7 @@ export class Call implements KeyRequest, KeyListener, SeveralKeysCall, SharedReq
     if (settings.signal) watch(settings.signal, this);
     if (settings.onBehalfOf) settings.onBehalfOf.request = this;
     if (settings.wait < FIRST_ANSWER && !this.overdue) this.startTimer();
-    nesting?.membership?.lender?.addWaiting(this);
+    nesting?.membership?.kept?.addWaiting(this);
     if (nesting?.inDoubt(this.keys)) this.look();
     else this.joinQueues();
     return this.outcome.promise;
@@ -285,7 +285,7 @@ export class Call implements KeyRequest, KeyListener, SeveralKeysCall, SharedReq
     if (this.timer) clock.clearTimeout(this.timer);
     if (this.lookTimer) clock.clearTimeout(this.lookTimer);
     if (this.settings.signal) unwatch(this.settings.signal, this);
-    this.nesting?.membership?.lender?.removeWaiting(this);
+    this.nesting?.membership?.kept?.removeWaiting(this);
     this.host.finished(this);
   }
 }

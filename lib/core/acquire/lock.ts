@@ -7,6 +7,7 @@ import type { Environment } from '../environment.js';
 import { describeCall, type LockCallEvent } from '../events.js';
 import { type Grant, type Holder, type Release, releaseAll } from '../lease/grant.js';
 import type { CallSettings } from '../options.js';
+import { Membership } from '../transactions/membership.js';
 import type { BodyFrame, Hold } from './hold.js';
 
 // Jest 29's sandbox lacks the symbol, which `await using` needs. This is Node's own value.
@@ -30,13 +31,6 @@ export interface LockHandle extends AsyncDisposable {
   release(): Promise<void>;
 }
 
-/** The transactions that a lock was taken in, or that its body has used. */
-export interface LockTransactions {
-  add(lock: Lock): void;
-  /** Whether they take over a lock whose call has ended, to call `letGo` themselves. */
-  keep(lock: Lock): boolean;
-}
-
 /** The innermost lock whose body the running code came from. */
 export const scope = new AsyncLocalStorage<Lock | undefined>();
 
@@ -50,7 +44,7 @@ export class Lock implements LockHandle, Hold, Holder {
   readonly #environment: Environment;
   readonly #grantedAt: number;
   readonly #holdTimer: Timer | undefined;
-  #transactions: LockTransactions | undefined;
+  #transactions: Membership | undefined;
   #outer: Lock | undefined;
   #frame: BodyFrame | undefined;
   #loss: LockLostError | undefined;
@@ -70,7 +64,7 @@ export class Lock implements LockHandle, Hold, Holder {
     grants: readonly Grant[],
     settings: CallSettings,
     environment: Environment,
-    transactions: LockTransactions | undefined,
+    transactions: Membership | undefined,
   ) {
     const { clock } = environment;
     this.#grants = grants;
@@ -83,7 +77,7 @@ export class Lock implements LockHandle, Hold, Holder {
       this.#holdTimer = clock.setTimeout(() => this.#overstay(), settings.maxHold).unref();
       for (const grant of grants) grant.limitHold(this.#grantedAt + settings.maxHold);
     }
-    transactions?.add(this);
+    transactions?.granted(this);
   }
 
   /** The first lock from `lock` outward that is of this locker and whose call is still running. */
@@ -92,11 +86,11 @@ export class Lock implements LockHandle, Hold, Holder {
     return lock;
   }
 
-  /** The locks from `lock` outward whose calls are still running, of any locker. */
-  static around(lock: Lock | undefined): Lock[] {
+  /** All such locks, or with no `environment` those of any locker. */
+  static around(lock: Lock | undefined, environment?: Environment): Lock[] {
     const locks: Lock[] = [];
     for (; lock; lock = lock.#outer) if (!lock.#ended) locks.push(lock);
-    return locks;
+    return environment ? locks.filter((one) => one.#environment === environment) : locks;
   }
 
   static holding(grant: Grant | undefined): Lock | undefined {
@@ -115,12 +109,9 @@ export class Lock implements LockHandle, Hold, Holder {
     return this.#environment;
   }
 
-  get transactions(): LockTransactions | undefined {
-    return this.#transactions;
-  }
-
-  set transactions(transactions: LockTransactions) {
-    this.#transactions = transactions;
+  /** The transactions that it was taken in, or that its body has used. Most locks never need them. */
+  get transactions(): Membership {
+    return (this.#transactions ??= new Membership(this.#environment).granted(this));
   }
 
   get running(): boolean {
@@ -140,11 +131,6 @@ export class Lock implements LockHandle, Hold, Holder {
   /** The lock that its body runs in. */
   get outer(): Lock | undefined {
     return Lock.innermost(this.#outer, this.#environment);
-  }
-
-  /** How many running locks it is inside of, and one for itself. */
-  get depth(): number {
-    return (this.outer?.depth ?? 0) + 1;
   }
 
   get frame(): BodyFrame | undefined {
@@ -256,10 +242,16 @@ export class Lock implements LockHandle, Hold, Holder {
     this.#ended = true;
     // Skip finished calls, or work that starts itself again from inside a lock would keep them all.
     while (this.#outer && this.#outer.#ended) this.#outer = this.#outer.#outer;
-    return this.#transactions?.keep(this) ? undefined : this.letGo();
+    const keeping = this.#transactions?.keep(this.#grants);
+    if (!keeping) return this.#letGo(this.#settings.release === 'background');
+    const letGo = (): void => {
+      this.verify();
+      void this.#letGo(true);
+    };
+    return void keeping.then(letGo, letGo);
   }
 
-  letGo(inBackground = this.#settings.release === 'background'): Release {
+  #letGo(inBackground: boolean): Release {
     const { clock, events } = this.#environment;
     this.#released = true;
     if (events.observed) this.#environment.announce({ type: 'released', ...this.#describe() });

@@ -1,14 +1,13 @@
 import { Chain } from '../../base/chain.js';
 import { ChurnMap } from '../../base/churn-map.js';
 import type { Timer } from '../../base/clock.js';
-import { LockConfigError, LockStoreError } from '../../base/errors.js';
+import { LockStoreError } from '../../base/errors.js';
 import type { Environment } from '../environment.js';
 import type { StoreClient } from '../lease/store-client.js';
 import type { CallSettings } from '../options.js';
 import { KeyQueue, type QueueHost } from '../queue/key-queue.js';
 import { DelegatedCall } from '../reentry/delegated-call.js';
 import { Nesting } from '../reentry/nesting.js';
-import { Membership } from '../transactions/membership.js';
 import { leaveTrail, mayMixContexts } from '../transactions/watch/trail.js';
 import { Call, type CallHost } from './call.js';
 import { Lock, scope } from './lock.js';
@@ -16,8 +15,6 @@ import { Shutdown, shuttingDown } from './shutdown.js';
 import { Standby } from './standby.js';
 
 const MAX_WAITING = 100_000;
-/** Each nested call looks at all the locks around it. */
-const MAX_DEPTH = 250;
 /** A call or a lock that lasts this many milliseconds is worth a timer, and a closer look. */
 const SWEEP_AFTER = 100;
 
@@ -71,17 +68,8 @@ export class Scheduler implements CallHost, QueueHost {
     if (this.calls.size >= MAX_WAITING) {
       throw new LockStoreError(`This process is at its limit of ${MAX_WAITING} waiting callers.`);
     }
-    const outer = this.currentLock();
-    if (outer && outer.depth >= MAX_DEPTH) {
-      throw new LockConfigError(
-        `Locked calls can be nested at most ${MAX_DEPTH} deep. Take the lock once, around the recursion.`,
-      );
-    }
-    const membership = settings.ownTicket
-      ? undefined
-      : (Membership.current(environment) ?? Membership.inside(outer, keys));
-    const nesting =
-      (outer ?? membership) && new Nesting(outer, membership, settings, reenters, environment);
+    const nesting = Nesting.of(this.currentLock(), keys, settings, reenters, environment);
+    const membership = nesting?.membership;
     if (this.shutdown.refuses(nesting !== undefined)) throw shuttingDown();
 
     const call = new Call(this, keys, settings, nesting);
@@ -102,8 +90,9 @@ export class Scheduler implements CallHost, QueueHost {
   /** For a call that leaves the locking to another. It gives nothing outside a lock. */
   delegate<T>(result: Promise<T>, settings: CallSettings): DelegatedCall<T> | undefined {
     const outer = this.currentLock();
-    const nesting = outer && new Nesting(outer, undefined, settings, false, this.environment);
-    return nesting && new DelegatedCall(nesting, result);
+    if (!outer) return undefined;
+    const around = Lock.around(outer, this.environment);
+    return new DelegatedCall(new Nesting(around, undefined, settings, false), result);
   }
 
   queueFor(key: string, { startedAt }: Call): KeyQueue {

@@ -6,7 +6,6 @@ import { Lock } from '../acquire/lock.js';
 import type { Activity, Observer } from '../acquire/scheduler.js';
 import type { StoreClient } from '../lease/store-client.js';
 import type { Records } from '../records.js';
-import { Membership } from '../transactions/membership.js';
 import { openTransactions } from '../transactions/watch/trail.js';
 import { BlockedKeys } from './blocked-keys.js';
 import { Deadlocks } from './deadlocks.js';
@@ -58,7 +57,7 @@ export class Diagnosis implements Observer {
     // A call that does not wait may be skipped without a word, although it belongs to the transaction.
     if (doubted?.running === false) this.warnOfDoubt(call, doubted);
     else if (settings.wait < SUSPICIOUS) this.warnIfKept(call, Infinity);
-    const kept = Lock.holding(nesting?.membership?.lender?.grants()[0]);
+    const kept = Lock.holding(nesting?.membership?.kept?.grants()[0]);
     const outer = settings.wait > 0 ? (nesting?.outerLocks()[0] ?? kept) : undefined;
     const local = this.inspection.local(key);
     const known = call.hasShortWait && local.holders.length > 0;
@@ -108,8 +107,11 @@ export class Diagnosis implements Observer {
     const holder = call.keys
       .flatMap((key) => queues.get(key)?.heldLeases() ?? [])
       .map(({ grants }) => Lock.holding(grants.first))
-      .find((lock) => lock?.transactions && !lock.running && lock.grantedAt <= since);
-    if (!holder || call.nesting?.inDoubt(call.keys) || !Membership.of(holder).isOnlyWatched) return;
+      .find(
+        (lock) =>
+          lock?.running === false && lock.grantedAt <= since && lock.transactions.keepers[0],
+      );
+    if (!holder || call.nesting?.inDoubt(call.keys) || !holder.transactions.isOnlyWatched) return;
     environment.warnOnce(
       `kept:${call.settings.label}`,
       `A call for ${nameOf(call)} is kept out by a transaction of this process, which was begun by hand and keeps ${nameOf(holder)} until it ends. If the call is part of that transaction, it is waiting for itself. Take the lock once, around the transaction or around both calls.`,

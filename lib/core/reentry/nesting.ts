@@ -1,9 +1,16 @@
+import { LockConfigError } from '../../base/errors.js';
 import { Lock } from '../acquire/lock.js';
 import type { Environment } from '../environment.js';
 import type { Grant } from '../lease/grant.js';
 import type { CallSettings } from '../options.js';
+import { currentMembership } from '../transactions/current.js';
 import { Membership } from '../transactions/membership.js';
+import { openTransactions } from '../transactions/watch/trail.js';
 import { areAwaiting, originOfAwaits } from './await-chain.js';
+import type { NestedQueue } from './nested-queue.js';
+
+/** Each nested call looks at all the locks around it. */
+const MAX_DEPTH = 250;
 
 /**
  * Why a call counts as part of its transaction. One that `follows` an earlier call of it may still be
@@ -20,20 +27,40 @@ export class Nesting {
   private isAwaited = false;
 
   constructor(
-    private readonly outer: Lock | undefined,
+    /** The locks that were running around the call when it was made, innermost first. */
+    private readonly around: readonly Lock[],
     readonly membership: Membership | undefined,
     private readonly settings: CallSettings,
     /** Whether the call may enter an outer lock at all. */
     private readonly reenters: boolean,
-    private readonly environment: Environment,
   ) {
     if (membership?.given?.directly) this.standing = 'given';
+  }
+
+  /** It is absent for a call outside every lock and transaction. */
+  static of(
+    outer: Lock | undefined,
+    keys: readonly string[],
+    settings: CallSettings,
+    reenters: boolean,
+    environment: Environment,
+  ): Nesting | undefined {
+    const membership = settings.ownTicket ? undefined : currentMembership(environment);
+    if (!outer && !membership) return undefined;
+    const around = Lock.around(outer, environment);
+    if (around.length >= MAX_DEPTH) {
+      throw new LockConfigError(
+        `Locked calls can be nested at most ${MAX_DEPTH} deep. Take the lock once, around the recursion.`,
+      );
+    }
+    const hidden = membership || settings.ownTicket ? undefined : borrowerOf(around, keys);
+    return new Nesting(around, membership ?? hidden, settings, reenters);
   }
 
   /** Finds out who awaits the call. It only works inside `InspectablePromise.inspect`. */
   look(): void {
     const locks = this.outerLocks();
-    const frames = this.membership?.frames ?? [];
+    const frames = this.membership?.contexts.flatMap(({ frame }) => frame ?? []) ?? [];
     const found = areAwaiting([...locks.map(({ frame }) => frame), ...frames]);
     // Whoever waits for a lock that waits for the call, waits for the call too.
     const proofs = [this.settings.awaitedBy];
@@ -51,7 +78,7 @@ export class Nesting {
   /** The grant that the call may borrow, if it need not queue for the key like any other. */
   lenderOf(key: string): Grant | undefined {
     const kept = this.keptFor(key);
-    for (let lock = this.holderOf(key, this.outer); lock; lock = this.holderOf(key, lock.outer)) {
+    for (const lock of this.holdersOf(key)) {
       // A lock from outside the transaction has lent the key to it, and so has none to spare.
       if (kept && lendersOf(kept).includes(lock)) break;
       if (this.lends(lock)) return lock.grantOf(key);
@@ -66,7 +93,7 @@ export class Nesting {
     for (const { parent } of grants) {
       const lender = Lock.holding(parent);
       if (!lender || lender.running || this.lends(lender)) continue;
-      const transaction = Membership.of(lender).watched;
+      const transaction = lender.transactions.keepers.find(({ address }) => address);
       if (transaction && (standing || membership.isOnlyWatched)) {
         membership.presumed = { transaction, mayBeFork: standing === 'may use' };
       }
@@ -76,8 +103,8 @@ export class Nesting {
   /** A lock, running or kept, that has one of the keys, and would lend it if it were seen to wait. */
   inDoubt(keys: readonly string[]): Lock | undefined {
     for (const key of keys) {
-      const kept = this.membership?.lender?.grantOf(key);
-      const lock = this.holderOf(key, this.outer);
+      const kept = this.membership?.kept?.grantOf(key);
+      const [lock] = this.holdersOf(key);
       if (lock && !this.lends(lock)) return lock;
       // A holder inside the transaction serves the call. One around it has lent the key already.
       const needsKept = kept && (!lock || lendersOf(kept).includes(lock));
@@ -98,35 +125,33 @@ export class Nesting {
     return [
       ...waiting.flatMap(({ grants }) => grants),
       ...represented.flatMap((call) => call.blockedGrants()),
-      ...(waits ? this.membership!.lender!.grants() : []),
+      ...(waits ? (this.membership!.kept?.grants() ?? []) : []),
     ];
   }
 
   /** The locks around the call that are still running, innermost first. */
   outerLocks(): Lock[] {
-    const locks: Lock[] = [];
-    for (let lock = Lock.innermost(this.outer, this.environment); lock; lock = lock.outer) {
-      locks.push(lock);
-    }
-    return locks;
+    return this.around.filter(({ running }) => running);
   }
 
   private standingWithoutFrame(membership: Membership): Standing {
     const origin = originOfAwaits();
     this.isAwaited = origin !== undefined;
     const awaiting = [...this.seen!].filter((lock) => this.sharesTransaction(lock));
-    const given = [membership, ...awaiting.map((lock) => Membership.of(lock))].map(
-      (one) => one.given,
-    );
+    const given = [membership.given, ...awaiting.map(({ transactions }) => transactions.given)];
     if (given.some((one) => one?.directly)) return 'given';
-    if (origin !== undefined && membership.lender!.origins?.has(origin)) return 'follows';
-    return given.some(Boolean) || membership.isAmbient ? 'may use' : undefined;
+    if (origin !== undefined && membership.kept?.origins.has(origin)) return 'follows';
+    // Its statements then go to the transaction, whoever awaits it.
+    const isAmbient =
+      membership.known.some(({ hooked }) => hooked) ||
+      membership.contexts.some(({ isSuspended }) => isSuspended);
+    return given.some(Boolean) || isAmbient ? 'may use' : undefined;
   }
 
   /** The grant that the call's transaction keeps for the key, if the call may have it. */
   private keptFor(key: string): Grant | undefined {
     const { membership, standing } = this;
-    const kept = membership?.lender?.grantOf(key);
+    const kept = membership?.kept?.grantOf(key);
     if (!membership || !kept) return undefined;
     const keeper = Lock.holding(kept)!;
     // A transaction never lends what a running holder around it would not.
@@ -138,17 +163,21 @@ export class Nesting {
     // It could not see what was written under the key in a transaction that it is not in. But one
     // that was begun by hand counts twice, by its handle and by its driver, and a call shows only one.
     const byHand = standing === 'given' || membership.given || membership.isOnlyWatched;
-    return byHand || membership.isInAllOf(Membership.of(keeper)) ? kept : undefined;
+    const own = [...membership.keepers, membership.guess];
+    return byHand || keeper.transactions.keepers.every((one) => own.includes(one))
+      ? kept
+      : undefined;
   }
 
   private sharesTransaction({ transactions }: Lock): boolean {
-    return !!transactions && (transactions as Membership).lender === this.membership?.lender;
+    return transactions.lender === this.membership?.lender;
   }
 
-  private holderOf(key: string, from: Lock | undefined): Lock | undefined {
-    let lock = this.reenters ? Lock.innermost(from, this.environment) : undefined;
-    while (lock && (lock.settings.semaphore || !lock.grantOf(key))) lock = lock.outer;
-    return lock;
+  private holdersOf(key: string): Lock[] {
+    if (!this.reenters) return [];
+    return this.around.filter(
+      (lock) => lock.running && !lock.settings.semaphore && lock.grantOf(key),
+    );
   }
 
   private awaits(lock: Lock): boolean {
@@ -165,4 +194,19 @@ export class Nesting {
 function lendersOf({ parent }: Grant): Lock[] {
   const lender = Lock.holding(parent);
   return lender ? [lender, ...lendersOf(parent!)] : [];
+}
+
+/**
+ * For a call that shows no transaction, inside a holder that has lent one of its keys to a
+ * transaction which only a driver shows. The call is most likely a further one of that.
+ */
+function borrowerOf(around: readonly Lock[], keys: readonly string[]): Membership | undefined {
+  if (openTransactions.size === 0) return undefined;
+  for (const grant of around.flatMap((lock) => keys.flatMap((key) => lock.grantOf(key) ?? []))) {
+    const borrower = Lock.holding((grant.borrowers as NestedQueue | undefined)?.lent);
+    if (!borrower || borrower.running || !borrower.transactions.isOnlyWatched) continue;
+    const [guess] = borrower.transactions.keepers;
+    if (guess) return new Membership(borrower.environment, [], guess);
+  }
+  return undefined;
 }

@@ -1,3 +1,5 @@
+import { KeptLocks } from './kept-locks.js';
+
 /** Tells which database transaction the calling code is in, or returns `undefined` outside one. */
 export type TransactionHook = () => OpenTransaction | undefined;
 
@@ -18,9 +20,10 @@ export interface KeptLock {
 
 const ROLLED_BACK = new Error('The transaction was rolled back.');
 
-const hooked = new WeakMap<object, Attempt>();
-
-/** A transaction or a savepoint, from its start to its end. A retry is another attempt. */
+/**
+ * A transaction or a savepoint, from its start to its end, whether an ORM, a driver or the hook shows
+ * it. A retry is another attempt. Locks are kept by the outermost.
+ */
 export class Attempt {
   readonly outermost: Attempt;
   /** The hook's own account of it, if it came from there. */
@@ -29,7 +32,8 @@ export class Attempt {
   address: string | undefined;
   /** Absent until it has ended. */
   private committed: boolean | undefined;
-  private locks: KeptLock[] | undefined;
+  private locks: Set<KeptLock> | undefined;
+  private kept: Map<object, KeptLocks> | undefined;
   private ending: Promise<void> | undefined;
   private settle: ((committed: boolean) => void) | undefined;
 
@@ -39,19 +43,6 @@ export class Attempt {
     private readonly parent?: Attempt,
   ) {
     this.outermost = parent?.outermost ?? this;
-  }
-
-  static ofHook(open: OpenTransaction): Attempt {
-    const known = hooked.get(open.ended);
-    if (known) return known;
-    const attempt = new Attempt();
-    attempt.hooked = open;
-    hooked.set(open.ended, attempt);
-    open.ended.then(
-      () => attempt.end(true),
-      () => attempt.end(false),
-    );
-    return attempt;
   }
 
   /** Itself, or else the nearest one around it that has not ended. Code can outlive either. */
@@ -86,8 +77,18 @@ export class Attempt {
   }
 
   keep(lock: KeptLock): void {
-    if (this.hooked) this.hooked.keep?.(lock);
-    else (this.locks ??= []).push(lock);
+    if (!this.open || this.keeps(lock)) return;
+    (this.locks ??= new Set()).add(lock);
+    this.hooked?.keep?.(lock);
+  }
+
+  keeps(lock: unknown): boolean {
+    return this.locks?.has(lock as KeptLock) ?? false;
+  }
+
+  keptFor(locker: object): KeptLocks {
+    const kept = (this.kept ??= new Map<object, KeptLocks>());
+    return kept.get(locker) ?? kept.set(locker, new KeptLocks()).get(locker)!;
   }
 
   /** Throws `LockLostError` if a lock of the transaction was lost, so that it does not commit. */
@@ -98,7 +99,7 @@ export class Attempt {
   /** Only the first call counts. */
   end(committed: boolean): void {
     this.committed ??= committed;
-    this.locks = undefined;
+    this.locks = this.kept = undefined;
     this.settle?.(this.committed);
   }
 }

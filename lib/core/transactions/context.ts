@@ -1,15 +1,13 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import type { Frame } from '../reentry/await-chain.js';
-import { Attempt, type TransactionHook } from './attempt.js';
-import { latestOf } from './handles.js';
+import type { Attempt } from './attempt.js';
 
 /** One transaction callback that the running code came from, or a call that was given a handle. */
 export interface Context {
-  readonly outer: Context | undefined;
   /** Only a database's innermost transaction counts, as that cannot see an outer one's writes. */
   readonly database?: unknown;
   /** Absent where a library runs a callback outside the database's transaction. */
-  readonly attempt?: Attempt | undefined;
+  readonly attempt?: Attempt;
   /** What the library gave the callback. */
   readonly handle?: unknown;
   /** Where the transaction awaits its callback. */
@@ -38,48 +36,11 @@ export interface Adoptable {
   adopt(attempt: Attempt, mixesContexts: boolean): void;
 }
 
-/** One for the process, as the methods that it follows are shared by all applications. */
-export const contexts = new AsyncLocalStorage<Context | undefined>();
+/** Innermost first. One for the process, as the methods that it follows are shared by all applications. */
+export const contexts = new AsyncLocalStorage<readonly Context[]>();
 
 /** Skips what has ended, or work that starts itself again from a transaction would keep them all. */
-export function currentContext(): Context | undefined {
-  let context = contexts.getStore();
-  while (context && (context.begun || (context.attempt && !context.attempt.open))) {
-    context = context.outer;
-  }
-  return context;
-}
-
-/** A context and those around it, innermost first. */
-export function chainOf(context: Context | undefined): Context[] {
-  const chain: Context[] = [];
-  for (; context; context = context.outer) chain.push(context);
-  return chain;
-}
-
-/** The transaction or savepoint that code in these contexts is in on each database, innermost first. */
-export function attemptsIn(
-  chain: readonly Context[],
-  hook: TransactionHook | undefined,
-): Attempt[] {
-  const attempts: Attempt[] = [];
-  const databases: unknown[] = [];
-  for (const context of chain) {
-    const attempt = context.attempt && latestOf(context.attempt, context.handle);
-    if ((context.attempt && !attempt) || databases.includes(context.database)) continue;
-    databases.push(context.database);
-    if (attempt && !context.isSuspended?.()) attempts.push(attempt);
-  }
-  const own = hookedAttempt(hook);
-  if (own && !hasLeft(chain, own)) attempts.push(own);
-  return attempts;
-}
-
-export function hasLeft(chain: readonly Context[], attempt: Attempt): boolean {
-  return chain.at(-1)?.left?.includes(attempt) ?? false;
-}
-
-export function hookedAttempt(hook: TransactionHook | undefined): Attempt | undefined {
-  const open = hook?.();
-  return open && Attempt.ofHook(open).open;
+export function openContexts(): Context[] {
+  const all = contexts.getStore() ?? [];
+  return all.filter(({ begun, attempt }) => !begun && (!attempt || attempt.open));
 }

@@ -4,11 +4,8 @@ import { messageOf, quote } from '../../base/text.js';
 import { LIBRARIES, prisma } from './libraries.js';
 import type { Library } from './library.js';
 import { hasMethod, isObject, type Kind, kindOf, ownerOf, ownValue } from './recognise.js';
-import { TransactionCall } from './transaction-call.js';
-import { around, type Method, wrap } from './wrap.js';
-
-/** The library of each callback that stands in for a user's. */
-const callbacks = new WeakMap<object, Library>();
+import { CallbackCall, HandleCall } from './transaction-call.js';
+import { around, harmless, type Method, wrap } from './wrap.js';
 
 /** Follows the transactions of a known library's client, and says whether it is one. */
 export function followIfKnown(client: unknown): boolean {
@@ -91,14 +88,13 @@ function behindProxy(client: object, kind: Kind | undefined): object | undefined
 function followAt(owner: object, library: Library, method: string): void {
   wrap(owner, method, (call, args, receiver) => {
     const place = args.findLastIndex((arg) => typeof arg === 'function');
-    if (place < 0 || callbacks.get(args[place] as Method) === library) return call(...args);
-    if (isResolver(args[place] as Method)) return call(...args);
-    const transaction = new TransactionCall(library, receiver ?? owner, args);
+    if (place < 0 || isResolver(args[place] as Method)) return call(...args);
+    const Call = library.endings ? HandleCall : CallbackCall;
+    const transaction = new Call(library, receiver ?? owner, args);
     const callback = around(args[place] as Method, (body, given) => {
       followHandle(given[0], library);
       return transaction.runCallback(() => body(...given), given[0]);
     });
-    callbacks.set(callback, library);
     return transaction.run(() => call(...args.with(place, callback)));
   });
 }
@@ -130,13 +126,4 @@ function followThrough(owner: object, method: string): void {
     const result = call(...args.map(following));
     return types.isPromise(result) ? result.then(followed) : followed(result);
   });
-}
-
-/** What cannot be wrapped in the midst of a user's call is left to the drivers' watch. */
-function harmless(work: () => unknown): void {
-  try {
-    work();
-  } catch {
-    // As for a client that start-up did not find.
-  }
 }

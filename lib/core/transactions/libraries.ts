@@ -67,7 +67,6 @@ const zenStack: Library = {
   name: 'ZenStack',
   method: '$transaction',
   members: ['$transaction', '$queryRaw', '$qb'],
-  passed: [['$transaction', '$queryRaw', '$qb']],
   handleOf: ({ $qb }: ZenStackClient) => ($qb.isTransaction ? $qb : undefined),
   joins: () => true,
 };
@@ -76,7 +75,6 @@ export const prisma: Library = {
   name: 'Prisma',
   method: '$transaction',
   members: ['$transaction', '$queryRaw', '$connect'],
-  passed: [['$transaction', '$queryRaw', '$connect']],
   mixesContexts: true,
   // A transaction is the client with some of its members hidden.
   handleOf: (client: PrismaClient) => (client.$connect ? undefined : client),
@@ -127,7 +125,6 @@ const mikroOrm: Library = {
   method: 'transactional',
   members: ['transactional', 'getTransactionContext', 'getUnitOfWork'],
   entrances: [{ members: ['getMetadata', 'checkConnection', 'discoverEntity'], to: ['em'] }],
-  passed: [['transactional', 'getTransactionContext', 'getUnitOfWork']],
   handleOf: (em: MikroManager) => em.getTransactionContext(),
   databaseOf: (em: MikroManager) => em.config,
   outerOf(em: MikroManager, [, options]: [unknown, { propagation?: string; ctx?: object }?]) {
@@ -136,12 +133,13 @@ const mikroOrm: Library = {
   },
   joins: (_, handle, outer) => handle === outer,
   // Each transaction has an entity manager and an event manager of its own.
-  intercept(em: MikroManager, steps) {
-    wrap(em, 'flush', (flush, args) => steps.inside(() => flush(...args)));
+  intercept(em: MikroManager, attempt, inside) {
+    wrap(em, 'flush', (flush, args) => inside(() => flush(...args)));
     wrap(em.getEventManager(), 'dispatchEvent', (dispatch, args) => {
-      if (args[0] === 'afterTransactionCommit') steps.ended(true);
+      // Before the application's own hooks, which may throw or want the same keys.
+      if (args[0] === 'afterTransactionCommit') attempt.end(true);
       if (args[0] !== 'beforeTransactionCommit') return dispatch(...args);
-      return Promise.resolve(dispatch(...args)).then(() => steps.beforeCommit());
+      return Promise.resolve(dispatch(...args)).then(() => attempt.beforeCommit());
     });
   },
 };
@@ -180,7 +178,6 @@ const drizzle: Library = {
   name: 'Drizzle',
   method: 'transaction',
   members: ['transaction', 'selectDistinct', 'insert'],
-  passed: [['transaction', 'selectDistinct', 'insert']],
   handleOf: (db: { rollback?: unknown }) => (db.rollback ? db : undefined),
 };
 
@@ -220,10 +217,10 @@ const postgresJs: Library = {
   passed: [['savepoint', 'unsafe']],
   handleOf: (sql) => sql,
   // Since version 4, a callback can roll back and still succeed.
-  intercept(sql, steps) {
+  intercept(sql, attempt) {
     if (!('rollback' in sql)) return;
     wrap(sql, 'rollback', (rollback, args) =>
-      Promise.resolve(rollback(...args)).finally(() => steps.ended(false)),
+      Promise.resolve(rollback(...args)).finally(() => attempt.end(false)),
     );
   },
 };
@@ -237,7 +234,6 @@ const mongodb: Library = {
     { members: ['startSession', 'getClient', 'transaction'], to: ['startSession', 'withSession'] },
     { members: ['startSession', 'createConnection'], to: ['connections'] },
   ],
-  passed: [['withTransaction', 'inTransaction', 'endSession']],
   handleOf: (session) => session,
   endings: {
     begin: 'startTransaction',

@@ -1,3 +1,5 @@
+import type { Attempt } from './attempt.js';
+
 /**
  * How one database library runs transactions. A **handle** is the object that stands for one
  * transaction, and a **receiver** the object on which the library's method is called.
@@ -19,7 +21,7 @@ export interface Library {
   readonly mixesContexts?: boolean;
   /** Whether it awaits each element of an array that a callback returns. */
   readonly awaitsArrays?: boolean;
-  /** The members of each class that an application passes around in a transaction. */
+  /** The members of each class that an application passes around in a transaction. Default: `members`. */
   readonly passed?: readonly (readonly string[])[];
   /** The handle behind such an object, if it stands for a transaction that may be open. */
   handleOf?(passed: object): object | undefined;
@@ -31,19 +33,13 @@ export interface Library {
   joins?(args: readonly unknown[], handle: unknown, outer: unknown): boolean;
   /** The handle that the library's own async context has for the running code. */
   ambient?(receiver: object): unknown;
-  /** For a library that does more between the callback and the end of the call. */
-  intercept?(passed: object, steps: Steps): void;
+  /**
+   * For a library that does more between the callback and the end of the call. `inside` runs writes
+   * that belong to the transaction, although they come after its callback.
+   */
+  intercept?(passed: object, attempt: Attempt, inside: (work: () => unknown) => unknown): void;
   /** For a handle with methods that end it, so that it can also be begun and ended by hand. */
   readonly endings?: Endings;
-}
-
-/** What `intercept` sets off. */
-export interface Steps {
-  /** Runs writes that belong to the transaction, although they come after its callback. */
-  inside(work: () => unknown): unknown;
-  beforeCommit(): void;
-  /** Comes before the application's own hooks, which may throw or want the same keys. */
-  ended(committed: boolean): void;
 }
 
 /** The methods of a handle by name, and what it says about itself. */

@@ -1,6 +1,7 @@
 import { types } from 'node:util';
 import { LIBRARIES } from './libraries.js';
 import type { Library } from './library.js';
+import { harmless } from './wrap.js';
 
 /** What the instances of one class are to a library. */
 export interface Kind {
@@ -80,13 +81,8 @@ function shapeOf(value: object): unknown {
 
 /** The clients of Prisma and ZenStack are proxies. A lazy one is woken by a read, and seldom by `in`. */
 function shapeOfProxy(proxy: object): unknown {
-  try {
-    // Not `getPrototypeOf`, about which Prisma's proxies lie.
-    return '$queryRaw' in proxy ? proxy.constructor.prototype : undefined;
-  } catch {
-    // A proxy that works only in some contexts.
-    return undefined;
-  }
+  // Not `getPrototypeOf`, about which Prisma's proxies lie. Some proxies throw outside a request.
+  return harmless(() => ('$queryRaw' in proxy ? proxy.constructor.prototype : undefined));
 }
 
 function classify(shape: object): Kind | null {
@@ -94,7 +90,7 @@ function classify(shape: object): Kind | null {
   for (const library of LIBRARIES) {
     const isClient = has(library.members) && hasMethod(shape, library.method);
     const leadsTo = library.entrances?.find(({ members }) => has(members))?.to;
-    const isPassed = library.passed?.some(has) ?? false;
+    const isPassed = 'handleOf' in library && (library.passed ?? [library.members]).some(has);
     if (isClient || leadsTo || isPassed) {
       return { library, shape, hasMethod: isClient, leadsTo, isPassed };
     }

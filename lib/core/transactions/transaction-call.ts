@@ -2,48 +2,31 @@ import { types } from 'node:util';
 import { LockConfigError } from '../../base/errors.js';
 import { Frame } from '../reentry/await-chain.js';
 import { Attempt } from './attempt.js';
-import { type Adoptable, type Context, contexts, currentContext } from './context.js';
+import { type Adoptable, type Context, contexts, openContexts } from './context.js';
 import { attemptOfHandle, lookUp, remember } from './handles.js';
 import type { Library } from './library.js';
 import { asPassed, isObject } from './recognise.js';
+import { harmless } from './wrap.js';
 
 /** One call of a library's transaction method, which calls its callback once for each attempt. */
-export class TransactionCall extends Frame {
+abstract class TransactionCall extends Frame {
   /** Read now, as a pool may call back in the async context of whoever freed the connection. */
-  private readonly outer = currentContext();
+  protected readonly around = openContexts();
+  /** The attempt that ends when the call does. */
+  protected own: Attempt | undefined;
   private readonly begun: Adoptable[] = [];
-  /** The handle of the transaction that the call is made in, and that one's attempt. */
-  private outerHandle: unknown;
-  private parent: Attempt | undefined;
-  /** The attempt that ends with the call. */
-  private own: Attempt | undefined;
-  private isUnfollowed = false;
 
   constructor(
-    private readonly library: Library,
-    private readonly receiver: object,
-    private readonly args: readonly unknown[],
+    protected readonly library: Library,
+    protected readonly receiver: object,
+    protected readonly args: readonly unknown[],
   ) {
     super();
-    try {
-      if (!library.endings) this.findParent();
-    } catch {
-      this.isUnfollowed = true;
-    }
-  }
-
-  /** Whether the handle's own methods tell all, so that no result needs to be watched. */
-  private get endsByHandle(): boolean {
-    const { endings } = this.library;
-    return endings !== undefined && !endings.retriesCommit;
   }
 
   run(call: () => unknown): unknown {
-    const begin = (): unknown => contexts.run({ outer: this.outer, begun: this.begun }, call);
-    // The result then stays as it is. Knex's is more than a promise.
-    if (this.endsByHandle) return begin();
     return after(
-      begin,
+      () => this.begin(call),
       () => this.own?.end(true),
       () => this.own?.end(false),
     );
@@ -51,23 +34,38 @@ export class TransactionCall extends Frame {
 
   runCallback(callback: () => unknown, given: unknown): unknown {
     this.own?.end(false);
-    const context = this.tryToFollow(given);
+    // Only a lock has a reason to mind a transaction that cannot be followed.
+    const context = harmless(() => this.enter(given)) ?? {
+      refusal: () => cannotFollow(this.library),
+    };
     const { attempt } = context;
-    if (!attempt) return contexts.run(context, callback);
+    try {
+      return this.inside(context, attempt ? () => this.runAttempt(callback, attempt) : callback);
+    } finally {
+      // `typeorm-transactional` makes a transaction the ambient one only inside its callback.
+      this.noteIfAmbient(context);
+    }
+  }
 
+  /** The context for a callback that is given `given`, which stands for the handle `passed`. */
+  protected abstract follow(passed: unknown, given: unknown): Context | undefined;
+
+  protected begin(call: () => unknown): unknown {
+    return this.inside({ begun: this.begun }, call);
+  }
+
+  protected inside(context: Context, work: () => unknown): unknown {
+    return contexts.run([context, ...this.around], work);
+  }
+
+  private runAttempt(callback: () => unknown, attempt: Attempt): unknown {
     const awaited = (): unknown => {
       const returned = callback();
       const isList = this.library.awaitsArrays && Array.isArray(returned);
       const result = isList ? Promise.all(returned) : returned;
       return types.isPromise(result) ? this.awaitCallback(result) : result;
     };
-    const check = (): void => attempt.beforeCommit();
-    try {
-      return contexts.run(context, () => (this.endsByHandle ? awaited() : after(awaited, check)));
-    } finally {
-      // `typeorm-transactional` makes a transaction the ambient one only inside its callback.
-      this.noteIfAmbient(context);
-    }
+    return after(awaited, () => attempt.beforeCommit());
   }
 
   /** A call is part of the transaction when it finds this frame in its stack. */
@@ -75,90 +73,89 @@ export class TransactionCall extends Frame {
     return await result;
   }
 
-  /** Whatever fails here, as with a class that only looks like the library's, the transaction goes on. */
-  private tryToFollow(given: unknown): Context {
-    const { library, outer } = this;
-    try {
-      if (!this.isUnfollowed) return this.follow(given);
-    } catch {
-      // Only a lock has a reason to mind.
-    }
-    return { outer, refusal: () => cannotFollow(library) };
-  }
-
-  private follow(given: unknown): Context {
-    const { library, receiver, outer } = this;
+  private enter(given: unknown): Context | undefined {
+    const { library, receiver } = this;
     const passed = library.handleOf ? asPassed(given)?.handle : library.ambient?.(receiver);
-    // Only a library that has modes of propagation can run its callback in no transaction.
-    if (library.joins && passed === undefined) return { outer, database: this.databaseOf(passed) };
-    const handle = passed ?? given;
-    // The library's handles are of its own classes, so this is a test's mock or a look-alike.
-    if (library.endings && (!passed || isPlain(passed))) return { outer };
-
-    const attempt = this.attemptFor(handle);
-    const context = { outer, database: attempt.database, attempt, handle, frame: this };
-    if (attempt === this.own) {
-      library.intercept?.(given as object, {
-        inside: (work) => contexts.run(context, work),
-        beforeCommit: () => attempt.beforeCommit(),
-        ended: (committed) => attempt.end(committed),
-      });
-    }
+    const context = this.follow(passed, given);
+    if (!context?.attempt) return context;
     // Of two, one would be a stranger's, which a pool began in this context.
     const [connection, another] = this.begun.splice(0).filter(({ root }) => root.open);
-    if (!another) connection?.adopt(attempt.outermost, library.mixesContexts ?? false);
+    if (!another) connection?.adopt(context.attempt.outermost, library.mixesContexts ?? false);
     this.noteIfAmbient(context);
     return context;
   }
 
   private noteIfAmbient(context: Context): void {
-    const { library, receiver } = this;
-    try {
-      if (context.handle === undefined || library.ambient?.(receiver) !== context.handle) return;
-      context.isSuspended = () => library.ambient!(receiver) === undefined;
-    } catch {
-      // A stub has no context of its own.
-    }
+    const ambient = (): unknown => this.library.ambient?.(this.receiver);
+    if (context.handle === undefined || harmless(ambient) !== context.handle) return;
+    context.isSuspended = () => ambient() === undefined;
+  }
+}
+
+/** For a library whose handles have `endings`. Those tell how a transaction ends. */
+export class HandleCall extends TransactionCall {
+  override run(call: () => unknown): unknown {
+    // Only the call shows that no further commit will be tried. Knex's result is more than a promise.
+    return this.library.endings!.retriesCommit ? super.run(call) : this.begin(call);
   }
 
-  private findParent(): void {
+  protected follow(handle: object | undefined): Context {
+    // The library's handles are of its own classes, so this is a test's mock or a look-alike.
+    if (!handle || isPlain(handle)) return {};
+    const attempt = attemptOfHandle(handle, this.library);
+    if (this.library.endings!.retriesCommit) this.own = attempt.outermost;
+    return { database: attempt.database, attempt, handle, frame: this };
+  }
+}
+
+/** The transaction that a call is made in. Both parts are absent if there is none. */
+interface Outer {
+  readonly handle?: unknown;
+  readonly attempt?: Attempt;
+}
+
+/** For any other library. A transaction has ended when the call has. */
+export class CallbackCall extends TransactionCall {
+  /** Absent if we cannot tell, as for a savepoint in a transaction that was begun by hand. */
+  private readonly outer = harmless(() => this.findOuter());
+
+  protected follow(passed: unknown, given: unknown): Context | undefined {
+    const { library, receiver, outer } = this;
+    if (!outer) return undefined;
+    // Only a library that has modes of propagation can run its callback in no transaction.
+    if (library.joins && passed === undefined) return { database: this.databaseOf(passed) };
+    const handle = passed ?? given;
+    const joined = this.joined(handle, outer);
+    const attempt = joined ?? outer.attempt?.savepoint() ?? new Attempt(this.databaseOf(handle));
+    const context = { database: attempt.database, attempt, handle, frame: this };
+    if (joined) return context;
+    this.own = attempt;
+    if (handle !== receiver) remember(handle, library, attempt);
+    library.intercept?.(given as object, attempt, (work) => this.inside(context, work));
+    return context;
+  }
+
+  private findOuter(): Outer | undefined {
     const { library, receiver, args } = this;
-    const handle = (this.outerHandle = library.outerOf
+    const handle = library.outerOf
       ? library.outerOf(receiver, args)
-      : ((lookUp(receiver) && receiver) ?? asPassed(receiver)?.handle));
-    if (handle === undefined) return;
+      : ((lookUp(receiver) && receiver) ?? asPassed(receiver)?.handle);
+    if (handle === undefined) return {};
     // By the context first, as some libraries give all of their transactions the same handle.
-    let context = this.outer;
-    while (context && context.handle !== handle) context = context.outer;
-    const parent = (context ?? lookUp(asPassed(handle)?.handle ?? handle))?.attempt;
-    this.parent = parent?.open ?? parent;
-    // A savepoint in a transaction that was begun by hand.
-    this.isUnfollowed = !parent;
+    const { attempt } = this.around.find((one) => one.handle === handle) ?? knownOf(handle) ?? {};
+    return attempt && { handle, attempt: attempt.open ?? attempt };
   }
 
-  private attemptFor(handle: unknown): Attempt {
-    const { library, args, outerHandle, parent } = this;
-    if (library.endings) {
-      const attempt = attemptOfHandle(handle as object, library);
-      if (!this.endsByHandle) this.own = attempt.outermost;
-      return attempt;
-    }
-    const begunBelow = this.begunByAnotherCall(handle);
-    if (begunBelow) return begunBelow;
-    if (parent && library.joins?.(args, handle, outerHandle)) return parent;
-    this.own = parent?.savepoint() ?? new Attempt(this.databaseOf(handle));
-    if (handle !== this.receiver) remember(handle, library, this.own);
-    return this.own;
-  }
-
-  /** As when `@nestjs-cls/transactional` has TypeORM begin it, or a service passes its open one on. */
-  private begunByAnotherCall(handle: unknown): Attempt | undefined {
-    const known = lookUp(asPassed(handle)?.handle ?? handle);
-    if (!known || handle === this.outerHandle) return undefined;
+  /** The open attempt that the callback runs in, if this call has begun none. */
+  private joined(handle: unknown, outer: Outer): Attempt | undefined {
+    const { library, args } = this;
+    const known = handle === outer.handle ? undefined : knownOf(handle);
     // Handles of a class that we do not know may be the same for all transactions.
-    if (known.library === this.library && !this.library.passed) return undefined;
-    const { open } = known.attempt;
-    return open === this.parent ? undefined : open;
+    const isUnique = library.handleOf !== undefined || known?.library !== library;
+    // As when `@nestjs-cls/transactional` has TypeORM begin it, or a service passes its open one on.
+    const begunByAnother = isUnique ? known?.attempt.open : undefined;
+    if (begunByAnother && begunByAnother !== outer.attempt) return begunByAnother;
+    return outer.attempt && library.joins?.(args, handle, outer.handle) ? outer.attempt : undefined;
   }
 
   private databaseOf(handle: unknown): unknown {
@@ -170,6 +167,11 @@ export function cannotFollow({ name, method }: Library): LockConfigError {
   return new LockConfigError(
     `A lock was asked for in a transaction of ${name} whose end we cannot see, so it would end before the commit. Take the lock around the transaction. Or call locks.follow(client) at start-up, and use "${method}" with a callback.`,
   );
+}
+
+/** One library's handle may be another's, or stand for one. */
+function knownOf(handle: unknown): ReturnType<typeof lookUp> {
+  return lookUp(asPassed(handle)?.handle ?? handle);
 }
 
 function isPlain(value: object): boolean {

@@ -22,3 +22,15 @@ export function wrap(target: object, name: string, replacement: Around): void {
   wrappers.add(value);
   Object.defineProperty(target, name, { value, writable: true, configurable: true });
 }
+
+/**
+ * Gives nothing if `work` throws, as it may with a stub or a class that only looks like a library's.
+ * What we cannot follow must go on untouched, and is left to the drivers' watch.
+ */
+export function harmless<T>(work: () => T): T | undefined {
+  try {
+    return work();
+  } catch {
+    return undefined;
+  }
+}

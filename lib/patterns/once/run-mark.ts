@@ -5,7 +5,7 @@ import type { Locker } from '../../core/locker.js';
 import type { RecordName, Records } from '../../core/records.js';
 import type { StoredRecord } from '../../core/store/records.js';
 import { outcomeOf } from '../../core/transactions/attempt.js';
-import { Membership } from '../../core/transactions/membership.js';
+import { currentMembership } from '../../core/transactions/current.js';
 import { Deadline } from '../retry.js';
 import { encodeResult, type Entry } from './entry.js';
 import type { Fingerprint } from './fingerprint.js';
@@ -62,12 +62,12 @@ export class RunMark {
     // Only a call that has entered the key, and that is part of the run's transaction.
     const lock = this.call.locker.current();
     if (lock?.grantOf(this.call.key)?.token !== this.lock.fencingToken) return false;
-    return Membership.of(this.lock).isKeptBy(Membership.current(lock.environment)?.lender);
+    return currentMembership(lock.environment)?.lender?.keeps(this.lock) ?? false;
   }
 
   /** Whether the body began in a transaction, or has used one. */
   get transaction(): boolean {
-    return this.lock.transactions !== undefined && Membership.of(this.lock).attempts.length > 0;
+    return this.lock.transactions.used.length > 0;
   }
 
   /** Resolves to whether the record was still at the `expected` version. It is safe to repeat. */
@@ -84,7 +84,7 @@ export class RunMark {
   async finish(result: unknown, more?: Entry): Promise<Entry> {
     const { records, keep, fingerprint } = this.call;
     const fields = { ...more, ...fingerprint?.stored, overlapOnly: keep === 0 || undefined };
-    if (this.lock.transactions) Membership.of(this.lock).useLate(this.lock);
+    this.lock.transactions.useLate();
     const { entry, json } = await encodeResult(result, fields, records.maxValueBytes);
     this.result = { version: records.newVersion(), value: json };
     return entry;
@@ -94,8 +94,8 @@ export class RunMark {
   begin(): void {
     const { call, lock } = this;
     call.marks.set(call.key, this);
-    for (const attempt of Membership.current(lock.environment)?.known ?? []) {
-      Membership.of(lock).use(attempt, lock);
+    for (const attempt of currentMembership(lock.environment)?.known ?? []) {
+      lock.transactions.use(attempt);
     }
   }
 
@@ -106,8 +106,8 @@ export class RunMark {
   storeAfterCommit(evenIfRolledBack: boolean): Promise<void> | undefined {
     this.state = 'uncommitted';
     const store = (): Promise<void> => this.store().done;
-    const membership = Membership.of(this.lock);
-    const settled = outcomeOf(membership.attempts)!.then(
+    const membership = this.lock.transactions;
+    const settled = outcomeOf(membership.used)!.then(
       store,
       evenIfRolledBack ? store : () => this.withdraw(),
     );

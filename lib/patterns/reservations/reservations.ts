@@ -7,7 +7,6 @@ import { type LockKeys, parseKeys } from '../../core/keys.js';
 import type { Locker } from '../../core/locker.js';
 import { type CallSettings, FIRST_ANSWER, type LockOptions } from '../../core/options.js';
 import { withoutBusyDetails, withOwnTicket } from '../../core/special-calls.js';
-import { Membership } from '../../core/transactions/membership.js';
 import { leaveTrail } from '../../core/transactions/watch/trail.js';
 import { exclusiveOptions } from '../options.js';
 import { Deadline, retry } from '../retry.js';
@@ -204,7 +203,7 @@ export class Reservations {
       if (ownerLock) await retry(locker, ownerLock, erase).catch(() => {});
     });
     locker.records(FEATURE).finishBeforeShutdown(undone);
-    if (ownerLock) Membership.of(ownerLock).keepUntil(undone);
+    ownerLock?.transactions.keepUntil(undone);
   }
 
   private transactionHolds(key: string): boolean {

@@ -5,7 +5,6 @@ import { BodyFrame } from '../../core/acquire/hold.js';
 import { Lock, type LockHandle } from '../../core/acquire/lock.js';
 import type { CallSettings } from '../../core/options.js';
 import { fencingToken } from '../../core/store/ticket-id.js';
-import { Membership } from '../../core/transactions/membership.js';
 import type { Deadline } from '../retry.js';
 import { runLockKey } from './run-lock.js';
 import { Run } from './run.js';
@@ -97,10 +96,8 @@ export class Turn {
     // A later run must not start on a key while this one is still mending the ticket.
     if (finishing.length > 0) await Promise.all(finishing);
     if (this.finished === runs.length) return;
-    const membership = Membership.of(runLock);
-    if (!membership.wouldKeep) return;
-    membership.lastsUntil = new Promise<void>((resolve) => (this.onFinished = resolve));
-    await runLock.end();
+    const finished = new Promise<void>((resolve) => (this.onFinished = resolve));
+    if (runLock.transactions.keepUntil(finished)) await runLock.end();
   }
 
   private async runFinished(): Promise<void> {

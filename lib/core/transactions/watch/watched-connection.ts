@@ -3,7 +3,6 @@ import { systemClock } from '../../../base/clock.js';
 import { within } from '../../../base/time.js';
 import { Lock, scope } from '../../acquire/lock.js';
 import { type Adoptable, contexts } from '../context.js';
-import type { Membership } from '../membership.js';
 import { classify, locksRows, type Statement } from './statement.js';
 import { noteAnswer, trails } from './trail.js';
 import { WatchedTransaction } from './watched-transaction.js';
@@ -51,7 +50,7 @@ export class WatchedConnection {
       if (statement.kind !== 'begin') return undefined;
       const trail = trails.getStore();
       if (trail) trail.hasBegunAnother = true;
-      this.beginning = { inside: locks, begun: contexts.getStore()?.begun };
+      this.beginning = { inside: locks, begun: contexts.getStore()?.[0]?.begun };
       return undefined;
     }
     if ('name' in statement) transaction.changeSavepoints(statement, locks);
@@ -96,8 +95,8 @@ export class WatchedConnection {
     inTransaction: boolean,
   ): Promise<unknown> | undefined {
     for (const lock of locks) {
-      const membership = lock.transactions as Membership | undefined;
-      if (!membership?.presumed) continue;
+      const membership = lock.transactions;
+      if (!membership.presumed) continue;
       const { transaction: lender, mayBeFork } = membership.presumed;
       if (!lender.open || this.transaction?.root === lender) membership.presumed = undefined;
       if (!membership.presumed || lender.address !== this.address) continue;

@@ -1,7 +1,6 @@
 import type { Lock } from '../../acquire/lock.js';
 import { Attempt } from '../attempt.js';
 import type { Adoptable } from '../context.js';
-import { Membership } from '../membership.js';
 import type { Statement } from './statement.js';
 import { answeringTransaction, openTransactions, trails } from './trail.js';
 
@@ -28,7 +27,7 @@ export class WatchedTransaction implements Adoptable {
   ) {
     this.root.address = address;
     openTransactions.add(this);
-    for (const lock of inside) Membership.of(lock).findLate ??= leftOpenBy;
+    for (const lock of inside) lock.transactions.findLate ??= () => leftOpenBy(lock);
   }
 
   /** Prisma sends the statements of one tick from the first caller's context, and this may be its. */
@@ -48,14 +47,14 @@ export class WatchedTransaction implements Adoptable {
     const { root } = this;
     // Right after an answer of its own, no other caller has had a chance to come first.
     const trusted = !this.mixesContexts || answeringTransaction() === root;
-    const isIn = (lock: Lock): boolean => Membership.of(lock).lender?.transaction === root;
+    const isIn = (lock: Lock): boolean => lock.transactions.lender === root;
     return locks.filter((lock) => !this.inside.includes(lock) && (trusted || isIn(lock)));
   }
 
   use(users: readonly Lock[]): void {
     for (const lock of users) {
       const savepoint = this.savepoints.findLast(({ inside }) => !inside.includes(lock));
-      Membership.of(lock).useWatched(savepoint?.attempt ?? this.root, lock);
+      lock.transactions.useWatched(savepoint?.attempt ?? this.root);
     }
     const trail = users[0] && trails.getStore();
     if (trail) trail.transaction = this.root;
