@@ -1,5 +1,4 @@
 import { LockDeadlockError } from '../../base/errors.js';
-import { Periodic } from '../../base/periodic.js';
 import type { Call } from '../acquire/call.js';
 import type { Activity } from '../acquire/scheduler.js';
 import type { StoreClient } from '../lease/store-client.js';
@@ -9,7 +8,7 @@ import type { Inspection } from './inspection.js';
 import { InstanceRecord, firstThatFit } from './instance-record.js';
 import { isNested, keyOf, type Wait, Waits } from './waits.js';
 
-const INTERVAL = 200;
+export const SEARCH_INTERVAL = 200;
 const MOST_CALLS = 1000;
 const MOST_SEARCHES = 64;
 const MOST_BYTES = 100_000;
@@ -38,8 +37,7 @@ interface Suspicion {
  * as a call on several keys only waits for greater keys than it holds.
  */
 export class Deadlocks {
-  private readonly record: InstanceRecord<Report>;
-  private readonly task: Periodic;
+  readonly record: InstanceRecord<Report>;
   private readonly waits: Waits;
   private readonly suspicions = new Map<string, Suspicion>();
   private round = 0;
@@ -54,18 +52,8 @@ export class Deadlocks {
     private readonly inspection: Inspection,
     records: Records | undefined,
   ) {
-    this.record = new InstanceRecord('waits', store.owner, records, store.clock, 10 * INTERVAL);
-    this.task = new Periodic({ pause: () => INTERVAL, work: () => this.run() }, store.clock);
+    this.record = new InstanceRecord('waits', store, records, 10 * SEARCH_INTERVAL);
     this.waits = new Waits(store.owner);
-  }
-
-  wake(): void {
-    if (this.candidates().length > 0) this.task.wake();
-  }
-
-  async close(): Promise<void> {
-    await this.task.stop();
-    await this.record.publish(undefined);
   }
 
   /** The waiting calls that may hold something up. */
@@ -79,7 +67,8 @@ export class Deadlocks {
     return calls;
   }
 
-  private async run(): Promise<boolean> {
+  /** One round. It says whether any call may still hold something up. */
+  async run(): Promise<boolean> {
     const { clock } = this.store;
     const calls = this.candidates();
     for (const call of calls) call.look();

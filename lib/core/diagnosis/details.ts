@@ -1,4 +1,3 @@
-import { Periodic } from '../../base/periodic.js';
 import { Lock } from '../acquire/lock.js';
 import type { Activity } from '../acquire/scheduler.js';
 import type { StoreClient } from '../lease/store-client.js';
@@ -7,7 +6,7 @@ import type { KeyQueue } from '../queue/key-queue.js';
 import type { Records } from '../records.js';
 import { InstanceRecord, firstThatFit } from './instance-record.js';
 
-const INTERVAL = 500;
+export const DETAILS_INTERVAL = 500;
 const MOST_BYTES = 100_000;
 const MOST_HOLDERS = 16;
 
@@ -29,8 +28,7 @@ export interface HolderDetails {
 
 /** Tells other instances who holds this one's keys. A key that is only used briefly costs nothing. */
 export class Details {
-  private readonly record: InstanceRecord<KeyDetails[]>;
-  private readonly task: Periodic;
+  readonly record: InstanceRecord<KeyDetails[]>;
   private known = new WeakSet<KeyQueue>();
   /** The wall clock's time at the monotonic clock's zero. */
   private origin = 0;
@@ -40,13 +38,8 @@ export class Details {
     private readonly store: StoreClient,
     records: Records | undefined,
   ) {
-    const keep = Math.max(4 * INTERVAL, 2 * store.ttl);
-    this.record = new InstanceRecord('details', store.owner, records, store.clock, keep);
-    this.task = new Periodic({ pause: () => INTERVAL, work: () => this.publish() }, store.clock);
-  }
-
-  wake(): void {
-    if (this.store.connection.records) this.task.wake();
+    const keep = Math.max(4 * DETAILS_INTERVAL, 2 * store.ttl);
+    this.record = new InstanceRecord('details', store, records, keep);
   }
 
   /** This instance's own, as they are now. */
@@ -55,17 +48,9 @@ export class Details {
     return queue && this.describe(queue);
   }
 
-  async of(owner: string): Promise<Map<string, KeyDetails>> {
-    const keys = (await this.record.read(owner)) ?? [];
-    return new Map(keys.map((details) => [details.key, details]));
-  }
-
-  async close(): Promise<void> {
-    await this.task.stop();
-    await this.record.publish(undefined);
-  }
-
-  private async publish(): Promise<boolean> {
+  /** One round. It says whether any key is still in use. */
+  async run(): Promise<boolean> {
+    if (!this.store.connection.records) return false;
     const queues = this.activity.queues.values();
     const lasting = queues.filter((queue) => this.known.has(queue));
     this.known = new WeakSet(queues);
@@ -86,7 +71,7 @@ export class Details {
     const { clock } = this.store;
     // Only when the wall clock was set, or each reading would look like a change.
     const origin = clock.date() - clock.now();
-    if (Math.abs(origin - this.origin) > INTERVAL / 10) this.origin = origin;
+    if (Math.abs(origin - this.origin) > DETAILS_INTERVAL / 10) this.origin = origin;
     const leases = queue.heldLeases().slice(0, MOST_HOLDERS);
     const holders = leases.flatMap(({ id, grants }) => {
       const lock = Lock.holding(grants.first);

@@ -8,8 +8,8 @@ import type { StoreClient } from '../lease/store-client.js';
 import type { Records } from '../records.js';
 import { openTransactions } from '../transactions/watch/trail.js';
 import { BlockedKeys } from './blocked-keys.js';
-import { Deadlocks } from './deadlocks.js';
-import { Details } from './details.js';
+import { Deadlocks, SEARCH_INTERVAL } from './deadlocks.js';
+import { Details, DETAILS_INTERVAL } from './details.js';
 import { Inspection } from './inspection.js';
 
 /** Bounds on finding out who holds a busy key, so that a refusal stays quick and cheap. */
@@ -23,7 +23,7 @@ export class Diagnosis implements Observer {
   private readonly blockedKeys: BlockedKeys;
   private readonly details: Details;
   private readonly deadlocks: Deadlocks;
-  private readonly keptKeys: Periodic;
+  private readonly tasks: Periodic[];
   private readonly lookups = new Map<string, Promise<LockUse | undefined>>();
 
   constructor(
@@ -34,19 +34,19 @@ export class Diagnosis implements Observer {
   ) {
     this.details = new Details(activity, store, records);
     this.inspection = new Inspection(store, this.details, records);
-    this.blockedKeys = new BlockedKeys(activity, store, checkBlockedKey);
-    this.keptKeys = new Periodic(
-      { pause: () => SUSPICIOUS / 4, work: () => this.warnOfKeptKeys() },
-      store.clock,
-    );
+    this.blockedKeys = new BlockedKeys(activity, checkBlockedKey);
     this.deadlocks = new Deadlocks(activity, store, this.inspection, records);
+    this.tasks = [
+      { pause: () => DETAILS_INTERVAL, work: () => this.details.run() },
+      { pause: () => SEARCH_INTERVAL, work: () => this.deadlocks.run() },
+      { pause: () => store.ttl / 2, work: () => this.blockedKeys.run() },
+      { pause: () => SUSPICIOUS / 4, work: () => this.warnOfKeptKeys() },
+    ].map((rules) => new Periodic(rules, store.clock));
   }
 
+  /** Each task goes on for as long as it finds something to look at. */
   wake(): void {
-    this.details.wake();
-    this.deadlocks.wake();
-    this.blockedKeys.wake();
-    if (openTransactions.size > 0) this.keptKeys.wake();
+    for (const task of this.tasks) task.wake();
   }
 
   async explainBusy(call: Call, key: string): Promise<never> {
@@ -83,22 +83,21 @@ export class Diagnosis implements Observer {
   }
 
   async close(): Promise<void> {
-    await Promise.all([
-      this.details.close(),
-      this.deadlocks.close(),
-      this.blockedKeys.close(),
-      this.keptKeys.stop(),
-    ]);
+    await Promise.all(this.tasks.map((task) => task.stop()));
+    await Promise.all(
+      [this.details, this.deadlocks].map(({ record }) => record.publish(undefined)),
+    );
   }
 
   /** It says whether any call still waits. */
   private warnOfKeptKeys(): boolean {
+    if (openTransactions.size === 0) return false;
     const { calls, environment } = this.activity;
     const longAgo = environment.clock.now() - SUSPICIOUS;
     for (let call = calls.first; call && call.startedAt <= longAgo; call = call.next) {
       this.warnIfKept(call, longAgo);
     }
-    return calls.size > 0 && openTransactions.size > 0;
+    return calls.size > 0;
   }
 
   /** A call may be kept out by its own transaction, if that was begun by hand and we failed to guess it. */

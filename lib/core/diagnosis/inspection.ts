@@ -81,9 +81,11 @@ export class Inspection {
   /** Reads each owner's details once. */
   private reader(mostOwners: number): DetailsOf {
     const read = new Map<string, Promise<Map<string, KeyDetails>>>();
+    const detailsOf = async (owner: string): Promise<Map<string, KeyDetails>> =>
+      new Map((await this.details.record.read(owner))?.map((one) => [one.key, one]));
     return async (owner, key) => {
       if (owner === this.store.owner) return this.details.local(key);
-      if (!read.has(owner) && read.size < mostOwners) read.set(owner, this.details.of(owner));
+      if (!read.has(owner) && read.size < mostOwners) read.set(owner, detailsOf(owner));
       return (await read.get(owner))?.get(key);
     };
   }

@@ -1,4 +1,4 @@
-import type { Clock } from '../../base/clock.js';
+import type { StoreClient } from '../lease/store-client.js';
 import { recordName, type Records } from '../records.js';
 
 /**
@@ -14,31 +14,26 @@ export class InstanceRecord<Content> {
 
   constructor(
     private readonly topic: string,
-    private readonly owner: string,
+    private readonly store: StoreClient,
     private readonly records: Records | undefined,
-    private readonly clock: Clock,
     private readonly keep: number,
   ) {}
 
   /** Replaces this instance's record, or deletes it if there is nothing to say. */
   async publish(content: Content | undefined): Promise<void> {
-    const { records, clock } = this;
+    const { records } = this;
+    const { clock, owner } = this.store;
     const value = content && JSON.stringify(content);
     const fresh = value === undefined || clock.now() < this.refreshAt;
     if (!records || (value === this.value && fresh && !this.unsure)) return;
-    const name = recordName(`${this.topic}:${this.owner}`);
+    const name = recordName(`${this.topic}:${owner}`);
     try {
       if (this.unsure) this.version = (await records.read(name))?.version;
       const version = records.newVersion();
       const keep = value === undefined ? 0 : this.keep;
       this.refreshAt = clock.now() + keep / 2;
-      const made = await records.write(name, {
-        expected: this.version,
-        version,
-        value: value ?? '',
-        keep,
-      });
-      this.unsure = !made;
+      const change = { expected: this.version, version, value: value ?? '', keep };
+      this.unsure = !(await records.write(name, change));
       this.version = value && version;
       this.value = value;
     } catch {
