@@ -71,7 +71,7 @@ export class Locker {
   ) {
     this.clock = environment.clock;
     const { records, reservations } = client.connection;
-    this.recordClient = records && new Records(client, this.clock);
+    this.recordClient = records && new Records(client);
     this.reservationClient = reservations && new ReservationClient(client, reservations);
     const activity = new Activity(environment);
     const check = (key: string): Promise<void> | undefined => checkBlockedKey?.(this, key);

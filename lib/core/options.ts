@@ -153,23 +153,8 @@ export const lockerOptions = v.strictObject({
   note: v.optional(v.function('a function that returns the note')),
 });
 
-const DEFAULT_SETTINGS: CallSettings = {
-  wait: 30_000,
-  signal: undefined,
-  limit: 1,
-  semaphore: false,
-  maxHold: Infinity,
-  reentrant: true,
-  release: 'await',
-  label: undefined,
-  note: undefined,
-  ownTicket: false,
-  explainsBusy: true,
-  awaitedBy: undefined,
-  onBehalfOf: undefined,
-};
-
-export function settingsOf(options: LockOptions, base = DEFAULT_SETTINGS): CallSettings {
+/** `base` has the locker's own defaults. */
+export function settingsOf(options: LockOptions, base?: CallSettings): CallSettings {
   const given = parseOptions(callOptions, options);
   const { mode, limit } = given;
   if (mode === 'shared' && limit !== undefined) {
@@ -178,13 +163,13 @@ export function settingsOf(options: LockOptions, base = DEFAULT_SETTINGS): CallS
     );
   }
   return {
-    wait: given.wait ?? base.wait,
+    wait: given.wait ?? base?.wait ?? 30_000,
     signal: given.signal,
     limit: limit ?? (mode === 'shared' ? Infinity : 1),
     semaphore: limit !== undefined,
-    maxHold: given.maxHold ?? base.maxHold,
-    reentrant: given.reentrant ?? base.reentrant,
-    release: given.release ?? base.release,
+    maxHold: given.maxHold ?? base?.maxHold ?? Infinity,
+    reentrant: given.reentrant ?? base?.reentrant ?? true,
+    release: given.release ?? base?.release ?? 'await',
     label: given.label,
     note: given.note,
     ownTicket: false,

@@ -1,9 +1,8 @@
 import { hash } from 'node:crypto';
-import type { Clock } from '../base/clock.js';
 import { LONGEST_TIMER } from '../base/parse-options.js';
 import { RequestBatcher } from '../base/request-batcher.js';
 import { within } from '../base/time.js';
-import type { StoreConnection } from './store/contract.js';
+import type { StoreClient } from './lease/store-client.js';
 import type { RecordChange, StoredRecord } from './store/records.js';
 import { ticketId } from './store/ticket-id.js';
 
@@ -23,12 +22,6 @@ const CHARACTERS_PER_BATCH = 500_000;
 /** A read that failed may have been too large, so the next ones count on values of this length. */
 const LENGTH_AFTER_FAILURE = 50_000;
 
-interface Asker {
-  readonly owner: string;
-  readonly connection: StoreConnection;
-  ask<T>(request: (connection: StoreConnection) => Promise<T>): Promise<T>;
-}
-
 interface Batchers {
   readonly reads: RequestBatcher<string, StoredRecord | undefined>;
   readonly writes: RequestBatcher<RecordChange, boolean>;
@@ -46,10 +39,7 @@ export class Records {
   private readonly unfinished = new Set<Promise<unknown>>();
   private serial = 0;
 
-  constructor(
-    private readonly store: Asker,
-    private readonly clock: Clock,
-  ) {}
+  constructor(private readonly store: StoreClient) {}
 
   get maxValueBytes(): number {
     return this.store.connection.records!.maxValueBytes ?? 300_000;
@@ -78,7 +68,8 @@ export class Records {
 
   /** Waits for such work, until `deadline` on the monotonic clock at most. */
   async drain(deadline: number): Promise<void> {
-    const { clock, unfinished } = this;
+    const { unfinished } = this;
+    const { clock } = this.store;
     // Work may start more work before it ends.
     while (unfinished.size > 0 && clock.now() < deadline) {
       const all = Promise.allSettled(unfinished);
@@ -106,15 +97,15 @@ export class Records {
   }
 
   private newBatchers(): Batchers {
-    const { store, clock } = this;
+    const { store } = this;
     return {
-      reads: new RequestBatcher(clock, {
+      reads: new RequestBatcher(store.clock, {
         send: (names) => this.readAll(names),
         shareOf: () => this.usualLength / CHARACTERS_PER_BATCH,
         concurrency: BATCHES_AT_ONCE,
         mergesKeys: true,
       }),
-      writes: new RequestBatcher(clock, {
+      writes: new RequestBatcher(store.clock, {
         send: (changes) => store.ask(({ records }) => records!.write(changes)),
         concurrency: BATCHES_AT_ONCE,
         shareOf: ({ value }) => value.length / CHARACTERS_PER_BATCH,
