@@ -55,12 +55,13 @@ export class Supervisor {
     const { signal, keys, fencingToken } = lock;
     signal.throwIfAborted();
     const env = { DISTRIBUTED_LOCK_KEY: keys[0]!, DISTRIBUTED_LOCK_TOKEN: String(fencingToken) };
-    /** The lock's `validUntil` as the watchdog knows it. */
+    const lease = lock.grants[0]!.lender;
+    /** Its `validUntil` as the watchdog knows it. */
     let validUntil = -Infinity;
     const timeToKill = (): number => validUntil + ttl * GRACE - now();
     const inform = (): void => {
-      if (signal.aborted || lock.validUntil === validUntil) return;
-      validUntil = lock.validUntil;
+      if (signal.aborted || lease.validUntil === validUntil) return;
+      validUntil = lease.validUntil;
       this.watchdog.send({ deadline: machineTime() + timeToKill(), env } satisfies Order, () => {});
     };
     // A ticket that is gone holds nobody back, so there is no time to wind down.

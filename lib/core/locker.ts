@@ -21,7 +21,7 @@ import {
   settingsOf,
 } from './options.js';
 import { Records } from './records.js';
-import type { DelegatedCall } from './reentry/delegated-call.js';
+import { DelegatedCall } from './reentry/delegated-call.js';
 import { ReservationClient } from './reservation-client.js';
 import type { StallThread } from './stall/messages.js';
 import type { LockStore } from './store/contract.js';
@@ -33,7 +33,7 @@ import {
   currentTransaction,
   outsideTransactions,
 } from './transactions/current.js';
-import { guessTransaction, trails } from './transactions/watch/trail.js';
+import { asHandle } from './transactions/watch/trail.js';
 
 /** What a locker takes from the program around it. */
 export interface Surroundings {
@@ -156,21 +156,12 @@ export class Locker {
 
   /** `acquire`, for a user's handle. What the caller sends until the release counts as its body. */
   acquireHandle(keys: LockKeys, settings: CallSettings): Promise<Lock> {
-    const before = trails.getStore();
-    const taking = this.acquire(keys, settings);
-    const trail = trails.getStore();
-    if (trail === before) return taking;
-    return taking.then((lock) => {
-      trail!.handles.push(lock);
-      // The trail does not reach the callers of a helper that has awaited something first.
-      lock.transactions.findLate = guessTransaction;
-      return lock;
-    });
+    return asHandle(() => this.acquire(keys, settings));
   }
 
   /** The innermost of this application's locks that the running code is inside of. */
   current(): Lock | undefined {
-    return this.scheduler.currentLock();
+    return Lock.innermost(scope.getStore(), this.environment);
   }
 
   /** Runs `work` outside every lock and transaction, so that the calls it makes wait like anyone's. */
@@ -185,7 +176,8 @@ export class Locker {
 
   /** For a call that leaves the locking to another. It gives nothing outside a lock. */
   delegate<T>(result: Promise<T>, settings: CallSettings): DelegatedCall<T> | undefined {
-    return this.scheduler.delegate(result, settings);
+    const outer = this.current();
+    return outer && new DelegatedCall(outer, settings, result);
   }
 
   /** Whether the running code is in a transaction, or inside a lock on one of the keys. */

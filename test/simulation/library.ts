@@ -1,7 +1,7 @@
 import type { LockHandle } from '../../lib/core/acquire/lock.js';
 import { Locker } from '../../lib/core/locker.js';
 import type { CallSettings } from '../../lib/core/options.js';
-import { followMethod } from '../../lib/core/transactions/follow.js';
+import { follow } from '../../lib/core/transactions/follow.js';
 import { runOncePerTick } from '../../lib/nest/cron/once-per-tick.js';
 import type { Tick } from '../../lib/nest/cron/tick.js';
 import { Once } from '../../lib/patterns/once/once.js';
@@ -32,7 +32,7 @@ export class Library {
   }
 
   follow(database: Database): void {
-    followMethod(database, 'transaction');
+    follow(database, 'transaction');
   }
 
   detached<T>(work: () => T): T {

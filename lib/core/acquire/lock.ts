@@ -118,12 +118,6 @@ export class Lock implements LockHandle, Hold, Holder {
     return !this.#ended;
   }
 
-  /** Since when it has had all of its keys, or those who lent them have. */
-  get heldSince(): number {
-    const since = ({ parent }: Grant): number => Lock.holding(parent)?.heldSince ?? this.#grantedAt;
-    return Math.max(...this.#grants.map(since));
-  }
-
   get grantedAt(): number {
     return this.#grantedAt;
   }
@@ -176,11 +170,6 @@ export class Lock implements LockHandle, Hold, Holder {
     this.#controller ??= new AbortController();
     if (this.#loss) this.#controller.abort(this.#loss);
     return this.#controller.signal;
-  }
-
-  /** When, on the monotonic clock, it expires unless it is renewed. */
-  get validUntil(): number {
-    return Math.min(...this.#grants.map(({ lender }) => lender.validUntil));
   }
 
   get fencingToken(): bigint {
@@ -256,12 +245,12 @@ export class Lock implements LockHandle, Hold, Holder {
     this.#released = true;
     if (events.observed) this.#environment.announce({ type: 'released', ...this.#describe() });
     const release = releaseAll(this.#grants, inBackground);
-    if (this.#holdTimer && this.#over) clock.clearTimeout(this.#holdTimer);
+    if (this.#holdTimer && this.#returned) clock.clearTimeout(this.#holdTimer);
     return release;
   }
 
   verify(time = this.#environment.clock.now()): void {
-    if (this.#over) return;
+    if (this.#released && this.#returned) return;
     if (time - this.#grantedAt >= this.#settings.maxHold) this.#overstay();
     for (const grant of this.#grants) {
       const loss = grant.verify(time);
@@ -275,10 +264,6 @@ export class Lock implements LockHandle, Hold, Holder {
     for (const grant of this.#grants) grant.lose(reason);
     this.#environment.inBackground(() => this.#controller?.abort(loss));
     this.#environment.announce({ type: 'lost', key, reason, ...this.#describe() });
-  }
-
-  get #over(): boolean {
-    return this.#released && this.#returned;
   }
 
   /** Also true of a lock that entered its transaction's keys, once its own call has ended. */

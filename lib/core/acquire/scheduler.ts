@@ -6,11 +6,10 @@ import type { Environment } from '../environment.js';
 import type { StoreClient } from '../lease/store-client.js';
 import type { CallSettings } from '../options.js';
 import { KeyQueue, type QueueHost } from '../queue/key-queue.js';
-import { DelegatedCall } from '../reentry/delegated-call.js';
 import { Nesting } from '../reentry/nesting.js';
 import { leaveTrail, mayMixContexts } from '../transactions/watch/trail.js';
 import { Call, type CallHost } from './call.js';
-import { Lock, scope } from './lock.js';
+import type { Lock } from './lock.js';
 import { Shutdown, shuttingDown } from './shutdown.js';
 import { Standby } from './standby.js';
 
@@ -57,18 +56,13 @@ export class Scheduler implements CallHost, QueueHost {
     this.shutdown = new Shutdown(calls, queues, store.renewer, environment);
   }
 
-  /** The innermost running lock that the calling code is inside of. */
-  currentLock(): Lock | undefined {
-    return Lock.innermost(scope.getStore(), this.environment);
-  }
-
   take(keys: readonly string[], settings: CallSettings, reenters: boolean): Promise<Lock> {
     const { environment } = this;
     settings.signal?.throwIfAborted();
     if (this.calls.size >= MAX_WAITING) {
       throw new LockStoreError(`This process is at its limit of ${MAX_WAITING} waiting callers.`);
     }
-    const nesting = Nesting.of(this.currentLock(), keys, settings, reenters, environment);
+    const nesting = Nesting.of(keys, settings, reenters, environment);
     const membership = nesting?.membership;
     if (this.shutdown.refuses(nesting !== undefined)) throw shuttingDown();
 
@@ -85,14 +79,6 @@ export class Scheduler implements CallHost, QueueHost {
     return taking.then(
       (lock) => new Promise((go) => environment.clock.setImmediate(() => go(lock))),
     );
-  }
-
-  /** For a call that leaves the locking to another. It gives nothing outside a lock. */
-  delegate<T>(result: Promise<T>, settings: CallSettings): DelegatedCall<T> | undefined {
-    const outer = this.currentLock();
-    if (!outer) return undefined;
-    const around = Lock.around(outer, this.environment);
-    return new DelegatedCall(new Nesting(around, undefined, settings, false), result);
   }
 
   queueFor(key: string, { startedAt }: Call): KeyQueue {

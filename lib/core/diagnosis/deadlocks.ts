@@ -22,13 +22,8 @@ interface Report {
 interface Step {
   readonly owner: string;
   readonly wait: Wait;
-}
-
-/** A cycle that was pieced together from reports of different ages, and may never have existed. */
-interface Suspicion {
-  readonly steps: Step[];
-  /** For each other instance: the first round that is sure to have begun after the cycle was found. */
-  readonly proofFrom: Map<string, number>;
+  /** For another instance: its first round that is sure to have begun after the cycle was found. */
+  readonly proofFrom?: number;
 }
 
 /**
@@ -39,7 +34,8 @@ interface Suspicion {
 export class Deadlocks {
   readonly record: InstanceRecord<Report>;
   private readonly waits: Waits;
-  private readonly suspicions = new Map<string, Suspicion>();
+  /** Cycles that were pieced together from reports of different ages, and may never have existed. */
+  private readonly suspicions = new Map<string, Step[]>();
   private round = 0;
   private own = new Map<Wait, Call>();
   /** The store's answers in this round. */
@@ -109,33 +105,26 @@ export class Deadlocks {
     const suspicion = this.suspicions.get(ends);
     if (suspicion) return this.followUp(ends, suspicion);
     const steps = await this.search({ owner: this.store.owner, wait }, wait.from, new Set());
-    const others = new Set(steps?.map(({ owner }) => owner));
-    others.delete(this.store.owner);
-    if (!steps || others.size === 0) return steps;
-
-    // The report after the one that is there now may already be on its way. The next cannot be.
-    const proofFrom = await Promise.all(
-      [...others].map(async (owner) => {
-        const report = await this.record.read(owner);
-        return [owner, (report?.round ?? NaN) + 2] as const;
-      }),
-    );
-    if (proofFrom.every(([, round]) => round > 0)) {
-      this.suspicions.set(ends, { steps, proofFrom: new Map(proofFrom) });
-    }
+    if (!steps?.some(({ owner }) => owner !== this.store.owner)) return steps;
+    const dated = await Promise.all(steps.map((step) => this.withProofFrom(step)));
+    if (dated.every((step) => step !== undefined)) this.suspicions.set(ends, dated);
     return undefined;
   }
 
+  /** The report after the one that is there now may already be on its way. The next cannot be. */
+  private async withProofFrom(step: Step): Promise<Step | undefined> {
+    if (step.owner === this.store.owner) return step;
+    const report = await this.record.read(step.owner);
+    return report && { ...step, proofFrom: report.round + 2 };
+  }
+
   /** Waits that were all there before one moment, and all after it, were there together. */
-  private async followUp(ends: string, suspicion: Suspicion): Promise<Step[] | undefined> {
-    const { steps, proofFrom } = suspicion;
+  private async followUp(ends: string, steps: Step[]): Promise<Step[] | undefined> {
     const reports = await Promise.all(steps.map(({ owner }) => this.reportOf(owner)));
     const stands = steps.every(({ wait }, index) =>
       reports[index]?.waits.some(({ id }) => id === wait.id),
     );
-    const proven = steps.every(
-      ({ owner }, index) => (reports[index]?.round ?? 0) >= (proofFrom.get(owner) ?? 0),
-    );
+    const proven = steps.every(({ proofFrom = 0 }, at) => (reports[at]?.round ?? 0) >= proofFrom);
     if (!stands || proven) this.suspicions.delete(ends);
     return stands && proven ? steps : undefined;
   }

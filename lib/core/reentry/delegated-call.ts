@@ -1,18 +1,21 @@
+import { Lock } from '../acquire/lock.js';
 import type { Grant } from '../lease/grant.js';
+import type { CallSettings } from '../options.js';
 import { InspectablePromise } from './await-chain.js';
-import type { Nesting } from './nesting.js';
+import { Nesting } from './nesting.js';
 
 /**
  * A call from inside a lock that waits while another call takes the key for it, as in a batch. It
  * shows the search for deadlocks which holders wait for that other call.
  */
 export class DelegatedCall<T> extends InspectablePromise<T> {
-  /** Its `promise` is to be handed out in place of `result`. It has a `nesting` until that settles. */
-  constructor(
-    private nesting: Nesting | undefined,
-    result: Promise<T>,
-  ) {
+  /** Absent once it has settled. */
+  private nesting: Nesting | undefined;
+
+  /** Its `promise` is to be handed out in place of `result`. */
+  constructor(outer: Lock, settings: CallSettings, result: Promise<T>) {
     super();
+    this.nesting = new Nesting(Lock.around(outer, outer.environment), undefined, settings, false);
     void result
       .then(
         (value) => this.resolve(value),

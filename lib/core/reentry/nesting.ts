@@ -1,5 +1,5 @@
 import { LockConfigError } from '../../base/errors.js';
-import { Lock } from '../acquire/lock.js';
+import { Lock, scope } from '../acquire/lock.js';
 import type { Environment } from '../environment.js';
 import type { Grant } from '../lease/grant.js';
 import type { CallSettings } from '../options.js';
@@ -21,7 +21,7 @@ type Standing = 'awaited' | 'given' | 'follows' | 'may use' | undefined;
 /** What a call runs inside of: other locks, a transaction, or both. It says which can lend a key. */
 export class Nesting {
   /** The outer locks that were waiting for the call at the latest look. */
-  private seen: Set<Lock> | undefined;
+  private seen: Lock[] = [];
   private standing: Standing;
   /** Whether anything at all awaited the call at the latest look, where that had to be asked. */
   private isAwaited = false;
@@ -39,12 +39,12 @@ export class Nesting {
 
   /** It is absent for a call outside every lock and transaction. */
   static of(
-    outer: Lock | undefined,
     keys: readonly string[],
     settings: CallSettings,
     reenters: boolean,
     environment: Environment,
   ): Nesting | undefined {
+    const outer = Lock.innermost(scope.getStore(), environment);
     const membership = settings.ownTicket ? undefined : currentMembership(environment);
     if (!outer && !membership) return undefined;
     const around = Lock.around(outer, environment);
@@ -64,10 +64,10 @@ export class Nesting {
     const found = areAwaiting([...locks.map(({ frame }) => frame), ...frames]);
     // Whoever waits for a lock that waits for the call, waits for the call too.
     const proofs = [this.settings.awaitedBy];
-    this.seen = new Set();
+    this.seen = [];
     for (const [index, lock] of locks.entries()) {
       if (!found[index] && !proofs.some((awaitedBy) => awaitedBy?.(lock))) continue;
-      this.seen.add(lock);
+      this.seen.push(lock);
       proofs.push(lock.settings.awaitedBy);
       for (const call of lock.settings.onBehalfOf?.nested ?? []) call.look();
     }
@@ -137,7 +137,7 @@ export class Nesting {
   private standingWithoutFrame(membership: Membership): Standing {
     const origin = originOfAwaits();
     this.isAwaited = origin !== undefined;
-    const awaiting = [...this.seen!].filter((lock) => this.sharesTransaction(lock));
+    const awaiting = this.seen.filter((lock) => this.sharesTransaction(lock));
     const given = [membership.given, ...awaiting.map(({ transactions }) => transactions.given)];
     if (given.some((one) => one?.directly)) return 'given';
     if (origin !== undefined && membership.kept?.origins.has(origin)) return 'follows';
@@ -181,7 +181,7 @@ export class Nesting {
   }
 
   private awaits(lock: Lock): boolean {
-    return this.seen?.has(lock) ?? false;
+    return this.seen.includes(lock);
   }
 
   private lends(lock: Lock): boolean {

@@ -3,7 +3,8 @@ import type { Attempt } from './attempt.js';
 import { type Context, contexts, openContexts } from './context.js';
 import { followKind } from './follow.js';
 import { attemptOfHandle, lookUp } from './handles.js';
-import { asPassed, isObject, kindOf, type Passed, storedValues } from './recognise.js';
+import type { Library } from './library.js';
+import { handleOf, isObject, kindOf, storedValues } from './recognise.js';
 import { cannotFollow } from './transaction-call.js';
 
 /**
@@ -16,25 +17,27 @@ export function contextOfArguments(args: readonly unknown[]): Context[] | undefi
     if (!isObject(arg) || Array.isArray(arg)) continue;
     // It may be inside an argument, such as `{ transaction }`, a command or a request.
     for (const value of kindOf(arg) ? [arg] : storedValues(arg)) {
-      const passed = asPassed(value);
-      const context = passed && contextOf(passed, value === arg, added);
+      const context = contextOf(value, value === arg, added);
       if (context) (added ??= []).unshift(context);
     }
   }
   return added?.concat(openContexts());
 }
 
-function contextOf(passed: Passed, directly: boolean, others: Context[] = []): Context | undefined {
-  const attempt = attemptOf(passed);
-  if (attempt === 'unfollowed') return { refusal: () => cannotFollow(passed.library) };
-  if (!attempt || others.some((other) => other.attempt?.outermost === attempt.outermost)) return;
+function contextOf(value: unknown, directly: boolean, others?: Context[]): Context | undefined {
+  const handle = handleOf(value);
+  if (!handle) return undefined;
+  const { library } = kindOf(value)!;
+  const attempt = attemptOf(handle, library);
+  if (attempt === 'unfollowed') return { refusal: () => cannotFollow(library) };
+  if (!attempt || others?.some((other) => other.attempt?.outermost === attempt.outermost)) return;
   // Two that are given together both count, even on one database.
-  const twin = others.some((other) => other.attempt?.database === attempt.database);
+  const twin = others?.some((other) => other.attempt?.database === attempt.database);
   const given = { lock: scope.getStore(), directly };
-  return { attempt, database: twin ? attempt : attempt.database, handle: passed.handle, given };
+  return { attempt, database: twin ? attempt : attempt.database, handle, given };
 }
 
-function attemptOf({ library, handle }: Passed): Attempt | 'unfollowed' | undefined {
+function attemptOf(handle: object, library: Library): Attempt | 'unfollowed' | undefined {
   if (library.endings) {
     return library.endings.isOpen(handle) ? deepest(attemptOfHandle(handle, library)) : undefined;
   }

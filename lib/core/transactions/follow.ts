@@ -33,20 +33,16 @@ export function followKind(kind: Kind | undefined, client?: object): boolean {
   return true;
 }
 
-/** `LockService.follow`. */
+/** Follows a known library's client, or any `method` that takes a callback and settles after the commit. */
 export function follow(client: unknown, method?: string): void {
-  if (method !== undefined) return followMethod(client, method);
-  if (followIfKnown(client)) return;
-  const names = LIBRARIES.map(({ name }) => name).join(', ');
-  throw new LockConfigError(
-    `follow() knows the clients of ${names}, and this is none of them. For another library, name its transaction method too, as in follow(client, 'transaction').`,
-  );
-}
-
-/** Follows any library's method that takes a callback, and settles after the commit. */
-export function followMethod(client: unknown, method: string): void {
-  const known = kindOf(client)?.library ?? prisma;
-  if (known.method === method && followIfKnown(client)) return;
+  const usual = (kindOf(client)?.library ?? prisma).method;
+  if ((method ?? usual) === usual && followIfKnown(client)) return;
+  if (method === undefined) {
+    const names = LIBRARIES.map(({ name }) => name).join(', ');
+    throw new LockConfigError(
+      `follow() knows the clients of ${names}, and this is none of them. For another library, name its transaction method too, as in follow(client, 'transaction').`,
+    );
+  }
   if (!isObject(client) || !hasMethod(client, method)) {
     throw new LockConfigError(
       `follow() was given a client with no method ${quote(String(method))}. If that is a getter, follow the client behind it.`,

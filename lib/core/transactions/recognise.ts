@@ -14,12 +14,6 @@ export interface Kind {
   readonly isPassed: boolean;
 }
 
-/** An object that stands for a transaction. */
-export interface Passed {
-  readonly library: Library;
-  readonly handle: object;
-}
-
 /** An object with more is a table of data, and not one that holds a client. */
 const MOST_PROPERTIES = 200;
 
@@ -41,10 +35,10 @@ export function kindOfShape(shape: unknown): Kind | undefined {
   return kind ?? undefined;
 }
 
-export function asPassed(value: unknown): Passed | undefined {
+/** The handle of the transaction that a value stands for, if it does. */
+export function handleOf(value: unknown): object | undefined {
   const kind = kindOf(value);
-  const handle = kind?.isPassed && kind.library.handleOf!(value as object);
-  return handle ? { library: kind.library, handle } : undefined;
+  return kind?.isPassed ? kind.library.handleOf!(value as object) : undefined;
 }
 
 /** The values of an object's first properties. It runs no getter and no proxy's trap. */

@@ -5,7 +5,7 @@ import { Attempt } from './attempt.js';
 import { type Adoptable, type Context, contexts, openContexts } from './context.js';
 import { attemptOfHandle, lookUp, remember } from './handles.js';
 import type { Library } from './library.js';
-import { asPassed, isObject } from './recognise.js';
+import { handleOf, isObject } from './recognise.js';
 import { harmless } from './wrap.js';
 
 /** One call of a library's transaction method, which calls its callback once for each attempt. */
@@ -75,7 +75,7 @@ abstract class TransactionCall extends Frame {
 
   private enter(given: unknown): Context | undefined {
     const { library, receiver } = this;
-    const passed = library.handleOf ? asPassed(given)?.handle : library.ambient?.(receiver);
+    const passed = library.handleOf ? handleOf(given) : library.ambient?.(receiver);
     const context = this.follow(passed, given);
     if (!context?.attempt) return context;
     // Of two, one would be a stranger's, which a pool began in this context.
@@ -139,17 +139,18 @@ export class CallbackCall extends TransactionCall {
     const { library, receiver, args } = this;
     const handle = library.outerOf
       ? library.outerOf(receiver, args)
-      : ((lookUp(receiver) && receiver) ?? asPassed(receiver)?.handle);
+      : ((lookUp(receiver) && receiver) ?? handleOf(receiver));
     if (handle === undefined) return {};
     // By the context first, as some libraries give all of their transactions the same handle.
-    const { attempt } = this.around.find((one) => one.handle === handle) ?? knownOf(handle) ?? {};
+    const context = this.around.find((one) => one.handle === handle);
+    const { attempt } = context ?? lookUp(handleOf(handle) ?? handle) ?? {};
     return attempt && { handle, attempt: attempt.open ?? attempt };
   }
 
   /** The open attempt that the callback runs in, if this call has begun none. */
   private joined(handle: unknown, outer: Outer): Attempt | undefined {
     const { library, args } = this;
-    const known = handle === outer.handle ? undefined : knownOf(handle);
+    const known = handle === outer.handle ? undefined : lookUp(handleOf(handle) ?? handle);
     // Handles of a class that we do not know may be the same for all transactions.
     const isUnique = library.handleOf !== undefined || known?.library !== library;
     // As when `@nestjs-cls/transactional` has TypeORM begin it, or a service passes its open one on.
@@ -167,11 +168,6 @@ export function cannotFollow({ name, method }: Library): LockConfigError {
   return new LockConfigError(
     `A lock was asked for in a transaction of ${name} whose end we cannot see, so it would end before the commit. Take the lock around the transaction. Or call locks.follow(client) at start-up, and use "${method}" with a callback.`,
   );
-}
-
-/** One library's handle may be another's, or stand for one. */
-function knownOf(handle: unknown): ReturnType<typeof lookUp> {
-  return lookUp(asPassed(handle)?.handle ?? handle);
 }
 
 function isPlain(value: object): boolean {

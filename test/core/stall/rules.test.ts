@@ -232,7 +232,7 @@ describe('the thread', () => {
     };
     await block(0.95 * TTL);
     expect(lock.held).toBe(true);
-    expect(lock.validUntil).toBeCloseTo(sentAt + 0.9 * TTL, 0);
+    expect(lock.grants[0]!.lender.validUntil).toBeCloseTo(sentAt + 0.9 * TTL, 0);
   });
 
   it('takes a grant with another token for the loss of its ticket', async () => {

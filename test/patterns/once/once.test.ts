@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it, vi } from 'vitest';
-import { followMethod } from '../../../lib/core/transactions/follow.js';
+import { follow } from '../../../lib/core/transactions/follow.js';
 import {
   LockBusyError,
   LockKeyError,
@@ -347,7 +347,7 @@ it('stores the result of a body that outlasts its savepoint and its transaction'
   const { a, b } = await fleet();
   const newHandle = (): any => ({ transaction: async (work: any) => work(newHandle()) });
   const database = newHandle();
-  followMethod(database, 'transaction');
+  follow(database, 'transaction');
   const { body, begun, finish } = slowBody<string>();
   let first!: Promise<string>;
   await database.transaction((outer: any) =>

@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it } from 'vitest';
 import { LockBusyError, LockConfigError } from '../../../lib/index.js';
-import { followMethod } from '../../../lib/core/transactions/follow.js';
+import { follow } from '../../../lib/core/transactions/follow.js';
 import { untilEmpty, untilWaiting } from '../../../lib/testing/contract-fixture.js';
 import { gate } from '../../core/fixture.js';
 import { errorOf, fleet, inTransaction } from '../fixture.js';
@@ -165,7 +165,7 @@ describe('a savepoint that rolls back', () => {
     }
   }
   const database = new Database();
-  followMethod(database, 'transaction');
+  follow(database, 'transaction');
   const undo = (handle: Database, work: () => Promise<unknown>) =>
     errorOf(handle.transaction(() => work().then(() => Promise.reject('rollback'))));
 

@@ -1,5 +1,6 @@
-// Where `pg` and `mysql2` show their statements and answers. Neither is imported here.
+// Where `pg` and `mysql2` show their statements and answers. Neither is loaded here.
 import type { EventEmitter } from 'node:events';
+import type { Client as PgClient } from 'pg';
 import { ownerOf } from '../recognise.js';
 import { wrap } from '../wrap.js';
 import { trails } from './trail.js';
@@ -11,12 +12,6 @@ interface Address {
   readonly host?: string;
   readonly port?: number;
   readonly database?: string;
-}
-
-interface PgClient extends Address {
-  /** Emits the server's messages. `getTransactionStatus()` tells less, and only in later versions. */
-  readonly connection?: EventEmitter;
-  query(text: string): Promise<unknown>;
 }
 
 interface PgQuery {
@@ -52,7 +47,8 @@ export function watchPg(prototype: object): void {
     const client = receiver as PgClient;
     const query = args[0] as PgQuery | string | undefined;
     const text = typeof query === 'string' ? query : query?.text;
-    const delay = (connections.get(client) ?? listenToPg(client))?.sending(textOf(text));
+    const watched = connections.get(client) ?? listenToPg(client);
+    const delay = watched?.sending(typeof text === 'string' ? text : '');
     if (!delay) return send(...args);
 
     // The result of each of the three forms of `query`, for a statement that goes later or never.
@@ -68,8 +64,9 @@ export function watchPg(prototype: object): void {
 }
 
 function listenToPg(client: PgClient): WatchedConnection | undefined {
-  // A test's mock has none.
+  // It emits the server's messages. `getTransactionStatus()` tells less, and only in later versions.
   const messages = client?.connection;
+  // A test's mock has none.
   if (typeof messages?.prependListener !== 'function') return undefined;
   const watched = new WatchedConnection(nameOf(client), () => client.query('ROLLBACK'), false);
   connections.set(client, watched);
@@ -155,10 +152,6 @@ function withAnswerTo(
 
 function nameOf({ host, port, database }: Address = {}): string {
   return `${host}:${port}/${database}`;
-}
-
-function textOf(text: unknown): string {
-  return typeof text === 'string' ? text : '';
 }
 
 /** On Node 20, what `enterWith` leaves would reach other callers until a storage is first used. */

@@ -45,6 +45,20 @@ export function leaveTrail(): Trail | undefined {
   return trail;
 }
 
+/** For a call whose lock has no body. The caller's trail stands in for that. */
+export function asHandle(acquire: () => Promise<Lock>): Promise<Lock> {
+  const before = trails.getStore();
+  const taking = acquire();
+  const trail = trails.getStore();
+  if (trail === before) return taking;
+  return taking.then((lock) => {
+    trail!.handles.push(lock);
+    // The trail does not reach the callers of a helper that has awaited something first.
+    lock.transactions.findLate = guessTransaction;
+    return lock;
+  });
+}
+
 export function answeringTransaction(): Attempt | undefined {
   return answering?.open;
 }

@@ -3,7 +3,7 @@ import { systemClock } from '../../../base/clock.js';
 import { within } from '../../../base/time.js';
 import { Lock, scope } from '../../acquire/lock.js';
 import { type Adoptable, contexts } from '../context.js';
-import { classify, locksRows, type Statement } from './statement.js';
+import { classify, locksRows } from './statement.js';
 import { noteAnswer, trails } from './trail.js';
 import { WatchedTransaction } from './watched-transaction.js';
 
@@ -44,7 +44,10 @@ export class WatchedConnection {
     );
     if (delay) return delay.then(() => this.sending(text));
 
-    if (statement.kind === 'isolation') this.setIsolation(statement);
+    if (statement.kind === 'isolation') {
+      this.snapshots.current = statement.snapshots;
+      if (statement.lasting) this.snapshots.lasting = statement.snapshots;
+    }
     if (!transaction) {
       this.senders = locks;
       if (statement.kind !== 'begin') return undefined;
@@ -120,13 +123,8 @@ export class WatchedConnection {
     }
   }
 
-  private setIsolation({ snapshots, lasting }: Statement & { kind: 'isolation' }): void {
-    this.snapshots.current = snapshots;
-    if (lasting) this.snapshots.lasting = snapshots;
-  }
-
   private checkSnapshot(text: string, users: readonly Lock[]): void {
-    const late = users.filter((lock) => lock.heldSince > this.firstReadAt);
+    const late = users.filter((lock) => heldSince(lock) > this.firstReadAt);
     if ((this.firstReadAt < Infinity && !late[0]) || locksRows(text)) return;
     this.firstReadAt = Math.min(this.firstReadAt, systemClock.now());
     for (const { keys, settings, environment } of late) {
@@ -143,4 +141,10 @@ function runningLocks(): Lock[] {
   const locks = Lock.around(scope.getStore());
   for (const handle of trails.getStore()?.handles ?? []) if (handle.running) locks.push(handle);
   return locks[0] ? locks.filter(({ environment }) => environment.transactions !== false) : locks;
+}
+
+/** Since when a lock has had all of its keys, or those who lent them have. */
+function heldSince({ grants, grantedAt }: Lock): number {
+  const lenders = grants.map(({ parent }) => Lock.holding(parent));
+  return Math.max(...lenders.map((lender) => (lender ? heldSince(lender) : grantedAt)));
 }
