@@ -6,6 +6,7 @@ import { messageOf } from '../base/text.js';
 import { runUnder } from './acquire/hold.js';
 import { Lock, type LockHandle, scope } from './acquire/lock.js';
 import { Activity, Scheduler } from './acquire/scheduler.js';
+import type { Shutdown } from './acquire/shutdown.js';
 import { Diagnosis } from './diagnosis/diagnosis.js';
 import type { LockInfo } from './diagnosis/inspection.js';
 import { Environment } from './environment.js';
@@ -237,7 +238,7 @@ export class Locker {
   }
 
   /** `drain` also waits until those who are in this set now have left it. */
-  get backlog(): Set<object> {
+  get backlog(): Shutdown['backlog'] {
     return this.scheduler.shutdown.backlog;
   }
 

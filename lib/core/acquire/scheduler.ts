@@ -99,6 +99,7 @@ export class Scheduler implements CallHost, QueueHost {
 
   finished(call: Call): void {
     this.calls.remove(call);
+    this.shutdown.review();
   }
 
   explainBusy(call: Call, key: string): Promise<never> {

@@ -1,6 +1,7 @@
 import type { Chain } from '../../base/chain.js';
 import type { ChurnMap } from '../../base/churn-map.js';
 import { LockStoreError } from '../../base/errors.js';
+import { LONGEST_TIMER } from '../../base/parse-options.js';
 import { quote } from '../../base/text.js';
 import { sleep } from '../../base/time.js';
 import type { Environment } from '../environment.js';
@@ -19,17 +20,27 @@ export class Shutdown {
   /** When the waits of calls end, other than of those that belong to a holder. */
   waitsEnd = Infinity;
   /** Callers of batches, which may wait with no call of their own in the locker yet. */
-  readonly backlog = new Set<object>();
+  readonly backlog = new Set<{ readonly outcome: Promise<unknown> }>();
   private stage: 'open' | 'closing' | 'closed' = 'open';
   /** The leases that it has waited for in vain, and does not wait for again. */
   private overdue = new Set<object>();
+  /** Aborts at the next `review`. It is there only while something waits for that. */
+  private unchanged: AbortController | undefined;
 
   constructor(
     private readonly calls: Chain<Call>,
     private readonly queues: ChurnMap<string, KeyQueue>,
     private readonly renewer: Renewer,
     private readonly environment: Environment,
-  ) {}
+  ) {
+    renewer.onRelease = this.review;
+  }
+
+  /** Some work has ended that it may be waiting for. */
+  readonly review = (): void => {
+    this.unchanged?.abort();
+    this.unchanged = undefined;
+  };
 
   /** A call that is inside a lock or a transaction belongs to a holder, which may finish its work. */
   refuses(belongsToHolder: boolean): boolean {
@@ -43,6 +54,7 @@ export class Shutdown {
   async drain(timeout: number): Promise<void> {
     const calls = this.endWaits(timeout);
     const backlog = [...this.backlog];
+    for (const { outcome } of backlog) outcome.then(this.review, this.review);
     await this.waitWhile(() => backlog.some((caller) => this.backlog.has(caller)), this.waitsEnd);
     await this.waitWhile(() => calls.some(({ settled }) => !settled), this.waitsEnd);
     const grants = this.heldGrants();
@@ -88,13 +100,18 @@ export class Shutdown {
 
   private async waitWhile(busy: () => boolean, deadline: number): Promise<void> {
     const { clock } = this.environment;
-    const slowFrom = clock.now() + SLOW_SHUTDOWN;
-    while (clock.now() < Math.min(slowFrom, deadline) && busy()) await sleep(clock, 5);
-    if (clock.now() < deadline && busy()) this.explainShutdown(deadline - clock.now());
-    while (clock.now() < deadline && busy()) await sleep(clock, 5);
+    const explaining = clock.setTimeout(() => this.explain(deadline - clock.now()), SLOW_SHUTDOWN);
+    while (clock.now() < deadline && busy()) {
+      const { signal } = (this.unchanged ??= new AbortController());
+      await sleep(clock, Math.min(deadline - clock.now(), LONGEST_TIMER), signal);
+      // One look serves all that ends in this turn of the event loop.
+      await new Promise<void>((resolve) => clock.setImmediate(resolve));
+    }
+    clock.clearTimeout(explaining);
   }
 
-  private explainShutdown(timeLeft: number): void {
+  private explain(timeLeft: number): void {
+    if (timeLeft <= 0) return;
     const wanted = this.calls.toArray().flatMap(({ keys }) => keys);
     const keys = [...new Set([...this.heldGrants().map(({ key }) => key), ...wanted])];
     const named = keys.slice(0, 5).map(quote).join(', ') + (keys[5] ? ' and more' : '');

@@ -109,6 +109,7 @@ export class Lease extends TicketSender implements HeldTicket, Lender {
     this.stopKeeping(grant);
     this.grants.remove(grant);
     this.lastGrant = grant;
+    this.owner.store.renewer.onRelease?.();
     if (this.state === 'lost' && !this.held) this.drop();
     return this.owner.released(this, inBackground);
   }
@@ -152,6 +153,11 @@ export class Lease extends TicketSender implements HeldTicket, Lender {
     }
     for (const grant of grants) grant.lose(grant.loss!);
     this.owner.leaseChanged(this);
+  }
+
+  override drop(): void {
+    super.drop();
+    this.owner.store.renewer.onRelease?.();
   }
 
   override end(): void {

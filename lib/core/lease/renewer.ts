@@ -7,6 +7,8 @@ const LEASES_PER_MILLISECOND = 2000;
 
 /** Knows every lease of this process, and checks them all from one timer so that renewals batch. */
 export class Renewer {
+  /** Hears that a grant has come back, or that a lease is leaving or over. */
+  onRelease: (() => void) | undefined;
   /** By serial number, which is cheaper to look up than an id. */
   private readonly leases = new ChurnMap<number, TicketSender>();
   private serial = 0;
@@ -24,6 +26,7 @@ export class Renewer {
 
   forget(serial: number): void {
     this.leases.delete(serial);
+    this.onRelease?.();
   }
 
   get(serial: number): TicketSender | undefined {
