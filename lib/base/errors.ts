@@ -87,3 +87,7 @@ export function toStoreError(error: unknown): LockStoreError {
   if (error instanceof LockConfigError) return new LockStoreError(error.message, error);
   return new LockStoreError(`The lock store is unavailable: ${messageOf(error)}`);
 }
+
+export function tooSlow(): LockStoreError {
+  return new LockStoreError('The lock store is unavailable: it did not answer in time.');
+}

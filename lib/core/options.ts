@@ -58,7 +58,7 @@ export interface CallSettings {
   readonly label: string | undefined;
   readonly note: unknown;
 
-  // The rest is for special-calls.ts and re-entry to set.
+  // No user sets the rest. The patterns and re-entry do.
   /** Whether it needs a ticket that serves no other caller, and that no transaction keeps. */
   readonly ownTicket: boolean;
   /** Whether its `LockBusyError` will be read, and so is worth a question to the store. */

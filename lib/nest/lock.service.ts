@@ -9,7 +9,6 @@ import type { LockEvent } from '../core/events.js';
 import type { LockKeys } from '../core/keys.js';
 import type { CallSettings, LockOptions } from '../core/options.js';
 import { borrowing } from '../core/reentry/streams.js';
-import { withoutBusyDetails } from '../core/special-calls.js';
 import { follow } from '../core/transactions/follow.js';
 import type { Campaign } from '../patterns/leadership/election.js';
 import { type OnceOptions, onceOptions } from '../patterns/once/once.js';
@@ -66,7 +65,7 @@ export class LockService {
     try {
       const settings = this.settings(options);
       const wait = options?.wait === undefined ? 0 : settings.wait;
-      return await locker.acquireHandle(keys, withoutBusyDetails({ ...settings, wait }));
+      return await locker.acquireHandle(keys, { ...settings, wait, explainsBusy: false });
     } catch (error) {
       if (error instanceof LockBusyError) return null;
       throw error;

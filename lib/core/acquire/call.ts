@@ -1,5 +1,6 @@
 import { unwatch, watch } from '../../base/abort.js';
 import type { Timer } from '../../base/clock.js';
+import { tooSlow } from '../../base/errors.js';
 import type { Environment } from '../environment.js';
 import type { Grant } from '../lease/grant.js';
 import { type CallSettings, FIRST_ANSWER, lastChanceOf, type SharedRequest } from '../options.js';
@@ -7,7 +8,6 @@ import {
   Busy,
   type KeyRequest,
   type KeyListener,
-  tooSlow,
   Waiter,
   type WaitQueue,
 } from '../queue/wait-queue.js';

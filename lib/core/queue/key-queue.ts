@@ -1,10 +1,10 @@
 import { Chain } from '../../base/chain.js';
-import { LockConfigError } from '../../base/errors.js';
+import { LockConfigError, tooSlow } from '../../base/errors.js';
 import type { Release } from '../lease/grant.js';
 import { Lease, type LeaseOwner } from '../lease/lease.js';
 import type { Outboxes, StoreClient } from '../lease/store-client.js';
 import { Turn } from '../lease/turn.js';
-import { Busy, type Tied, tooSlow, type Waiter, WaitQueue } from './wait-queue.js';
+import { Busy, type Tied, type Waiter, WaitQueue } from './wait-queue.js';
 
 /** Hears what becomes of a key in this process. */
 export interface QueueHost {

@@ -1,5 +1,4 @@
 import { Chain } from '../../base/chain.js';
-import { LockStoreError } from '../../base/errors.js';
 import type { Grant } from '../lease/grant.js';
 import type { Lease } from '../lease/lease.js';
 
@@ -38,10 +37,6 @@ export interface Tied {
 /** The refusal of a call that others kept out. It is no `Error`, as a stack trace is costly. */
 export class Busy {
   constructor(readonly key: string) {}
-}
-
-export function tooSlow(): LockStoreError {
-  return new LockStoreError('The lock store is unavailable: it did not answer in time.');
 }
 
 /** A call's place in one queue. */

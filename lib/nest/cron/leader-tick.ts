@@ -1,7 +1,7 @@
 import { LockBusyError, LockStoreError } from '../../base/errors.js';
 import type { LockHandle } from '../../core/acquire/lock.js';
 import type { Locker } from '../../core/locker.js';
-import { handOver, withOwnTicket } from '../../core/special-calls.js';
+import { handOver } from '../../core/acquire/own-ticket.js';
 import { entryName, finished } from '../../patterns/once/entry.js';
 import { retry } from '../../patterns/retry.js';
 import { recordLife, type Tick, tickKey, tooLate } from './tick.js';
@@ -53,7 +53,7 @@ async function markByRecord(
 
 /** With no records, the mark is a ticket that is left behind. It lasts for one `ttl`. */
 async function markByTicket(locker: Locker, key: string): Promise<boolean> {
-  const settings = withOwnTicket(locker.settings({ wait: 0, label: 'leader' }));
+  const settings = { ...locker.settings({ wait: 0, label: 'leader' }), ownTicket: true };
   try {
     handOver(await locker.acquire(key, settings));
     return true;

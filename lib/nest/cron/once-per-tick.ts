@@ -3,7 +3,6 @@ import { LONGEST_TIMER } from '../../base/parse-options.js';
 import type { Lock, LockHandle } from '../../core/acquire/lock.js';
 import type { Locker } from '../../core/locker.js';
 import { type CallSettings, FIRST_ANSWER } from '../../core/options.js';
-import { withoutBusyDetails } from '../../core/special-calls.js';
 import type { Once } from '../../patterns/once/once.js';
 import { recordLife, type Tick, tickKey, tooLate } from './tick.js';
 
@@ -45,7 +44,8 @@ export async function runOncePerTick(
     const last = callerWait <= tickWait;
     const wait = Math.max(0, Math.ceil(Math.min(callerWait, tickWait)));
     const attempt = {
-      ...(last ? settings : withoutBusyDetails(settings)),
+      ...settings,
+      explainsBusy: settings.explainsBusy && last,
       wait: wait > LONGEST_TIMER ? Infinity : wait,
     };
     try {

@@ -14,7 +14,6 @@ import {
 } from '../../core/options.js';
 import { markFrames } from '../../core/reentry/mark-frames.js';
 import { borrowing, seekingLender } from '../../core/reentry/streams.js';
-import { withoutBusyDetails } from '../../core/special-calls.js';
 import { contextOfArguments } from '../../core/transactions/arguments.js';
 import { contexts } from '../../core/transactions/context.js';
 import { applicationOf, injectLocks } from '../applications.js';
@@ -166,7 +165,7 @@ export class DecoratedMethod {
     if (settings) return settings;
     settings = runtime.locker.settings(this.lockOptions(options));
     // Nobody reads a skipped call's error, so who holds the key is not looked up.
-    if (options.ifBusy === 'skip') settings = withoutBusyDetails(settings);
+    if (options.ifBusy === 'skip') settings = { ...settings, explainsBusy: false };
     if (this.fixed) this.fixedSettings.set(runtime, settings);
     return settings;
   }

@@ -1,11 +1,15 @@
 import { Chain } from '../../base/chain.js';
 import type { Clock } from '../../base/clock.js';
-import { LockBusyError, LockDeadlockError, LockLostError } from '../../base/errors.js';
+import { LockBusyError, LockDeadlockError, LockLostError, tooSlow } from '../../base/errors.js';
 import { type Exits, type Hold, runUnder } from '../../core/acquire/hold.js';
 import type { Locker } from '../../core/locker.js';
-import type { CallSettings, Represented, SharedRequest } from '../../core/options.js';
+import {
+  type CallSettings,
+  FIRST_ANSWER,
+  type Represented,
+  type SharedRequest,
+} from '../../core/options.js';
 import type { DelegatedCall } from '../../core/reentry/delegated-call.js';
-import { asLastTry, onBehalfOf, tooSlow } from '../../core/special-calls.js';
 import type { Group, WaitingCaller } from '../caller.js';
 
 /** One caller's share of a batch. */
@@ -132,7 +136,7 @@ export class Batch implements Group<unknown[], Part>, Represented {
 
   private take(wait: number, refused: (error: unknown) => void | Promise<void>): Promise<void> {
     const { locker, keys } = this.work;
-    const settings = onBehalfOf(this, this.work.settings, wait);
+    const settings = { ...this.work.settings, wait, signal: undefined, onBehalfOf: this };
     return locker.inBackground(() =>
       runUnder(locker.enter(keys, settings), () => this.run(), this.work).then(
         () => this.answer(),
@@ -222,4 +226,15 @@ export function expire(caller: Member, work: MethodWork): void {
     };
     return locker.inBackground(() => runUnder(locker.enter(keys, settings), perform, work));
   });
+}
+
+/**
+ * For a call that asks once more at an earlier one's deadline. It may be let in after that one's
+ * last chance, or a free key's refusal would hide a busy one, so its body has to look at the time.
+ */
+function asLastTry(lastChance: number, deadline: number, settings: CallSettings): CallSettings {
+  if (lastChance === Infinity) return { ...settings, wait: 0 };
+  const release = lastChance > deadline ? settings.release : 'background';
+  // With a wait of 0, a silent store would get a second try, for which there is no time.
+  return { ...settings, wait: 1, release, lastChance: deadline + FIRST_ANSWER };
 }

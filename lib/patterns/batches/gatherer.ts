@@ -2,7 +2,6 @@ import { Chain } from '../../base/chain.js';
 import type { Clock, Timer } from '../../base/clock.js';
 import { LockBusyError } from '../../base/errors.js';
 import { MAX_KEYS } from '../../core/keys.js';
-import { withoutBusyDetails } from '../../core/special-calls.js';
 import type { Group } from '../caller.js';
 import { Batch, expire, type Member, type MethodWork, type Part } from './batch.js';
 
@@ -133,7 +132,7 @@ export class Gatherer implements Group<unknown[], Part> {
       slow = this.clock.setTimeout(() => unclaim(true), PATIENCE);
       return this.work.perform(items);
     };
-    const settings = withoutBusyDetails(callers[0]!.detail.settings);
+    const settings = { ...callers[0]!.detail.settings, explainsBusy: false };
     const { locker, method } = this.work;
     const { likelyBusy } = this;
     const batch = new Batch({ locker, method, perform, keys: [...keys], settings, likelyBusy });

@@ -8,7 +8,6 @@ import { parseKey } from '../../core/keys.js';
 import type { Locker } from '../../core/locker.js';
 import { type CallSettings, FIRST_ANSWER } from '../../core/options.js';
 import type { RecordName, Records } from '../../core/records.js';
-import { withoutBusyDetails } from '../../core/special-calls.js';
 import type { StoredRecord } from '../../core/store/records.js';
 import { Deadline, LONGEST_REQUEST } from '../retry.js';
 import {
@@ -191,7 +190,7 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
 
     const storeSeemsDown = this.firstRead === 'failed' && !this.seen;
     if (!storeSeemsDown && !isRunning(this.seen)) {
-      const firstTry = settings.wait === 0 ? settings : withoutBusyDetails(settings);
+      const firstTry = settings.wait === 0 ? settings : { ...settings, explainsBusy: false };
       // With a wait of 0, a silent store could keep the call for longer than it has.
       const wait = deadline.left < LONGEST_REQUEST ? Math.min(1, deadline.lockWait) : 0;
       const lock = await locker.enter(key, { ...firstTry, wait }).catch((error: unknown) => {

@@ -4,7 +4,7 @@ import { allFinished } from '../../base/promises.js';
 import type { Lock } from '../../core/acquire/lock.js';
 import type { Locker } from '../../core/locker.js';
 import { type CallSettings, isNote } from '../../core/options.js';
-import { handOver, ticketsOf } from '../../core/special-calls.js';
+import { handOver, leasesOf } from '../../core/acquire/own-ticket.js';
 import type { ReservationStatus } from '../../core/store/contract.js';
 import type { Deadline } from '../retry.js';
 import type { Lifecycle } from './lifecycle.js';
@@ -89,7 +89,7 @@ function newParts(lock: Lock, { locker, owner }: ReserveRequest): StoredReservat
   // Not from the locker's clock: whoever could predict an id could take the reservation over.
   const ids = lock.keys.map(() => randomUUID());
   const set = owner === undefined && ids.length > 1 ? termsName(setId(ids)) : undefined;
-  return ticketsOf(lock).map(({ id: ticket, key }, index) => {
+  return leasesOf(lock).map(({ id: ticket, key }, index) => {
     const name = owner === undefined ? undefined : ownerName(key, owner);
     const terms = { key, ticket, token: 0, ends: 0, label, note, owner: name, set };
     return new StoredReservation(locker, ids[index]!, terms);

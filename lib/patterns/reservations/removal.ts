@@ -2,7 +2,6 @@ import { LockLostError } from '../../base/errors.js';
 import { allFinished } from '../../base/promises.js';
 import type { LockHandle } from '../../core/acquire/lock.js';
 import type { Locker } from '../../core/locker.js';
-import { withoutBusyDetails } from '../../core/special-calls.js';
 import type { Deadline } from '../retry.js';
 import { runLockKey, shortenTo } from './run-lock.js';
 import { FEATURE, hasRecords, type StoredReservation } from './stored-reservation.js';
@@ -75,9 +74,8 @@ export async function removeAbandonedTicket(locker: Locker, key: string): Promis
   const ticket = { id: holder.id, key, limit: 1 };
   const target = async (): Promise<number> => ((await inUse()) ? Infinity : 0);
   // A run that has the lock removes the ticket itself.
-  await locker.withLock(
-    runLockKey(key),
-    (runLock) => shortenTo(tickets, ticket, runLock, target),
-    withoutBusyDetails(locker.settings({ wait: 0, label: 'reservation' })),
-  );
+  await locker.withLock(runLockKey(key), (runLock) => shortenTo(tickets, ticket, runLock, target), {
+    ...locker.settings({ wait: 0, label: 'reservation' }),
+    explainsBusy: false,
+  });
 }

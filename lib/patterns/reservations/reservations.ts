@@ -6,7 +6,6 @@ import type { Lock } from '../../core/acquire/lock.js';
 import { type LockKeys, parseKeys } from '../../core/keys.js';
 import type { Locker } from '../../core/locker.js';
 import { type CallSettings, FIRST_ANSWER, type LockOptions } from '../../core/options.js';
-import { withoutBusyDetails, withOwnTicket } from '../../core/special-calls.js';
 import { leaveTrail } from '../../core/transactions/watch/trail.js';
 import { exclusiveOptions } from '../options.js';
 import { Deadline, retry } from '../retry.js';
@@ -130,7 +129,7 @@ export class Reservations {
     });
     try {
       const names = request.keys.map((key) => ownerName(key, owner));
-      return await this.locker.enter(names, withoutBusyDetails(settings));
+      return await this.locker.enter(names, { ...settings, explainsBusy: false });
     } catch (error) {
       // The reserved key gives the better error.
       if (error instanceof LockBusyError && request.deadline.left === 0) return undefined;
@@ -186,7 +185,7 @@ export class Reservations {
         `reserve(${quote(key)}) would wait for its own transaction, which holds that key until it ends. Reserve the key first and do the work in the reservation's run(), or reserve it after the commit.`,
       );
     }
-    const exclusive = withOwnTicket({ ...settings, wait: deadline.lockWait, maxHold: Infinity });
+    const exclusive = { ...settings, wait: deadline.lockWait, maxHold: Infinity, ownTicket: true };
     return this.locker.acquire(keys, exclusive);
   }
 
