@@ -6,7 +6,7 @@ import { messageOf } from '../base/text.js';
 import { runUnder } from './acquire/hold.js';
 import { Lock, type LockHandle, scope } from './acquire/lock.js';
 import { Activity, Scheduler } from './acquire/scheduler.js';
-import type { Shutdown } from './acquire/shutdown.js';
+import type { Backlog } from './acquire/shutdown.js';
 import { Diagnosis } from './diagnosis/diagnosis.js';
 import type { LockInfo } from './diagnosis/inspection.js';
 import { Environment } from './environment.js';
@@ -237,9 +237,9 @@ export class Locker {
     return this.client.ping();
   }
 
-  /** `drain` also waits until those who are in this set now have left it. */
-  get backlog(): Shutdown['backlog'] {
-    return this.scheduler.shutdown.backlog;
+  /** `drain` also waits until those who wait in these now have left. */
+  get backlogs(): Set<Backlog> {
+    return this.scheduler.shutdown.backlogs;
   }
 
   /** Gives the present waiters and holders `shutdownTimeout`. After it, calls only get free keys. */

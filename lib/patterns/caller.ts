@@ -18,6 +18,7 @@ export class WaitingCaller<Outcome, Detail> {
     this.resolve = resolve;
     this.reject = reject;
   });
+  left = false;
   private timer: Timer | undefined;
   private readonly total: { waiting: number };
 
@@ -27,7 +28,6 @@ export class WaitingCaller<Outcome, Detail> {
     /** When its wait runs out, on the monotonic clock. */
     readonly deadline: number,
     private readonly signal: AbortSignal | undefined,
-    private readonly backlog?: Set<object>,
   ) {
     const { clock } = group;
     this.total = totals.get(clock) ?? totals.set(clock, { waiting: 0 }).get(clock)!;
@@ -36,7 +36,6 @@ export class WaitingCaller<Outcome, Detail> {
     }
     this.total.waiting++;
     group.callers.push(this);
-    backlog?.add(this);
     if (signal) watch(signal, this);
   }
 
@@ -66,10 +65,9 @@ export class WaitingCaller<Outcome, Detail> {
   /** From here on neither its signal nor its deadline counts. */
   leave(): this {
     const { callers, clock } = this.group;
-    const before = callers.size;
+    if (!this.left) this.total.waiting--;
+    this.left = true;
     callers.remove(this);
-    this.total.waiting -= before - callers.size;
-    this.backlog?.delete(this);
     if (this.timer) clock.clearTimeout(this.timer);
     if (this.signal) unwatch(this.signal, this);
     return this;

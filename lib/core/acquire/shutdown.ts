@@ -15,12 +15,16 @@ import { Lock } from './lock.js';
 /** A shutdown that takes this many milliseconds says what it waits for. */
 const SLOW_SHUTDOWN = 500;
 
+/** Callers of batches, which may wait with no call of their own in the locker yet. */
+export interface Backlog {
+  waitingNow(): { readonly left: boolean; readonly outcome: Promise<unknown> }[];
+}
+
 /** Winds down one locker's calls and locks. */
 export class Shutdown {
   /** When the waits of calls end, other than of those that belong to a holder. */
   waitsEnd = Infinity;
-  /** Callers of batches, which may wait with no call of their own in the locker yet. */
-  readonly backlog = new Set<{ readonly outcome: Promise<unknown> }>();
+  readonly backlogs = new Set<Backlog>();
   private stage: 'open' | 'closing' | 'closed' = 'open';
   /** The leases that it has waited for in vain, and does not wait for again. */
   private overdue = new Set<object>();
@@ -53,9 +57,9 @@ export class Shutdown {
    */
   async drain(timeout: number): Promise<void> {
     const calls = this.endWaits(timeout);
-    const backlog = [...this.backlog];
+    const backlog = [...this.backlogs].flatMap((one) => one.waitingNow());
     for (const { outcome } of backlog) outcome.then(this.review, this.review);
-    await this.waitWhile(() => backlog.some((caller) => this.backlog.has(caller)), this.waitsEnd);
+    await this.waitWhile(() => backlog.some(({ left }) => !left), this.waitsEnd);
     await this.waitWhile(() => calls.some(({ settled }) => !settled), this.waitsEnd);
     const grants = this.heldGrants();
     await this.waitWhile(() => grants.some(({ returned }) => !returned), this.waitsEnd);

@@ -13,23 +13,26 @@ import type { DelegatedCall } from '../../core/reentry/delegated-call.js';
 import type { Group, WaitingCaller } from '../caller.js';
 
 /** One caller's share of a batch. */
-export interface Part {
-  readonly items: unknown[];
-  readonly keys: readonly string[];
-  readonly settings: CallSettings;
-  readonly maxBatch: number;
-  /** Its place among the calls of its method. */
-  readonly order: number;
-  /** The method is not called with its items after this. */
-  readonly lastChance: number;
+export class Part {
   /** Whether the method was called with its items. */
-  began: boolean;
+  began = false;
   /** Only if it was made inside a lock, and so can be part of a deadlock. */
   nested: DelegatedCall<unknown[]> | undefined;
   /** How often it has waited apart from its batch, for a key that stayed busy. */
-  timesApart: number;
+  timesApart = 0;
   /** One of its keys that others were seen to hold while it waited. */
   busyKey: string | undefined;
+
+  constructor(
+    readonly items: unknown[],
+    readonly keys: readonly string[],
+    readonly settings: CallSettings,
+    readonly maxBatch: number,
+    /** Its place among the calls of its method. */
+    readonly order: number,
+    /** The method is not called with its items after this. */
+    readonly lastChance: number,
+  ) {}
 }
 
 export type Member = WaitingCaller<unknown[], Part>;

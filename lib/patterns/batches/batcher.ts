@@ -7,7 +7,7 @@ import { type LockKeys, parseKeys } from '../../core/keys.js';
 import type { Locker } from '../../core/locker.js';
 import { type CallSettings, lastChanceOf } from '../../core/options.js';
 import { type Group, WaitingCaller } from '../caller.js';
-import { Batch, type Member, type MethodWork, type Part } from './batch.js';
+import { Batch, type Member, type MethodWork, Part } from './batch.js';
 import { Gatherer } from './gatherer.js';
 
 const DEFAULT_MAX_BATCH = 1000;
@@ -75,20 +75,8 @@ export class Batcher implements Group<unknown[], Part> {
     signal?.throwIfAborted();
 
     const now = this.clock.now();
-    const part: Part = {
-      items,
-      keys,
-      settings,
-      maxBatch,
-      order: this.calls++,
-      lastChance: lastChanceOf(now, wait),
-      began: false,
-      nested: undefined,
-      timesApart: 0,
-      busyKey: undefined,
-    };
-    const backlog = perItem ? locker.backlog : undefined;
-    const caller = new WaitingCaller(this, part, now + wait, signal, backlog);
+    const part = new Part(items, keys, settings, maxBatch, this.calls++, lastChanceOf(now, wait));
+    const caller = new WaitingCaller(this, part, now + wait, signal);
     part.nested = locker.delegate(caller.outcome, settings);
     if (perItem) this.gathererFor(instance, args).add(caller, now);
     else this.batchFor(part, instance, args).add(caller, now);

@@ -43,6 +43,13 @@ export class Gatherer implements Group<unknown[], Part> {
   ) {
     this.clock = work.locker.clock;
     this.overdue = { clock: this.clock, callers: new Chain() };
+    work.locker.backlogs.add(this);
+  }
+
+  /** For shutdown, which knows only the callers whose batch has asked. */
+  waitingNow(): Member[] {
+    const groups = [this, ...this.underWay.keys(), ...this.apart.values()];
+    return groups.flatMap(({ callers }) => callers.toArray());
   }
 
   add(caller: Member, now: number, foundBusy?: string): void {
@@ -58,6 +65,8 @@ export class Gatherer implements Group<unknown[], Part> {
   /** Has a caller wait for just its own keys, unless its wait is over. */
   private separate(caller: Member, now: number): void {
     const { deadline, detail: part } = caller;
+    // It may have been the only one.
+    this.schedule();
     if (deadline > now || part.settings.wait === 0) return this.ownBatchOf(part).add(caller, now);
     caller.moveTo(this.overdue);
     expire(caller, this.work);
@@ -114,7 +123,9 @@ export class Gatherer implements Group<unknown[], Part> {
     if (this.underWay.size > 0) return;
     this.clock.clearTimeout(this.sweeper);
     this.sweeper = undefined;
-    if (this.apart.size === 0) this.idle();
+    if (this.apart.size > 0) return;
+    this.work.locker.backlogs.delete(this);
+    this.idle();
   }
 
   private start(callers: Member[], keys: ReadonlySet<string>): void {
