@@ -15,7 +15,7 @@ import { InspectablePromise } from '../reentry/await-chain.js';
 import { NestedQueue } from '../reentry/nested-queue.js';
 import type { Nesting } from '../reentry/nesting.js';
 import { Lock } from './lock.js';
-import { type SeveralKeysCall, SeveralKeys } from './several-keys.js';
+import { grantsOf, type SeveralKeysCall, SeveralKeys } from './several-keys.js';
 import { LONGEST_STANDBY, type Standby } from './standby.js';
 
 /** How long past its wait a call gives the store to say whether the key is busy. */
@@ -109,20 +109,16 @@ export class Call implements KeyRequest, KeyListener, SeveralKeysCall, SharedReq
 
   /** The queues that it is waiting in. */
   queues(): WaitQueue[] {
-    const { search } = this;
-    const waiters = search instanceof SeveralKeys ? search.waiters() : search ? [search] : [];
-    return waiters.filter(({ waiting }) => waiting).map(({ queue }) => queue);
+    return this.waiters.filter(({ waiting }) => waiting).map(({ queue }) => queue);
   }
 
   /** The grants that it has while it waits for the rest. */
   grants(): Grant[] {
-    return this.search instanceof SeveralKeys ? this.search.grants() : [];
+    return this.settled ? [] : grantsOf(this.waiters);
   }
 
   busyKeys(): string[] {
-    const { search } = this;
-    if (search instanceof SeveralKeys) return search.busyKeys();
-    return search?.keptOut ? [search.queue.key] : [];
+    return this.waiters.filter(({ keptOut }) => keptOut).map(({ queue }) => queue.key);
   }
 
   dropKey(key: string): void {
@@ -200,6 +196,11 @@ export class Call implements KeyRequest, KeyListener, SeveralKeysCall, SharedReq
     this.search?.withdraw();
   }
 
+  private get waiters(): readonly Waiter[] {
+    const { search } = this;
+    return search instanceof SeveralKeys ? search.asked : search ? [search] : [];
+  }
+
   /** Moves to other queues, if another lock can lend a key now. */
   private queueAgain(): void {
     // A call that moved just before this one may have made way for it.
@@ -215,7 +216,7 @@ export class Call implements KeyRequest, KeyListener, SeveralKeysCall, SharedReq
     if (nesting) this.lenders = keys.map((key) => nesting.lenderOf(key));
     if (keys.length === 1) return void (this.search = this.join(keys[0]!, this));
     const { environment, standby } = this.host;
-    const search = (this.search = new SeveralKeys(keys, this, environment.clock, standby));
+    const search = (this.search = new SeveralKeys(this, environment.clock, standby));
     if (this.mayBeTied) standby.add(search);
     else standby.runInOrder(search);
   }

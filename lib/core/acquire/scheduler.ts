@@ -83,7 +83,7 @@ export class Scheduler implements CallHost, QueueHost {
 
   queueFor(key: string, { startedAt }: Call): KeyQueue {
     this.standby.pass(key, startedAt);
-    this.queues.get(key)?.waiters.first?.listener.makeWay?.();
+    this.queues.get(key)?.waiters.first?.listener.makeWay?.(key);
     let queue = this.queues.get(key);
     if (!queue) this.queues.set(key, (queue = new KeyQueue(key, this.store, this)));
     return queue;

@@ -11,6 +11,7 @@ const FULL_ROUNDS = 4;
 
 /** The call that wants the keys. */
 export interface SeveralKeysCall {
+  readonly keys: readonly string[];
   readonly overdue: boolean;
   readonly startedAt: number;
   readonly likelyBusy: string | undefined;
@@ -28,158 +29,149 @@ export interface SeveralKeysCall {
  * That keeps the smaller keys idle, so a call may first have its tickets tied: it waits in every
  * queue, and the store grants all or none. Once it has only some, it goes on as above.
  */
-export class SeveralKeys implements KeySet {
+export class SeveralKeys implements KeySet, KeyListener {
   readonly sorted: string[];
-  tied = false;
-  private tieTimer: Timer | undefined;
   /** One for each of the first sorted keys. */
-  private readonly slots: Slot[] = [];
-  unsettled = 0;
-  /** The keys that it got only after other holders. */
-  readonly waitedFor: string[] = [];
-  readonly refusals: unknown[] = [];
-  wake: (() => void) | undefined;
+  readonly asked: Waiter[] = [];
+  /** How many of those have yet to be admitted or refused. */
+  private unsettled = 0;
+  /** Its tickets, while they are tied. */
+  private ties: (Tied | undefined)[] | undefined;
+  private tieTimer: Timer | undefined;
+  private readonly refusals: unknown[] = [];
+  private wake: (() => void) | undefined;
   private withdrawn = false;
 
   constructor(
-    private readonly keys: readonly string[],
     private readonly call: SeveralKeysCall,
     private readonly clock: Clock,
     private readonly standby: Standby,
   ) {
-    this.sorted = keys.toSorted();
+    this.sorted = call.keys.toSorted();
   }
 
   get startedAt(): number {
     return this.call.startedAt;
   }
 
-  waiters(): Waiter[] {
-    return this.slots.flatMap(({ waiter }) => (waiter?.waiting ? waiter : []));
-  }
-
-  /** Those that it has so far. */
-  grants(): Grant[] {
-    return grantsOf(this.slots);
-  }
-
-  busyKeys(): string[] {
-    const awaited = this.waiters().filter(({ keptOut }) => keptOut);
-    return [...this.waitedFor, ...awaited.map(({ queue }) => queue.key)];
-  }
-
   /** Goes on without a key, and keeps its place for the others. */
   drop(key: string): void {
-    // In place, as the call and its events have the same list.
-    (this.keys as string[]).splice(this.keys.indexOf(key), 1);
+    // In place, as the call's events have the same list.
+    const keys = this.call.keys as string[];
+    keys.splice(keys.indexOf(key), 1);
     const index = this.sorted.indexOf(key);
     this.sorted.splice(index, 1);
-    void this.giveUp(this.slots.splice(index, 1), true);
+    void this.giveUp(this.asked.splice(index, 1), true);
     this.wake?.();
   }
 
   expire(): void {
     if (this.standby.has(this)) return this.standby.runInOrder(this);
     this.waitInOrder();
-    for (const waiter of this.waiters()) waiter.expire();
+    for (const waiter of this.asked) waiter.expire();
   }
 
   withdraw(): void {
     this.withdrawn = true;
     this.standby.remove(this);
     this.untie();
-    void this.giveUp(this.slots.splice(0), true);
+    void this.giveUp(this.asked.splice(0), true);
   }
 
-  /** If its tickets are tied, unties them and gives up the keys behind one that it waits for. */
-  waitInOrder(): void {
-    if (!this.tied) return;
-    this.untie();
-    this.prune();
+  admit(): void {
+    if (--this.unsettled === 0 || this.ties) this.wake?.();
+  }
+
+  refuse(reason: unknown): void {
+    this.unsettled--;
+    this.refusals.push(reason);
+    this.wake?.();
+  }
+
+  delay(): void {
+    this.wake?.();
+  }
+
+  /** While it waits for a smaller key, this one has to stay open to others. */
+  makeWay(key: string): void {
+    if (key !== this.sorted[0]) this.waitInOrder();
   }
 
   async run(tied: boolean): Promise<void> {
-    const { keys, sorted, slots, call, refusals } = this;
-    // Tickets that it would give up again get in the way of the call whose turn it is.
+    const { sorted, asked, call, refusals } = this;
     let width = firstWidth(sorted, call.likelyBusy);
-    for (let round = 1; slots.length < keys.length; round++) {
-      const start = slots.length;
+    for (let round = 1; asked.length < sorted.length; round++) {
+      const start = asked.length;
       const asksOnce = call.overdue;
-      this.ask(sorted.slice(start, start + width));
-      if (tied) this.tie();
-      tied = false;
+      for (const key of sorted.slice(start, start + width)) {
+        this.unsettled++;
+        asked.push(call.join(key, this));
+      }
+      if (tied && round === 1) this.ties = asked.map(({ queue }) => queue.tie?.(this));
       // Calls that ask once all get an answer soon, and leave no ticket behind by the time they do.
-      while (
-        !this.withdrawn &&
-        (asksOnce ? this.unsettled > 0 : this.prune() > 0 && refusals.length === 0)
-      ) {
+      while (asksOnce ? this.unsettled > 0 : this.prune() && refusals.length === 0) {
         await new Promise<void>((wake) => (this.wake = wake));
       }
       this.untie();
-      width = round < FULL_ROUNDS ? keys.length : Math.max(1, slots.length - start) * 2;
-      const complete = slots.length === keys.length && refusals.length === 0;
+      width = round < FULL_ROUNDS ? sorted.length : Math.max(1, asked.length - start) * 2;
+      const complete = asked.length === sorted.length && refusals.length === 0;
       const time = this.clock.now();
-      const lost = complete && this.grants().find((grant) => grant.verify(time));
+      const lost = complete && grantsOf(asked).find((grant) => grant.verify(time));
       if (lost && call.overdue) refusals.push(lostEarly(lost));
       // After a loss nothing has run yet, so it can start over.
-      if (lost || refusals.length > 0) await this.giveUp(slots.splice(0));
+      if (lost || refusals.length > 0) await this.giveUp(asked.splice(0));
       if (this.withdrawn) return;
       if (refusals.length > 0) {
         return call.refuse(refusals.find((reason) => !(reason instanceof Busy)) ?? refusals[0]);
       }
     }
-    const byKey = new Map(slots.splice(0).map(({ grant }) => [grant!.key, grant!]));
-    call.enter(...keys.map((key) => byKey.get(key)!));
+    const byKey = new Map(asked.map(({ grant }) => [grant!.key, grant!]));
+    call.enter(...call.keys.map((key) => byKey.get(key)!));
   }
 
-  private ask(keys: readonly string[]): void {
-    this.unsettled += keys.length;
-    for (const key of keys) {
-      const slot = new Slot(this, key);
-      this.slots.push(slot);
-      slot.waiter = this.call.join(key, slot);
-    }
-  }
-
-  private tie(): void {
-    this.tied = true;
-    for (const slot of this.slots) slot.ticket = slot.waiter!.queue.tie?.(this);
+  /** If its tickets are tied, unties them and gives up the keys behind one that it waits for. */
+  private waitInOrder(): void {
+    if (!this.ties) return;
+    this.untie();
+    this.prune();
   }
 
   private untie(): void {
-    if (!this.tied) return;
-    this.tied = false;
+    const { ties } = this;
+    if (!ties) return;
+    this.ties = undefined;
     if (this.tieTimer) this.clock.clearTimeout(this.tieTimer);
-    for (const { ticket } of this.slots) ticket?.untie();
+    for (const ticket of ties) ticket?.untie();
   }
 
-  /** Gives up the keys behind one that has to be waited for. Returns how many are still to come. */
-  private prune(): number {
-    const { slots } = this;
-    const delayed = slots.findIndex(({ waiter }) => waiter!.waiting && waiter!.delayed);
-    if (delayed === -1) return this.unsettled;
-    if (!this.tied) void this.giveUp(slots.splice(delayed + 1));
-    else if (this.unsettled < slots.length) this.waitInOrder();
+  /** Gives up the keys behind one that has to be waited for. Returns whether any is still to come. */
+  private prune(): boolean {
+    const { asked } = this;
+    const first = asked.findIndex(({ waiting, delayed }) => waiting && delayed);
+    if (first === -1) return this.unsettled > 0;
+    if (!this.ties) void this.giveUp(asked.splice(first + 1));
+    else if (this.unsettled < asked.length) this.waitInOrder();
     else this.tieTimer ??= this.clock.setTimeout(() => this.waitInOrder(), LONGEST_TIE);
-    return this.unsettled;
+    return this.unsettled > 0;
   }
 
-  private giveUp(slots: readonly Slot[], inBackground = false): Release {
-    for (const { waiter } of slots) {
-      if (waiter?.waiting) this.unsettled--;
-      waiter?.withdraw();
+  private giveUp(waiters: readonly Waiter[], inBackground = false): Release {
+    for (const waiter of waiters) {
+      if (waiter.waiting) this.unsettled--;
+      waiter.withdraw();
     }
-    return releaseAll(grantsOf(slots), inBackground);
+    return releaseAll(grantsOf(waiters), inBackground);
   }
 }
 
+/** Tickets that a call would give up again get in the way of the one whose turn it is. */
 function firstWidth(sorted: readonly string[], likelyBusy: string | undefined): number {
   if (likelyBusy === undefined) return sorted.length;
   return Math.max(1, sorted.findLastIndex((key) => key <= likelyBusy) + 1);
 }
 
-function grantsOf(slots: readonly Slot[]): Grant[] {
-  return slots.map(({ grant }) => grant).filter((grant) => grant !== undefined);
+export function grantsOf(waiters: readonly Waiter[]): Grant[] {
+  return waiters.map(({ grant }) => grant).filter((grant) => grant !== undefined);
 }
 
 /** A key that an outer call has lent is that call's to lose, and says nothing about the store. */
@@ -187,37 +179,4 @@ function lostEarly({ parent }: Grant): Error {
   return parent?.loss
     ? parent.lossError(parent.loss)
     : new LockStoreError('A key was lost before all were granted.');
-}
-
-/** One of the keys. */
-class Slot implements KeyListener {
-  waiter: Waiter | undefined;
-  grant: Grant | undefined;
-  ticket: Tied | undefined;
-
-  constructor(
-    private readonly search: SeveralKeys,
-    private readonly key: string,
-  ) {}
-
-  admit(grant: Grant): void {
-    this.grant = grant;
-    if (this.waiter?.keptOut) this.search.waitedFor.push(this.key);
-    if (--this.search.unsettled === 0 || this.search.tied) this.search.wake?.();
-  }
-
-  refuse(reason: unknown): void {
-    this.search.unsettled--;
-    this.search.refusals.push(reason);
-    this.search.wake?.();
-  }
-
-  /** While it waits for a smaller key, this one has to stay open to others. */
-  makeWay(): void {
-    if (this.key !== this.search.sorted[0]) this.search.waitInOrder();
-  }
-
-  delay(): void {
-    this.search.wake?.();
-  }
 }

@@ -26,7 +26,7 @@ export interface KeyListener {
   /** Before either: it may take longer than one round trip. */
   delay?(): void;
   /** It is first in the queue, and another is about to join. This alone may change the queues. */
-  makeWay?(): void;
+  makeWay?(key: string): void;
 }
 
 /** A ticket that the store is to grant together with others. */
@@ -48,6 +48,7 @@ export class Waiter {
   keptOut = false;
   /** A ticket of this process that has to be gone before the store is asked for this one. */
   behind: Lease | undefined;
+  grant: Grant | undefined;
   private gone = false;
 
   constructor(
@@ -61,7 +62,7 @@ export class Waiter {
   }
 
   admit(grant: Grant): void {
-    if (this.leave()) this.listener.admit(grant);
+    if (this.leave()) this.listener.admit((this.grant = grant));
   }
 
   refuse(reason: unknown): void {
