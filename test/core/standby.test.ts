@@ -3,6 +3,7 @@ import { expect, it, onTestFinished } from 'vitest';
 import { sleep } from '../../lib/base/time.js';
 import { type LockStore, MemoryStore, type TicketRequest } from '../../lib/index.js';
 import { SimulatedClock } from '../simulation/clock.js';
+import { TiedSets } from '../simulation/tied-sets.js';
 import { openInstance } from '../support/instance.js';
 
 async function setUp() {
@@ -81,4 +82,26 @@ it('is skipped while one key is what every call waits for', async () => {
   const tied = sent.filter(({ tie }) => tie).map(({ ticket }) => ticket.key);
   expect(tied).toContain(others[0]);
   expect(tied).not.toContain(others.at(-1));
+});
+
+it('names the busy key, and not the first, when a stall ends the wait of tied tickets', async () => {
+  const clock = new SimulatedClock();
+  onTestFinished(() => clock.timeline.stop());
+  const [memory, sets] = [new MemoryStore(clock), new TiedSets(() => clock.now())];
+  const store: LockStore = {
+    async connect(context) {
+      const connection = await memory.connect(context);
+      const sender = { connection, notify: context.notify.bind(context), expires: Infinity };
+      return { ...connection, send: (requests) => sets.send(requests, sender), tiesTickets: true };
+    },
+  };
+  const [here, there] = [
+    await openInstance(store, {}, { clock }),
+    await openInstance(store, {}, { clock }),
+  ];
+  await there.acquire('b');
+  const call = here.acquire(['a', 'b'], here.settings({ wait: 1000 }));
+  await sleep(clock, 10);
+  clock.block(1100);
+  await expect(call).rejects.toMatchObject({ name: 'LockBusyError', key: 'b' });
 });

@@ -14,6 +14,7 @@ export interface SeveralKeysCall {
   readonly keys: readonly string[];
   readonly overdue: boolean;
   readonly startedAt: number;
+  readonly lastChance: number;
   readonly likelyBusy: string | undefined;
   /** Gets in the key's queue. The listener may hear at once. */
   join(key: string, listener: KeyListener): Waiter;
@@ -102,7 +103,7 @@ export class SeveralKeys implements KeySet, KeyListener {
     let width = firstWidth(sorted, call.likelyBusy);
     for (let round = 1; asked.length < sorted.length; round++) {
       const start = asked.length;
-      const asksOnce = call.overdue;
+      const asksOnce = call.overdue || (round > 1 && this.isLate());
       for (const key of sorted.slice(start, start + width)) {
         this.unsettled++;
         asked.push(call.join(key, this));
@@ -121,9 +122,7 @@ export class SeveralKeys implements KeySet, KeyListener {
       // After a loss nothing has run yet, so it can start over.
       if (lost || refusals.length > 0) await this.giveUp(asked.splice(0));
       if (this.withdrawn) return;
-      if (refusals.length > 0) {
-        return call.refuse(refusals.find((reason) => !(reason instanceof Busy)) ?? refusals[0]);
-      }
+      if (refusals.length > 0) return call.refuse(this.bestReason());
     }
     const byKey = new Map(asked.map(({ grant }) => [grant!.key, grant!]));
     call.enter(...call.keys.map((key) => byKey.get(key)!));
@@ -133,7 +132,20 @@ export class SeveralKeys implements KeySet, KeyListener {
   private waitInOrder(): void {
     if (!this.ties) return;
     this.untie();
-    this.prune();
+    if (!this.isLate()) return void this.prune();
+    // Tied tickets all wait if one key is busy. Only by asking afresh can it name that one.
+    void this.giveUp(this.asked.splice(0));
+    this.wake?.();
+  }
+
+  private isLate(): boolean {
+    return this.clock.now() >= this.call.lastChance;
+  }
+
+  /** A failure says more than a busy key, until it is so late that the free keys fail too. */
+  private bestReason(): unknown {
+    const late = this.isLate();
+    return this.refusals.find((reason) => reason instanceof Busy === late) ?? this.refusals[0];
   }
 
   private untie(): void {
