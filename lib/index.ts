@@ -14,7 +14,7 @@ export type { LockCallEvent, LockEvent } from './core/events.js';
 export type { LockHandle } from './core/acquire/lock.js';
 export type { LockInfo, TicketInfo } from './core/diagnosis/inspection.js';
 export type { LockKeys } from './core/keys.js';
-export type { Campaign } from './patterns/leadership/election.js';
+export type { Campaign } from './patterns/leadership/leadership.js';
 export type { LockOptions } from './core/options.js';
 export type {
   KeyRecord,

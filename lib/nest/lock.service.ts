@@ -10,7 +10,7 @@ import type { LockKeys } from '../core/keys.js';
 import type { CallSettings, LockOptions } from '../core/options.js';
 import { borrowing } from '../core/reentry/streams.js';
 import { follow } from '../core/transactions/follow.js';
-import type { Campaign } from '../patterns/leadership/election.js';
+import type { Campaign } from '../patterns/leadership/leadership.js';
 import { type OnceOptions, onceOptions } from '../patterns/once/once.js';
 import { forceRelease } from '../patterns/reservations/force-release.js';
 import type { Reservation } from '../patterns/reservations/reservation.js';

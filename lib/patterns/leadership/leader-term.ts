@@ -76,6 +76,22 @@ export class LeaderTerm implements LockHandle {
     });
   }
 
+  /** Runs a campaign's work. If that fails, this steps down and rejects. */
+  async serve(work: (lock: LockHandle) => unknown): Promise<void> {
+    const hold = this.startWork();
+    try {
+      await work(this);
+    } catch (error) {
+      // Work that was told to stop usually ends by throwing, and that is no fault.
+      const { aborted, reason } = this.signal;
+      const told = aborted && (error === reason || (error as Error | null)?.name === 'AbortError');
+      void this.end();
+      if (!told) throw error;
+    } finally {
+      void hold.end();
+    }
+  }
+
   /** Tells the work to wind down, and resolves once it has and the lock is released. */
   end(reason?: unknown): Promise<void> {
     this.locker.inBackground(() => this.ending.abort(reason));
