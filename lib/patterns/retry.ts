@@ -1,5 +1,5 @@
-import { unwatch, watch } from '../base/abort.js';
 import { LockConfigError, LockStoreError, toStoreError } from '../base/errors.js';
+import { LONGEST_TIMER } from '../base/parse-options.js';
 import { backoff, sleep, within } from '../base/time.js';
 import type { Hold } from '../core/acquire/hold.js';
 import type { Locker } from '../core/locker.js';
@@ -60,16 +60,14 @@ export class Deadline {
    * that has only just begun can give its `wait` as what is `left`, and so spare reading the clock.
    */
   tryOnce<T>(answer: Promise<T>, left = this.left): Promise<T> {
-    return unlessAborted(this.patience.signal, this.inTime(answer, left));
-  }
-
-  /** A call that asks once takes the answer whenever it comes. */
-  private inTime<T>(answer: Promise<T>, left: number): Promise<T> {
-    if (this.patience.wait === 0 || left >= LONGEST_REQUEST) return answer;
-    const settled = Promise.allSettled([answer]);
-    return within(Math.max(left, FIRST_ANSWER), settled, this.locker.clock).then(
+    const { wait, signal } = this.patience;
+    // A call that asks once takes the answer whenever it comes.
+    const hasTime = wait === 0 || left >= LONGEST_REQUEST;
+    if (hasTime && !signal) return answer;
+    const timeout = hasTime ? LONGEST_TIMER : Math.max(left, FIRST_ANSWER);
+    return within(timeout, Promise.allSettled([answer]), this.locker.clock, signal).then(
       () => answer,
-      (error: unknown) => Promise.reject(toStoreError(error)),
+      (error: unknown) => Promise.reject(signal?.aborted ? signal.reason : toStoreError(error)),
     );
   }
 }
@@ -86,13 +84,4 @@ export function retry<T>(
 /** Whether another try may help. It does not where the store refuses the settings. */
 function isOutage(error: unknown): boolean {
   return error instanceof LockStoreError && !(error.cause instanceof LockConfigError);
-}
-
-function unlessAborted<T>(signal: AbortSignal | undefined, work: Promise<T>): Promise<T> {
-  if (!signal) return work;
-  return new Promise((resolve, cancel) => {
-    const watcher = { cancel };
-    watch(signal, watcher);
-    void work.then(resolve, cancel).finally(() => unwatch(signal, watcher));
-  });
 }
