@@ -1,6 +1,6 @@
 import * as v from 'valibot';
 import { leaderKey } from '../../patterns/leadership/leadership.js';
-import { type CronNameOptions, cronNameOptions, jobOf } from '../cron/cron-scheduler.js';
+import { type CronNameOptions, cronNameOptions, firedTick } from '../cron/cron-scheduler.js';
 import { markTick } from '../cron/leader-tick.js';
 import { makeDecorator } from './decorated-method.js';
 import {
@@ -36,7 +36,7 @@ export function LeaderOnly(
     prepare: () => {
       const key = leaderKey(name);
       return async (call) => {
-        const tick = jobOf(call)?.firedTick();
+        const tick = firedTick(call);
         const { leadership, locker } = call.runtime;
         const hold = await leadership.startJob(
           key,

@@ -7,8 +7,8 @@ import {
   type CronNameOptions,
   cronNameOptions,
   cronOptionsOf,
+  firedTick,
   jobName,
-  jobOf,
 } from '../cron/cron-scheduler.js';
 import { runOncePerTick } from '../cron/once-per-tick.js';
 import { jobKey } from '../cron/tick.js';
@@ -47,6 +47,9 @@ export interface CronOnceOptions<Mode extends BusyMode = BusyMode, Fallback = un
   extends CronNameOptions, ExclusiveOptions, WaitingOptions<Mode, Fallback> {}
 
 const cronSchema = v.strictObject({ ...cronNameOptions, ...exclusiveOptions, ...waitingOptions });
+
+/** Another decorator may hold the scheduler's calls back, so that several come for one tick. */
+const HELD_BACK = 5000;
 
 const EXAMPLE = `@Once('webhook:#<args.id>', { keep: '3d' })`;
 
@@ -139,11 +142,10 @@ function runJob(
   body: () => Promise<unknown>,
 ): Promise<unknown> {
   const { instance, args, runtime, options, decorated, method } = call;
-  const job = jobOf(call);
   // The scheduler passes a function at most. Another run's result is no answer to other arguments.
   const hasArguments = args.some((arg) => arg !== undefined && typeof arg !== 'function');
-  const tick =
-    job?.firedTick() ?? (hasArguments ? undefined : job?.tickNear(runtime.locker.clock.date()));
+  // It always passes that one argument, which tells its calls from those by hand.
+  const tick = firedTick(call, args.length > 0 && !hasArguments ? HELD_BACK : 0);
   // The other instances stand by for as long as the run takes, in case it crashes.
   const settings = { ...call.settings, wait: options.wait ?? Infinity };
   if (tick) return runOncePerTick(runtime, tick, body, settings, method);

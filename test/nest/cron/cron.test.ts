@@ -1,7 +1,7 @@
 import { once as event } from 'node:events';
 import { Global, Injectable, Module } from '@nestjs/common';
 import { Cron, type CronOptions, ScheduleModule, SchedulerRegistry } from '@nestjs/schedule';
-import { CronTime } from 'cron';
+import { CronJob, CronTime } from 'cron';
 import { afterEach, beforeEach, describe, expect, it, vi } from 'vitest';
 import {
   LeaderOnly,
@@ -133,10 +133,11 @@ describe.each([
     expect(state.runs).toBe(1);
   });
 
-  it('follows a schedule that was changed while running', async () => {
-    const { state, start, settled } = job(decorator(), '0 3 * * *', { name: 'job' });
+  it.each([{ name: 'job' }, {}])('follows a changed schedule of a job with %j', async (options) => {
+    const { state, start, settled } = job(decorator(), '0 3 * * *', options);
     const { app } = await start(THREE);
-    app.get(SchedulerRegistry).getCronJob('job').setTime(new CronTime('* * * * * *'));
+    const [[, scheduled]] = app.get(SchedulerRegistry).getCronJobs();
+    scheduled.setTime(new CronTime('* * * * * *'));
     for (const runs of [1, 2, 3]) {
       vi.advanceTimersByTime(1000);
       await settled();
@@ -174,9 +175,12 @@ describe.each([
 
   it('fails a call whose job cannot be found', async () => {
     const { state, start, settled } = job(decorator(), '0 3 * * *');
-    const { app } = await start(THREE);
-    const [[, unnamed]] = app.get(SchedulerRegistry).getCronJobs();
-    unnamed.setTime(new CronTime('* * * * * *'));
+    const { app, jobs } = await start(THREE);
+    const registry = app.get(SchedulerRegistry);
+    const [unnamed] = registry.getCronJobs().keys();
+    registry.deleteCronJob(unnamed);
+    const onTick = () => jobs.run().catch(() => {});
+    registry.addCronJob('other', CronJob.from({ cronTime: '* * * * * *', onTick, start: true }));
     vi.advanceTimersByTime(1000);
     const reason = { message: expect.stringContaining('not in the SchedulerRegistry') };
     expect([await settled(), state.runs]).toMatchObject([[{ reason }], 0]);
@@ -298,14 +302,32 @@ describe('@Once() on a @Cron method', () => {
     expect(state.runs).toBe(2);
   });
 
-  it('counts a direct call close to a scheduled time as that run', async () => {
-    const { state, start } = job(Once() as MethodDecorator, '0 3 * * *', { timeZone: 'UTC' });
-    const { jobs } = await start(THREE + 60_000);
-    for (const offset of [-4000, 4000]) {
-      vi.setSystemTime(THREE + offset);
-      await jobs.run();
-    }
-    expect(state.runs).toBe(1);
+  it('runs a direct call just before and just after a scheduled run', async () => {
+    const { state, start, settled } = job(Once() as MethodDecorator, '0 3 * * *', {
+      timeZone: 'UTC',
+    });
+    const { jobs } = await start(THREE - 1000);
+    await jobs.run();
+    vi.advanceTimersByTime(1000);
+    await settled();
+    await jobs.run();
+    expect(state.runs).toBe(3);
+  });
+
+  it('runs once for scheduled calls that another decorator held back together', async () => {
+    const mayGo = gate();
+    const heldBack: MethodDecorator = (target, property, descriptor: PropertyDescriptor) => {
+      (Once() as MethodDecorator)(target, property, descriptor);
+      const method = descriptor.value;
+      descriptor.value = function (...args: unknown[]) {
+        return mayGo.opened.then(() => method.apply(this, args));
+      };
+    };
+    const { state, start, settled } = job(heldBack, '* * * * * *');
+    for (const _ of [1, 2]) await start(THREE - 300);
+    vi.advanceTimersByTime(1300);
+    mayGo.open();
+    expect([(await settled()).length, state.runs]).toEqual([4, 1]);
   });
 
   it('runs each direct call that has arguments', async () => {
