@@ -9,12 +9,7 @@ import {
   type OnModuleInit,
   Optional,
 } from '@nestjs/common';
-import {
-  ApplicationConfig,
-  DiscoveryModule,
-  DiscoveryService,
-  ModulesContainer,
-} from '@nestjs/core';
+import { ApplicationConfig, DiscoveryModule, DiscoveryService } from '@nestjs/core';
 import { LockConfigError } from '../base/errors.js';
 import { ApplicationLocks, closeApplication, openApplication } from './applications.js';
 import { CronScheduler } from './cron/cron-scheduler.js';
@@ -29,6 +24,8 @@ import {
 } from './module-options.js';
 import { LockInterceptor, prepareHandlers } from './transports/lock.interceptor.js';
 
+const SHARED = [ApplicationLocks, LockInterceptor, LockService];
+
 const { ConfigurableModuleClass } = new ConfigurableModuleBuilder<DistributedLockOptions>({
   optionsInjectionToken: DISTRIBUTED_LOCK_OPTIONS,
 })
@@ -41,26 +38,12 @@ const { ConfigurableModuleClass } = new ConfigurableModuleBuilder<DistributedLoc
       ...(definition.providers ?? []),
       {
         provide: LockRuntime,
-        inject: [
-          DISTRIBUTED_LOCK_OPTIONS,
-          ApplicationLocks,
-          DiscoveryService,
-          ModulesContainer,
-          ApplicationConfig,
-        ],
+        inject: [DISTRIBUTED_LOCK_OPTIONS, ApplicationLocks, DiscoveryService, ApplicationConfig],
         useFactory: openRuntime,
       },
-      ApplicationLocks,
-      LockInterceptor,
-      LockService,
+      ...SHARED,
     ],
-    exports: [
-      ApplicationLocks,
-      LockService,
-      LockInterceptor,
-      LockRuntime,
-      DISTRIBUTED_LOCK_OPTIONS,
-    ],
+    exports: [DISTRIBUTED_LOCK_OPTIONS, LockRuntime, ...SHARED],
   }))
   .build();
 
@@ -132,11 +115,10 @@ async function openRuntime(
   options: DistributedLockOptions,
   locks: ApplicationLocks,
   discovery: DiscoveryService,
-  modules: ModulesContainer,
   config: ApplicationConfig,
 ): Promise<LockRuntime> {
   // With two, one key could be two locks, depending on which module asks.
-  if ([...modules.values()].filter(({ metatype }) => metatype === DistributedLockModule)[1]) {
+  if (discovery.getProviders().filter(({ token }) => token === ApplicationLocks)[1]) {
     throw new LockConfigError(
       'DistributedLockModule is imported twice. It is global, so keep only the forRoot() in the root module.',
     );

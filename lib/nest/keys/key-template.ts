@@ -1,7 +1,6 @@
 import { types } from 'node:util';
 import { LockConfigError, LockKeyError } from '../../base/errors.js';
 import { quote } from '../../base/text.js';
-import { type LockKeys, parseKeys } from '../../core/keys.js';
 import { logger } from '../lock-events.js';
 import type { MethodSite } from '../method.js';
 import { COMPUTED, hasParameter, locateArgument, type Step } from './parameters.js';
@@ -20,20 +19,8 @@ const VALUE_ADVICE =
 const BINARY_ADVICE = `Different ids would share one key. Use a key function that calls toString('hex').`;
 const EMPTY_ADVICE = 'All callers that leave it empty would share one key.';
 
-/** Checks templates against their method, and returns the function that fills them in. */
-export function compileTemplates(
-  templates: string | readonly string[],
-  site: MethodSite,
-  refuseEmpty: boolean,
-): (instance: unknown, args: unknown[]) => LockKeys {
-  parseKeys(templates);
-  const fills = [templates].flat().map((template) => compile(template, site, refuseEmpty));
-  const [only] = fills;
-  if (only && fills.length === 1) return (_, args) => only(args);
-  return (_, args) => fills.map((fill) => fill(args));
-}
-
-function compile(
+/** Checks a template against its method, and returns the function that fills it in. */
+export function compileTemplate(
   template: string,
   site: MethodSite,
   refuseEmpty: boolean,

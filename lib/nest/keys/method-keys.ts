@@ -1,9 +1,9 @@
 import { types } from 'node:util';
 import { LockConfigError } from '../../base/errors.js';
-import type { LockKeys } from '../../core/keys.js';
+import { type LockKeys, parseKeys } from '../../core/keys.js';
 import { MAX_LABEL } from '../../core/options.js';
 import type { MethodSite } from '../method.js';
-import { compileTemplates } from './key-template.js';
+import { compileTemplate } from './key-template.js';
 
 /** A template such as `'stock:#<args.id>'`, several, or a function of the method's arguments. */
 export type KeySource<Args extends unknown[] = never[]> =
@@ -19,8 +19,12 @@ export interface PerItemKeys<Args extends unknown[] = never[]> {
 export type KeysOf = (instance: unknown, args: unknown[]) => LockKeys;
 
 export function compileKeys(source: KeySource, site: MethodSite, refuseEmpty = false): KeysOf {
-  if (typeof source !== 'function') return compileTemplates(source, site, refuseEmpty);
-  return (instance, args) => atOnce(source.apply(instance, args as never[]), 'key', site);
+  if (typeof source === 'function') {
+    return (instance, args) => atOnce(source.apply(instance, args as never[]), 'key', site);
+  }
+  parseKeys(source);
+  const fills = [source].flat().map((template) => compileTemplate(template, site, refuseEmpty));
+  return (_, args) => (fills.length === 1 ? fills[0]!(args) : fills.map((fill) => fill(args)));
 }
 
 export function isPerItem(source: unknown): source is object & { perItem?: unknown } {

@@ -96,7 +96,7 @@ export async function encodeResult(
   }
 }
 
-/** The entry of a run that returned what `copyAsPlainData` gives. */
+/** The entry of a run that returned what a `Copier` gives. */
 export function finished(data: unknown): Entry {
   const parts = serialize(data) as Parts;
   const stored = parts.map(toStoredPart);

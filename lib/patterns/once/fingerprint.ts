@@ -2,7 +2,7 @@ import { hash } from 'node:crypto';
 import { types } from 'node:util';
 import { LockConfigError } from '../../base/errors.js';
 import { messageOf } from '../../base/text.js';
-import { hasToJson, isPlainObject, isTagged } from './plain-data.js';
+import { hasToJson, isPlainObject, isTagged, traitsOf } from './plain-data.js';
 
 /** The fields that a fingerprint adds to a key's record. */
 export interface StoredFingerprint {
@@ -14,9 +14,6 @@ export interface StoredFingerprint {
 
 /** Fewer bytes are spelled out as version 0.3 did, so that its instances can compare them too. */
 const LARGE_BINARY = 64 * 1024;
-
-/** A use of a `#private` field, as it is written or as TypeScript, SWC and esbuild compile it. */
-const PRIVATE_FIELD = /\.#[\p{ID_Start}_$]|_class_?private_?field|__privateGet/iu;
 
 /** What a call asks for. Equal data has one hash, whatever the order of an object's keys. */
 export class Fingerprint {
@@ -92,35 +89,12 @@ function bytesOf(value: object): Uint8Array | undefined {
 /** Objects whose data is not in their fields would all have the same hash. */
 function assertVisible(value: object): void {
   if (isPlainObject(value)) return;
-  const { hasPrivateFields, hasGetters } = traitsOf(Object.getPrototypeOf(value) as object);
-  const showsMore = hasGetters || Symbol.iterator in value || Reflect.ownKeys(value).length > 0;
+  const { hasPrivateFields, getters } = traitsOf(value);
+  const showsMore =
+    getters.length > 0 || Symbol.iterator in value || Reflect.ownKeys(value).length > 0;
   if (isTagged(value) || hasPrivateFields || (showsMore && Object.keys(value).length === 0)) {
     throw new Error(
       `it has an instance of ${value.constructor.name || 'a class'}, whose data is not in its fields. Give that data as text, bytes or a plain object, or give the class a toJSON()`,
     );
   }
-}
-
-interface Traits {
-  readonly hasPrivateFields: boolean;
-  readonly hasGetters: boolean;
-}
-
-const traitsByClass = new WeakMap<object, Traits>();
-
-/** Of a class and those that it extends. Only a class's source shows its private fields. */
-function traitsOf(prototype: object): Traits {
-  const parent = Object.getPrototypeOf(prototype) as object | null;
-  if (!parent) return { hasPrivateFields: false, hasGetters: false };
-  let traits = traitsByClass.get(prototype);
-  if (traits) return traits;
-  const inherited = traitsOf(parent);
-  const members = Object.values(Object.getOwnPropertyDescriptors(prototype));
-  traits = {
-    hasPrivateFields:
-      inherited.hasPrivateFields || PRIVATE_FIELD.test(String(prototype.constructor)),
-    hasGetters: inherited.hasGetters || members.some((member) => 'get' in member),
-  };
-  traitsByClass.set(prototype, traits);
-  return traits;
 }

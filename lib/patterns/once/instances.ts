@@ -1,7 +1,7 @@
 import { isDeepStrictEqual, types } from 'node:util';
 import { Originals } from './originals.js';
 import {
-  copyAsPlainData,
+  Copier,
   hasToJson,
   isBuiltIn,
   isObject,
@@ -19,7 +19,7 @@ let transformer: Promise<Transformer | undefined> | undefined;
 
 /** The result as every caller gets it: each instance in it gives way to its `toJSON` or its fields. */
 export async function withoutInstances(result: unknown, limit: number): Promise<unknown> {
-  const copy = (standIns: StandIns): unknown => copyAsPlainData(result, limit, standIns);
+  const copy = (standIns: StandIns): unknown => new Copier(limit, standIns).copy(result);
   let hasInstances = false;
   const note = (): void => void (hasInstances = true);
   const plain = copy({ json: note, fields: note });
@@ -56,9 +56,9 @@ class Transformer {
       json: (instance) => {
         const json = instance.toJSON();
         if (isObject(json)) originals.add(instance);
-        return this.hide(json, instance);
+        return isPlainObject(json) ? this.shownOf(json, instance) : json;
       },
-      fields: (instance) => Object.fromEntries(this.shownEntries(instance, instance)),
+      fields: (instance) => this.shownOf(instance, instance),
       hides: (object, name) => originals.hides(object, name),
       skipsFunction: () => void (hasFunctions = true),
     };
@@ -103,23 +103,6 @@ class Transformer {
     return fields;
   }
 
-  /** Hides fields in what `toJSON` gave, where the entities below the top have lost their classes. */
-  private hide(json: unknown, source: unknown): unknown {
-    if (isReference(source)) return this.hide(json, source.unwrap());
-    if (!isObject(source)) return json;
-    if (Array.isArray(json) && json.length > 0 && Symbol.iterator in source) {
-      const items = Array.from(source as Iterable<unknown>);
-      return json.map((item, index) => this.hide(item, items[index]));
-    }
-    if (!isPlainObject(json)) return json;
-    return Object.fromEntries(
-      this.shownEntries(json, source).map(([name, part]) => [
-        name,
-        isObject(part) ? this.hide(part, Reflect.get(source, name)) : part,
-      ]),
-    );
-  }
-
   /** class-transformer takes a `Decimal` or a `Map` apart. This puts back those that it left unmasked. */
   private restore(plain: unknown, source: unknown): unknown {
     if (!isObject(plain) || !isObject(source)) return plain;
@@ -132,8 +115,10 @@ class Transformer {
     return plain;
   }
 
-  private shownEntries(fields: object, instance: object): [string, unknown][] {
-    return Object.entries(fields).filter(([name]) => this.isShown(instance, name));
+  private shownOf(fields: object, instance: object): Fields {
+    return Object.fromEntries(
+      Object.entries(fields).filter(([name]) => this.isShown(instance, name)),
+    );
   }
 
   private isShown(object: object, name: string): boolean {
@@ -161,9 +146,4 @@ class Transformer {
       return wasRead;
     }
   }
-}
-
-/** MikroORM's `Ref`, whose `toJSON` is that of the entity in it. */
-function isReference(value: unknown): value is { unwrap(): unknown } {
-  return isObject(value) && 'isInitialized' in value && 'unwrap' in value;
 }

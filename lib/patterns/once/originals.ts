@@ -1,24 +1,20 @@
 import { EventEmitter } from 'node:events';
 import { types } from 'node:util';
-import { hasToJson, isObject, isPlainObject } from './plain-data.js';
-
-/** The objects that have one field, by its value as text. One of each class stands for the rest. */
-interface FieldIndex {
-  readonly byValue: Map<string, Map<unknown, object>>;
-  /** How many of the objects it covers. */
-  covered: number;
-}
+import { isObject, isPlainObject, traitsOf } from './plain-data.js';
 
 /**
  * The objects that a `toJSON` can reach. A copy that it makes of one has no class, and may stand
- * anywhere in what it gives, so a hidden field is known again by its name and its value.
+ * anywhere in what it gives, so it is known again by the names and values of its fields.
  */
 export class Originals {
   private readonly objects: object[] = [];
   private readonly seen = new Set<object>();
   private readonly hiddenNames = new Set<string>();
-  private readonly indexes = new Map<string, FieldIndex>();
-  private readonly texts = new Map<object, string>();
+  /** For a name: how many objects were searched, and by its value one of each class that has it. */
+  private readonly indexes = new Map<
+    string,
+    { searched: number; byValue: Map<unknown, Map<unknown, object>> }
+  >();
 
   constructor(private readonly isShown: (object: object, name: string) => boolean) {}
 
@@ -31,7 +27,8 @@ export class Originals {
       for (const part of partsOf(value)) if (isObject(part)) found.push(part);
       if (Array.isArray(value)) continue;
       this.objects.push(value);
-      for (const name of isPlainObject(value) ? [] : fieldsOf(value)) {
+      // Sequelize keeps a model's fields behind getters.
+      for (const name of [...Object.keys(value), ...traitsOf(value).getters]) {
         if (!this.isShown(value, name)) this.hiddenNames.add(name);
       }
     }
@@ -40,46 +37,36 @@ export class Originals {
   /** Whether the field was copied from an object that hides it. */
   hides(copy: object, name: string): boolean {
     if (!this.hiddenNames.has(name)) return false;
+    const names = Object.keys(copy);
+    const alike = names.flatMap((field) => this.having(field, Reflect.get(copy, field)));
+    const inCommon = ({ constructor }: object): number =>
+      alike.filter((one) => one.constructor === constructor).length;
     // Several classes may have the same `id: 1`. The one with the most of the copy's fields counts.
-    const shared = (original: object): number =>
-      Object.keys(copy).filter((field) => field in original).length;
-    const originals = this.having(name, Reflect.get(copy, name));
-    const most = Math.max(...originals.map(shared));
-    return originals.some((original) => {
-      // One field in common is chance, unless there are no more.
-      const isCopied = shared(original) === most && (most > 1 || fieldsOf(original).length === 1);
-      return isCopied && !this.isShown(original, name);
+    const same = this.having(name, Reflect.get(copy, name));
+    const originals = (same[0] ? same : alike).filter((one) => !isPlainObject(one));
+    const most = Math.max(...originals.map(inCommon));
+    return originals.some((one) => {
+      // Just this name in common is chance, unless the copy has no more.
+      const isChance = names.length > 1 && !names.some((other) => other !== name && other in one);
+      return inCommon(one) === most && !isChance && name in one && !this.isShown(one, name);
     });
   }
 
   private having(name: string, value: unknown): object[] {
-    const index = this.indexes.get(name) ?? { byValue: new Map(), covered: 0 };
-    this.indexes.set(name, index);
-    for (const object of this.objects.slice(index.covered)) {
+    const { searched, byValue } = this.indexes.get(name) ?? {
+      searched: 0,
+      byValue: new Map<unknown, Map<unknown, object>>(),
+    };
+    for (const object of this.objects.slice(searched)) {
       if (!(name in object)) continue;
-      const text = this.textOf(Reflect.get(object, name));
-      const byClass = index.byValue.get(text) ?? new Map<unknown, object>();
-      index.byValue.set(text, byClass.set(Object.getPrototypeOf(object), object));
+      const own = read(object, name);
+      byValue.set(
+        own,
+        (byValue.get(own) ?? new Map<unknown, object>()).set(object.constructor, object),
+      );
     }
-    index.covered = this.objects.length;
-    return [...(index.byValue.get(this.textOf(value))?.values() ?? [])];
-  }
-
-  /** The same for a value, for a deep copy of it, and for what JSON makes of it. */
-  private textOf(value: unknown): string {
-    if (!isObject(value)) return String(value);
-    if (!this.texts.has(value)) this.texts.set(value, jsonOf(value));
-    return this.texts.get(value)!;
-  }
-}
-
-function jsonOf(value: object): string {
-  try {
-    const json = hasToJson(value) ? value.toJSON() : value;
-    return isObject(json) ? JSON.stringify(json) : String(json);
-  } catch {
-    // Values with a cycle or a bigint all count as equal, which can only hide more.
-    return '';
+    this.indexes.set(name, { searched: this.objects.length, byValue });
+    return [...(byValue.get(value)?.values() ?? [])];
   }
 }
 
@@ -87,26 +74,14 @@ function partsOf(value: object): Iterable<unknown> {
   // An entity may lead to its connection, and that to most of the process.
   if (value instanceof EventEmitter) return [];
   if (types.isMap(value) || types.isSet(value)) return value.values();
-  return Object.keys(value).map((name): unknown => {
-    try {
-      return Reflect.get(value, name);
-    } catch {
-      // What a getter will not give, `toJSON` has not copied either.
-      return undefined;
-    }
-  });
+  return Object.keys(value).map((name) => read(value, name));
 }
 
-const gettersByClass = new WeakMap<object, string[]>();
-
-/** Sequelize keeps a model's fields behind getters. */
-function fieldsOf(object: object): string[] {
-  if (isPlainObject(object)) return Object.keys(object);
-  const prototype = Object.getPrototypeOf(object) as object;
-  if (!gettersByClass.has(prototype)) {
-    const members = Object.entries(Object.getOwnPropertyDescriptors(prototype));
-    const getters = members.filter(([, member]) => 'get' in member).map(([name]) => name);
-    gettersByClass.set(prototype, getters);
+function read(object: object, name: string): unknown {
+  try {
+    return Reflect.get(object, name);
+  } catch {
+    // What a getter will not give, `toJSON` has not copied either.
+    return undefined;
   }
-  return [...Object.keys(object), ...gettersByClass.get(prototype)!];
 }

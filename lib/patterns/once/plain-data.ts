@@ -4,6 +4,9 @@ import { quote } from '../../base/text.js';
 /** The least that an item or a field takes when it is stored. */
 const BYTES_PER_PART = 2;
 
+/** A use of a `#private` field, as it is written or as TypeScript, SWC and esbuild compile it. */
+const PRIVATE_FIELD = /\.#[\p{ID_Start}_$]|_class_?private_?field|__privateGet/iu;
+
 /** What stands in a copy for the objects that are not plain data. */
 export interface StandIns {
   /** For an object that has `toJSON`. */
@@ -41,13 +44,21 @@ export function isPlainObject(value: unknown): value is Record<string, unknown> 
   return prototype === null || Object.getPrototypeOf(prototype) === null;
 }
 
-/**
- * A deep copy for `serialize`. That has no type for a `Buffer`, which becomes a `String` object of
- * its base64. A function in an object or an array is left out, as in JSON. It throws, naming the
- * part, as soon as it is clear that there can be no copy.
- */
-export function copyAsPlainData(value: unknown, limit: number, standIns: StandIns): unknown {
-  return new Copier(limit, standIns).copy(value);
+const traitsByClass = new WeakMap<object, { hasPrivateFields: boolean; getters: string[] }>();
+
+/** Of an instance's class and those that it extends. Only a class's source shows its private fields. */
+export function traitsOf(instance: object): { hasPrivateFields: boolean; getters: string[] } {
+  if (isPlainObject(instance)) return { hasPrivateFields: false, getters: [] };
+  const prototype = Object.getPrototypeOf(instance) as object;
+  if (!traitsByClass.has(prototype)) {
+    const { hasPrivateFields, getters } = traitsOf(prototype);
+    const members = Object.entries(Object.getOwnPropertyDescriptors(prototype));
+    traitsByClass.set(prototype, {
+      hasPrivateFields: hasPrivateFields || PRIVATE_FIELD.test(String(prototype.constructor)),
+      getters: [...getters, ...members.flatMap(([name, member]) => ('get' in member ? name : []))],
+    });
+  }
+  return traitsByClass.get(prototype)!;
 }
 
 export function tooLarge(limit: number): Error {
@@ -70,7 +81,12 @@ function isOpaque(instance: object): boolean {
   return (Symbol.iterator in instance || isTagged(instance)) && Object.keys(instance).length === 0;
 }
 
-class Copier {
+/**
+ * Makes one deep copy, for `serialize`. That has no type for a `Buffer`, which becomes a `String` object of
+ * its base64. A function in an object or an array is left out, as in JSON. It throws, naming the
+ * part, as soon as it is clear that there can be no copy.
+ */
+export class Copier {
   /** Equal strings are stored once, and so is an object that appears twice. */
   private readonly copies = new Map<unknown, unknown>();
   private readonly path: (string | number)[] = [];
