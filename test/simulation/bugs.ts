@@ -106,8 +106,8 @@ export const BUGS: Bug[] = [
   {
     name: 'A result that the store fails to take is dropped',
     file: 'lib/patterns/once/run-mark.ts',
-    right: 'if (made === undefined)',
-    wrong: 'if (false)',
+    right: 'wait: result ? MARK_LIFE : locker.ttl }).retry(write)',
+    wrong: 'wait: 0 })',
   },
   {
     name: 'A cron body that throws runs on the next instance',

@@ -3,13 +3,7 @@ import { integer } from '../../base/parse-options.js';
 import type { Locker } from '../../core/locker.js';
 import { Batcher } from '../../patterns/batches/batcher.js';
 import { type ExclusiveOptions, exclusiveOptions } from '../../patterns/options.js';
-import {
-  compileKeys,
-  compilePerItem,
-  isPerItem,
-  type KeySource,
-  type PerItemKeys,
-} from '../keys/method-keys.js';
+import { compileKeys, type KeySource, type PerItemKeys } from '../keys/method-keys.js';
 import { makeDecorator } from './decorated-method.js';
 import {
   type AsyncMethodDecorator,
@@ -57,8 +51,14 @@ export function LockedBatch<
     key,
     options,
     prepare: (site) => {
-      const perItem = isPerItem(key);
-      const keysOf = perItem ? compilePerItem(key, site) : compileKeys(key as KeySource, site);
+      const perItem = typeof key === 'object' && key !== null && !Array.isArray(key);
+      const source: unknown = perItem ? Reflect.get(key, 'perItem') : key;
+      if (perItem && (typeof source !== 'function' || Object.keys(key).length > 1)) {
+        throw new Error(
+          'an object as the key must be just { perItem: (item) => keys }. Options go in the second argument.',
+        );
+      }
+      const keysOf = compileKeys(source as KeySource, site);
       const batchers = new WeakMap<Locker, Batcher>();
       return (call) => {
         const { runtime, settings, instance, args } = call;

@@ -11,7 +11,6 @@ import {
   observable,
   Observable,
   type ObservableNotification,
-  type Subscription,
   takeUntil,
   takeWhile,
   tap,
@@ -68,19 +67,12 @@ function alsoStream(start: Start): Promise<unknown> {
       return flatten(ownStream?.() ?? call.then());
     });
   };
-  return Object.assign(call, STREAM_METHODS, { [observable]: toStream });
+  return Object.assign(call, {
+    [observable]: toStream,
+    pipe: (...operators: []) => toStream().pipe(...operators),
+    subscribe: (...observer: []) => toStream().subscribe(...observer),
+  });
 }
-
-type Streamable = Record<typeof observable, () => Observable<unknown>>;
-
-const STREAM_METHODS = {
-  pipe(this: Streamable, ...operators: []): Observable<unknown> {
-    return this[observable]!().pipe(...operators);
-  },
-  subscribe(this: Streamable, ...observer: []): Subscription {
-    return this[observable]!().subscribe(...observer);
-  },
-};
 
 function flatten(call: Promise<unknown> | Observable<unknown>): Observable<unknown> {
   // Not `of`, which takes any value that has a `schedule` method for a scheduler.

@@ -27,20 +27,6 @@ export function compileKeys(source: KeySource, site: MethodSite, refuseEmpty = f
   return (_, args) => (fills.length === 1 ? fills[0]!(args) : fills.map((fill) => fill(args)));
 }
 
-export function isPerItem(source: unknown): source is object & { perItem?: unknown } {
-  return typeof source === 'object' && source !== null && !Array.isArray(source);
-}
-
-export function compilePerItem(source: { perItem?: unknown }, site: MethodSite): KeysOf {
-  const { perItem, ...others } = source;
-  if (typeof perItem === 'function' && Object.keys(others).length === 0) {
-    return compileKeys(perItem as KeySource, site);
-  }
-  throw new LockConfigError(
-    `${site.title}: an object as the key must be just { perItem: (item) => keys }. Options go in the second argument.`,
-  );
-}
-
 /** Names the kind of lock, without any caller's data. */
 export function labelOf(source: unknown, site: MethodSite): string {
   const isTemplate = typeof source === 'string' || Array.isArray(source);

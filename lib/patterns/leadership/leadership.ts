@@ -111,11 +111,8 @@ export class Leadership {
 
   /** Runs the candidate's work in each term that this instance gets, and queues in between. */
   private async campaign(candidate: Candidate, ahead: Promise<void> | undefined): Promise<void> {
-    const {
-      key,
-      work,
-      stopping: { signal },
-    } = candidate;
+    const { key, work } = candidate;
+    const { signal } = candidate.stopping;
     if (ahead) await ahead;
     for (let failures = 0; !signal.aborted;) {
       const term = this.terms.get(key);

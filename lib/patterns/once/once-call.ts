@@ -21,22 +21,12 @@ import {
   refusalOf,
 } from './entry.js';
 import { Fingerprint } from './fingerprint.js';
-import { type MarkedCall, RunMark } from './run-mark.js';
+import { type OnceHost, RunMark } from './run-mark.js';
 
 export type Body<T = unknown> = (lock: LockHandle) => T | PromiseLike<T>;
 
 /** Long enough for an instance to give up a request on a dead connection, and to send another. */
 const LONGEST_GRACE = 5000;
-
-/** What all of one application's calls share. */
-export interface OnceHost {
-  readonly locker: Locker;
-  readonly marks: MarkedCall['marks'];
-  /** How many calls there have been. */
-  calls: number;
-  /** How many of the latest calls found no result. */
-  runsInARow: number;
-}
 
 export interface RunOptions {
   readonly keep: number;
@@ -59,12 +49,10 @@ export interface FoundResult {
 }
 
 /** One call, in five steps: read, lock, mark, run and store. Any look that finds a result ends it. */
-export class OnceCall implements Exits<Lock>, MarkedCall {
+export class OnceCall implements Exits<Lock> {
   readonly locker: Locker;
   readonly records: Records;
-  readonly marks: MarkedCall['marks'];
   readonly name: RecordName;
-  readonly keep: number;
   readonly fingerprint: Fingerprint | undefined;
   readonly method: object | undefined;
   readonly deadline: Deadline;
@@ -79,24 +67,21 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
   private firstVersion: string | undefined;
   /** The key's record at the latest look. */
   private seen: StoredRecord | undefined;
-  /** Settles once a result that is stored in the background needs the lock no longer. */
-  private storing: Promise<void> | undefined;
+  private mark: RunMark | undefined;
 
   constructor(
-    private readonly host: OnceHost,
+    readonly host: OnceHost,
     readonly key: string,
     private readonly body: Body,
     readonly settings: CallSettings,
-    private readonly options: RunOptions,
+    readonly options: RunOptions,
   ) {
-    const { keep, fingerprint, method } = options;
+    const { fingerprint } = options;
     this.locker = host.locker;
     this.records = host.locker.records(FEATURE);
-    this.marks = host.marks;
     this.name = entryName(parseKey(key));
-    this.keep = keep;
     this.fingerprint = fingerprint === undefined ? undefined : new Fingerprint(fingerprint);
-    this.method = method;
+    this.method = options.method;
     this.number = ++host.calls;
     this.deadline = new Deadline(host.locker, settings);
   }
@@ -176,7 +161,7 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
   }
 
   private ownMark({ version }: StoredRecord): RunMark | undefined {
-    const mark = this.marks.get(this.key);
+    const mark = this.host.marks.get(this.key);
     return mark?.version === version ? mark : undefined;
   }
 
@@ -257,13 +242,14 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
   // 4. Run
 
   private async run(lock: Lock): Promise<unknown> {
-    const { key, body, marks } = this;
+    const { key, body } = this;
+    const { marks } = this.host;
     if (marks.get(key)?.encloses(lock)) {
       this.givesOriginal = true;
       return await body(lock);
     }
     lock.keepKeysUntilEnd();
-    const mark = new RunMark(this, lock);
+    const mark = (this.mark = new RunMark(this, lock));
     const found = await this.place(mark, lock).catch((error: unknown) => {
       // The write may have got through all the same.
       void mark.withdraw();
@@ -283,24 +269,11 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
     }
     // A body that heard of the loss may have stopped halfway. Its caller gets a `LockLostError`.
     if (lock.watched && !lock.held) return mark.withdraw().then(() => result);
-    return this.store(mark, result);
-  }
 
-  // 5. Store
-
-  /** Resolves to what the caller gets. */
-  private async store(mark: RunMark, result: unknown): Promise<unknown> {
-    const { request, keepsOnRollback = false } = this.options;
-    const entry = await mark.finish(result, request?.fields());
-    if (mark.transaction) {
-      this.storing = mark.storeAfterCommit(keepsOnRollback);
-    } else {
-      const asOf = this.host.calls;
-      const { firstTry, done } = mark.store();
-      const made = await firstTry;
-      if (made) this.found = { record: mark.result!, asOf };
-      if (made === undefined) this.storing = done;
-    }
+    // 5. Store
+    const entry = await mark.finish(result, this.options.request?.fields());
+    const asOf = this.host.calls;
+    if (await mark.store()) this.found = { record: mark.result!, asOf };
     const refusal = refusalOf(entry, this.key);
     if (!refusal) return copyOf(entry, this.key);
     logError(refusal);
@@ -310,8 +283,8 @@ export class OnceCall implements Exits<Lock>, MarkedCall {
 
   /** `runUnder` calls it. The caller need not wait for a store that fails, but other callers must. */
   takeOver(result: unknown, lock: Lock): Promise<unknown> | undefined {
-    if (!this.storing) return undefined;
-    void this.storing.then(() => lock.end());
+    if (!this.mark?.storing) return undefined;
+    void this.mark.storing.then(() => lock.end());
     return promised(() => Promise.resolve(resultOf(lock, result)));
   }
 }

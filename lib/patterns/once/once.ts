@@ -15,8 +15,8 @@ import { WaitingCaller, type Group } from '../caller.js';
 import { type ExclusiveOptions, exclusiveOptions, LONGEST_KEEP } from '../options.js';
 import { Deadline, LONGEST_REQUEST } from '../retry.js';
 import { entryName, FEATURE, isKept } from './entry.js';
-import { type Body, OnceCall, type OnceHost, type RunOptions } from './once-call.js';
-import type { RunMark } from './run-mark.js';
+import { type Body, OnceCall, type RunOptions } from './once-call.js';
+import type { OnceHost, RunMark } from './run-mark.js';
 
 /** Options for `LockService.once`. */
 export interface OnceOptions extends ExclusiveOptions {
@@ -106,12 +106,15 @@ export class Once implements OnceHost {
    * Where most keys are new, as with webhooks, a call saves its first read and asks for the lock at
    * once. If there is a result after all, the write of its mark fails and it reads then.
    */
-  private expectsNoResult({ key, keep, settings }: OnceCall): boolean {
+  private expectsNoResult({ key, options, settings }: OnceCall): boolean {
     const { locker } = this;
     if (this.runsInARow < RUNS_TO_EXPECT_MORE || this.waiting.get(key)) return false;
     // These need the read: to tell who overlaps, to be answered in time, or to hold no needless lock.
     return (
-      keep > 0 && settings.wait > LONGEST_REQUEST && !locker.current() && !locker.transaction()
+      options.keep > 0 &&
+      settings.wait > LONGEST_REQUEST &&
+      !locker.current() &&
+      !locker.transaction()
     );
   }
 

@@ -13,23 +13,25 @@ import type { Fingerprint } from './fingerprint.js';
 /** Longer than any run. It only bounds what a crash leaves behind. */
 const MARK_LIFE = 7 * 86_400_000;
 
-/** The call whose run it is. */
-export interface MarkedCall {
+/** What all of one application's calls share. */
+export interface OnceHost {
   readonly locker: Locker;
-  readonly records: Records;
   /** For each key: the latest mark of this process, until the store has heard how its run ended. */
   readonly marks: ChurnMap<string, RunMark>;
-  readonly key: string;
-  readonly name: RecordName;
-  readonly keep: number;
-  readonly fingerprint: Fingerprint | undefined;
+  /** How many calls there have been. */
+  calls: number;
+  /** How many of the latest calls found no result. */
+  runsInARow: number;
 }
 
-/** A write that is repeated in the background. Neither promise rejects. */
-export interface BackgroundWrite {
-  /** Whether it was made, or `undefined` if the first try failed. */
-  readonly firstTry: Promise<boolean | undefined>;
-  readonly done: Promise<void>;
+/** The call whose run it is. */
+interface MarkedCall {
+  readonly host: OnceHost;
+  readonly records: Records;
+  readonly key: string;
+  readonly name: RecordName;
+  readonly fingerprint: Fingerprint | undefined;
+  readonly options: { readonly keep: number; readonly keepsOnRollback?: boolean };
 }
 
 /**
@@ -41,6 +43,8 @@ export class RunMark {
   state: 'running' | 'uncommitted' | 'storing' | 'withdrawn' = 'running';
   /** The record that is to replace the mark, once the body has returned. */
   result: StoredRecord | undefined;
+  /** Settles once a result that is stored in the background needs the lock no longer. */
+  storing: Promise<void> | undefined;
 
   constructor(
     private readonly call: MarkedCall,
@@ -60,14 +64,9 @@ export class RunMark {
   get showsResult(): boolean {
     if (this.state !== 'uncommitted') return this.state === 'storing';
     // Only a call that has entered the key, and that is part of the run's transaction.
-    const lock = this.call.locker.current();
+    const lock = this.call.host.locker.current();
     if (lock?.grantOf(this.call.key)?.token !== this.lock.fencingToken) return false;
     return currentMembership(lock.environment)?.lender?.keeps(this.lock) ?? false;
-  }
-
-  /** Whether the body began in a transaction, or has used one. */
-  get transaction(): boolean {
-    return this.lock.transactions.used.length > 0;
   }
 
   /** Resolves to whether the record was still at the `expected` version. It is safe to repeat. */
@@ -80,77 +79,78 @@ export class RunMark {
     return records.write(name, { expected, version, value, keep: MARK_LIFE });
   }
 
+  /** Call it just before the body. The body's transaction may be over, and out of sight, before it ends. */
+  begin(): void {
+    const { call, lock } = this;
+    call.host.marks.set(call.key, this);
+    for (const attempt of currentMembership(lock.environment)?.known ?? []) {
+      lock.transactions.use(attempt);
+    }
+  }
+
   /** Notes the result, for `store` to write. */
   async finish(result: unknown, more?: Entry): Promise<Entry> {
-    const { records, keep, fingerprint } = this.call;
-    const fields = { ...more, ...fingerprint?.stored, overlapOnly: keep === 0 || undefined };
+    const { records, options, fingerprint } = this.call;
+    const overlapOnly = options.keep === 0 || undefined;
+    const fields = { ...more, ...fingerprint?.stored, overlapOnly };
     this.lock.transactions.useLate();
     const { entry, json } = await encodeResult(result, fields, records.maxValueBytes);
     this.result = { version: records.newVersion(), value: json };
     return entry;
   }
 
-  /** Call it just before the body. The body's transaction may be over, and out of sight, before it ends. */
-  begin(): void {
-    const { call, lock } = this;
-    call.marks.set(call.key, this);
-    for (const attempt of currentMembership(lock.environment)?.known ?? []) {
-      lock.transactions.use(attempt);
+  /** Resolves to whether the store has the result by now. */
+  async store(): Promise<boolean> {
+    const { transactions } = this.lock;
+    if (transactions.used.length === 0) {
+      const { firstTry, done } = this.replace(this.result);
+      const made = await firstTry;
+      if (made === undefined) this.storing = done;
+      return made === true;
     }
-  }
-
-  /**
-   * A rollback undoes the run, so in a transaction the result waits for the commit. If that is over
-   * and keeps the lock no longer, this returns the work that the caller must keep it for.
-   */
-  storeAfterCommit(evenIfRolledBack: boolean): Promise<void> | undefined {
+    // A rollback undoes the run, so in a transaction the result waits for the commit.
     this.state = 'uncommitted';
-    const store = (): Promise<void> => this.store().done;
-    const membership = this.lock.transactions;
-    const settled = outcomeOf(membership.used)!.then(
-      store,
-      evenIfRolledBack ? store : () => this.withdraw(),
-    );
-    return membership.keepUntil(settled) ? undefined : settled;
-  }
-
-  /** Goes on trying for as long as the mark would last, also after the lock is lost. */
-  store(): BackgroundWrite {
-    const { locker, records, keep } = this.call;
-    this.state = 'storing';
-    // With a `keep` of 0, callers on other instances that overlapped need some time to fetch it.
-    const write = this.replace(this.result!, keep || locker.ttl, MARK_LIFE, (error) =>
-      locker.warn(
-        `The body for ${quote(this.call.key)} has run, but may run again, as its result was not stored: ${messageOf(error)}`,
-      ),
-    );
-    records.finishBeforeShutdown(write.done);
-    return write;
+    const store = (): Promise<void> => this.replace(this.result).done;
+    const undo = this.call.options.keepsOnRollback ? store : () => this.withdraw();
+    const settled = outcomeOf(transactions.used)!.then(store, undo);
+    // A transaction that is over keeps the lock no longer.
+    if (!transactions.keepUntil(settled)) this.storing = settled;
+    return false;
   }
 
   /** Resolves after the first try. A mark that stays behind only delays the next run. */
   async withdraw(): Promise<void> {
-    const { locker, records } = this.call;
-    this.state = 'withdrawn';
-    await this.replace({ version: records.newVersion(), value: '' }, 0, locker.ttl).firstTry;
+    await this.replace(undefined).firstTry;
   }
 
-  private replace(
-    { version, value }: StoredRecord,
-    keep: number,
-    wait: number,
-    gaveUp?: (error: unknown) => void,
-  ): BackgroundWrite {
-    const { locker, records, marks, key, name } = this.call;
-    const change = { expected: this.version, version, value, keep };
-    const write = (): Promise<boolean> => records.write(name, change);
+  /**
+   * Writes the result over the mark, or else deletes the mark. If the first try fails, it gives
+   * `undefined` and the write is repeated, also after the lock is lost. Neither promise rejects.
+   */
+  private replace(result: StoredRecord | undefined): {
+    firstTry: Promise<boolean | undefined>;
+    done: Promise<void>;
+  } {
+    const { host, records, key, name, options } = this.call;
+    const { locker, marks } = host;
+    this.state = result ? 'storing' : 'withdrawn';
+    // With a `keep` of 0, callers on other instances that overlapped need some time to fetch it.
+    const keep = result ? options.keep || locker.ttl : 0;
+    const { version, value } = result ?? { version: records.newVersion(), value: '' };
+    const write = (): Promise<boolean> =>
+      records.write(name, { expected: this.version, version, value, keep });
     const firstTry = write().catch(() => undefined);
     const done = firstTry.then(async (made) => {
-      if (made === undefined) {
-        await new Deadline(locker, { wait }).retry(write).catch((error) => gaveUp?.(error));
+      try {
+        if (made === undefined)
+          await new Deadline(locker, { wait: result ? MARK_LIFE : locker.ttl }).retry(write);
+      } catch (error) {
+        const warning = `The body for ${quote(key)} has run, but may run again, as its result was not stored`;
+        if (result) locker.warn(`${warning}: ${messageOf(error)}`);
       }
       if (marks.get(key) === this) marks.delete(key);
     });
+    if (result) records.finishBeforeShutdown(done);
     return { firstTry, done };
   }
 }
