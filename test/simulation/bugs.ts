@@ -46,7 +46,7 @@ export const BUGS: Bug[] = [
   {
     name: 'A fork enters its holder',
     file: 'lib/core/reentry/nesting.ts',
-    right: 'lock.running ? this.awaits(lock)',
+    right: 'lock.running ? this.seen.includes(lock)',
     wrong: 'lock.running ? true',
   },
   {
@@ -88,7 +88,7 @@ export const BUGS: Bug[] = [
   {
     name: 'A fork is taken for a deadlock',
     file: 'lib/core/reentry/nesting.ts',
-    right: 'locks.filter((lock) => this.awaits(lock))',
+    right: 'locks.filter((lock) => this.seen.includes(lock))',
     wrong: 'locks',
   },
   {

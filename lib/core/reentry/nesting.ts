@@ -116,10 +116,10 @@ export class Nesting {
   /** The grants that cannot be given back until the call has ended, as of the latest look. */
   blockedGrants(): Grant[] {
     const locks = this.outerLocks();
-    const waiting = locks.filter((lock) => this.awaits(lock));
+    const waiting = locks.filter((lock) => this.seen.includes(lock));
     // A transaction that shows no frame is taken to wait for its calls, unless one looks like a fork.
     const inside = locks.filter((lock) => this.sharesTransaction(lock));
-    const seemsAwaited = this.isAwaited && inside.every((lock) => this.awaits(lock));
+    const seemsAwaited = this.isAwaited && inside.every((lock) => this.seen.includes(lock));
     const waits = this.standing === 'awaited' || (this.standing && seemsAwaited);
     const represented = waiting.flatMap(({ settings }) => settings.onBehalfOf?.nested ?? []);
     return [
@@ -180,13 +180,9 @@ export class Nesting {
     );
   }
 
-  private awaits(lock: Lock): boolean {
-    return this.seen.includes(lock);
-  }
-
   private lends(lock: Lock): boolean {
     const always = this.settings.reentrant === 'always' || lock.settings.reentrant === 'always';
-    return always || (lock.running ? this.awaits(lock) : !!this.settings.awaitedBy?.(lock));
+    return always || (lock.running ? this.seen.includes(lock) : !!this.settings.awaitedBy?.(lock));
   }
 }
 

@@ -25,15 +25,20 @@ export interface Context {
   /** For a transaction that cannot be followed: what a lock fails with if no driver shows it either. */
   readonly refusal?: () => Error;
   /** Until a library calls back: the transactions that it has begun, as the drivers show them. */
-  readonly begun?: Adoptable[];
+  readonly begun?: Level[];
   /** The transactions that the code has left, although the hook or a guess would name them. */
   readonly left?: readonly (Attempt | undefined)[];
 }
 
-/** A driver's transaction, which may turn out to be one that is followed. */
-export interface Adoptable {
-  readonly root: Attempt;
-  adopt(attempt: Attempt, mixesContexts: boolean): void;
+/** A connection's transaction or a savepoint in it, as the driver shows it. */
+export interface Level {
+  /** A transaction that turns out to be followed takes over the attempt of its call. */
+  attempt: Attempt;
+  /** The locks that it was begun inside of. They end after it, and its rollback is their own affair. */
+  readonly inside: readonly object[];
+  readonly name?: string;
+  /** Absent unless it is followed. Otherwise: whether its library sends from others' contexts. */
+  mixesContexts?: boolean;
 }
 
 /** Innermost first. One for the process, as the methods that it follows are shared by all applications. */

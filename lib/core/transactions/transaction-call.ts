@@ -2,7 +2,7 @@ import { types } from 'node:util';
 import { LockConfigError } from '../../base/errors.js';
 import { Frame } from '../reentry/await-chain.js';
 import { Attempt } from './attempt.js';
-import { type Adoptable, type Context, contexts, openContexts } from './context.js';
+import { type Context, contexts, type Level, openContexts } from './context.js';
 import { attemptOfHandle, lookUp, remember } from './handles.js';
 import type { Library } from './library.js';
 import { handleOf, isObject } from './recognise.js';
@@ -14,7 +14,7 @@ abstract class TransactionCall extends Frame {
   protected readonly around = openContexts();
   /** The attempt that ends when the call does. */
   protected own: Attempt | undefined;
-  private readonly begun: Adoptable[] = [];
+  private readonly begun: Level[] = [];
 
   constructor(
     protected readonly library: Library,
@@ -78,11 +78,20 @@ abstract class TransactionCall extends Frame {
     const passed = library.handleOf ? handleOf(given) : library.ambient?.(receiver);
     const context = this.follow(passed, given);
     if (!context?.attempt) return context;
-    // Of two, one would be a stranger's, which a pool began in this context.
-    const [connection, another] = this.begun.splice(0).filter(({ root }) => root.open);
-    if (!another) connection?.adopt(context.attempt.outermost, library.mixesContexts ?? false);
+    this.adopt(context.attempt.outermost);
     this.noteIfAmbient(context);
     return context;
+  }
+
+  /** Has the driver end `attempt`, if it shows the transaction that this call has begun. */
+  private adopt(attempt: Attempt): void {
+    const [level, another] = this.begun.splice(0).filter((one) => one.attempt.open);
+    // Of two, one would be a stranger's, which a pool began in this context.
+    if (!level || another) return;
+    attempt.address = level.attempt.address;
+    level.attempt.end(false);
+    level.attempt = attempt;
+    level.mixesContexts = this.library.mixesContexts ?? false;
   }
 
   private noteIfAmbient(context: Context): void {

@@ -1,18 +1,13 @@
 // Where `pg` and `mysql2` show their statements and answers. Neither is loaded here.
 import type { EventEmitter } from 'node:events';
-import type { Client as PgClient } from 'pg';
+import type { Connection } from 'mysql2';
+import type { ClientConfig, Client as PgClient } from 'pg';
 import { ownerOf } from '../recognise.js';
 import { wrap } from '../wrap.js';
 import { trails } from './trail.js';
 import { WatchedConnection } from './watched-connection.js';
 
 type Callback = (error: unknown, ...results: unknown[]) => unknown;
-
-interface Address {
-  readonly host?: string;
-  readonly port?: number;
-  readonly database?: string;
-}
 
 interface PgQuery {
   readonly text?: unknown;
@@ -21,11 +16,7 @@ interface PgQuery {
   handleError?(error: unknown, connection: unknown): void;
 }
 
-interface MysqlConnection {
-  readonly config?: Address;
-  readonly stream?: EventEmitter;
-  query(text: string, callback: Callback): unknown;
-}
+type MysqlConnection = Connection & { readonly stream?: EventEmitter };
 
 interface MysqlCommand extends EventEmitter {
   readonly sql?: unknown;
@@ -75,10 +66,7 @@ function listenToPg(client: PgClient): WatchedConnection | undefined {
   messages.prependListener('commandComplete', ({ text }: { text: string }) => {
     committed ||= text === 'COMMIT' || text === 'PREPARE TRANSACTION';
   });
-  messages.prependListener('errorMessage', () => {
-    if (watched.transaction) watched.transaction.failed = true;
-    watched.answered();
-  });
+  messages.prependListener('errorMessage', () => watched.answered(true));
   messages.prependListener('readyForQuery', ({ status }: { status: string }) => {
     if (status === 'I') watched.ended(committed);
     else watched.opened();
@@ -150,7 +138,11 @@ function withAnswerTo(
   return command;
 }
 
-function nameOf({ host, port, database }: Address = {}): string {
+function nameOf({
+  host,
+  port,
+  database,
+}: Pick<ClientConfig, 'host' | 'port' | 'database'> = {}): string {
   return `${host}:${port}/${database}`;
 }
 

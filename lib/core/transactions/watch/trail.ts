@@ -6,6 +6,7 @@ import { AsyncLocalStorage } from 'node:async_hooks';
 import { systemClock } from '../../../base/clock.js';
 import type { Lock } from '../../acquire/lock.js';
 import type { Attempt } from '../attempt.js';
+import type { Level } from '../context.js';
 
 /** What a call leaves in its caller's async context. */
 export interface Trail {
@@ -17,11 +18,7 @@ export interface Trail {
 }
 
 /** The transactions that the drivers show. */
-export const openTransactions = new Set<{
-  readonly root: Attempt;
-  readonly inside: readonly Lock[];
-  readonly mayMixContexts: boolean;
-}>();
+export const openTransactions = new Set<Level>();
 
 export const trails = new AsyncLocalStorage<Trail>();
 
@@ -81,8 +78,10 @@ function afterMicrotasks(task: () => void): () => void {
   return () => void resolved.then(queue);
 }
 
-/** Whether bodies that begin in one tick might be taken for each other. */
+/** Prisma sends the statements of one tick from the first caller's context. Whether one may be its. */
 export function mayMixContexts(): boolean {
-  for (const transaction of openTransactions) if (transaction.mayMixContexts) return true;
+  for (const { mixesContexts, inside } of openTransactions) {
+    if (mixesContexts === undefined && inside.length === 0) return true;
+  }
   return false;
 }

@@ -2,18 +2,21 @@ import { labelled, LockBusyError } from '../../../base/busy-error.js';
 import { systemClock } from '../../../base/clock.js';
 import { within } from '../../../base/time.js';
 import { Lock, scope } from '../../acquire/lock.js';
-import { type Adoptable, contexts } from '../context.js';
-import { classify, locksRows } from './statement.js';
-import { noteAnswer, trails } from './trail.js';
-import { WatchedTransaction } from './watched-transaction.js';
+import { Attempt } from '../attempt.js';
+import { contexts, type Level } from '../context.js';
+import { classify, locksRows, type Statement } from './statement.js';
+import { answeringTransaction, noteAnswer, openTransactions, trails } from './trail.js';
 
 const NOT_ITS_TRANSACTION = `The call seemed to be part of the transaction that keeps this key, but works outside it, where its writes cannot be seen yet. Take the lock around both. If that is not needed, set reentrant: 'always'.`;
 
-/** Follows the statements and answers of one connection, whatever its driver. */
+/** Turns the statements and answers of one connection into attempts, whatever its driver. */
 export class WatchedConnection {
-  transaction: WatchedTransaction | undefined;
+  /** The open transaction, and then its savepoints. */
+  private levels: Level[] = [];
+  /** Whether PostgreSQL refuses the transaction's statements until a rollback. */
+  private failed = false;
   /** The locks and the followed call that the latest `BEGIN` came from. */
-  private beginning: { inside: Lock[]; begun: Adoptable[] | undefined } | undefined;
+  private beginning: { inside: Lock[]; begun: Level[] | undefined } | undefined;
   /** The locks of the latest statement outside a transaction, in case that turns out to be in one. */
   private senders: Lock[] = [];
   /** Whether its transactions go on seeing the data of their first read, by default and for now. */
@@ -29,6 +32,10 @@ export class WatchedConnection {
     this.snapshots = { lasting: snapshots, current: snapshots };
   }
 
+  get transaction(): Attempt | undefined {
+    return this.levels[0]?.attempt;
+  }
+
   /**
    * Hears of a statement in its sender's async context. Given a promise, the driver has to send it
    * after that, or fail it with that error. Only a transaction with locks ever gets one.
@@ -37,11 +44,8 @@ export class WatchedConnection {
     const { transaction } = this;
     const statement = classify(text);
     const locks = runningLocks();
-    const users = transaction?.usersAmong(locks) ?? [];
-    const delay = this.waitForLender(
-      transaction ? users : locks,
-      !!transaction || statement.kind === 'begin',
-    );
+    const users = transaction ? this.usersAmong(locks) : locks;
+    const delay = this.waitForLender(users, !!transaction || statement.kind === 'begin');
     if (delay) return delay.then(() => this.sending(text));
 
     if (statement.kind === 'isolation') {
@@ -56,8 +60,8 @@ export class WatchedConnection {
       this.beginning = { inside: locks, begun: contexts.getStore()?.[0]?.begun };
       return undefined;
     }
-    if ('name' in statement) transaction.changeSavepoints(statement, locks);
-    else transaction.use(users);
+    if ('name' in statement) this.changeSavepoints(statement, locks);
+    else this.use(users);
     if (statement.kind === 'select' && this.snapshots.current) this.checkSnapshot(text, users);
     return statement.kind === 'commit' ? this.refuseIfLost(transaction) : undefined;
   }
@@ -65,27 +69,66 @@ export class WatchedConnection {
   /** The server says that a transaction is open. */
   opened(): void {
     if (this.transaction) return;
-    const transaction = (this.transaction = new WatchedTransaction(
-      this.address,
-      this.beginning?.inside ?? [],
-    ));
-    this.beginning?.begun?.push(transaction);
+    const { inside = [], begun } = this.beginning ?? {};
+    const level = { attempt: new Attempt(), inside };
+    level.attempt.address = this.address;
+    this.levels = [level];
     this.beginning = undefined;
-    transaction.use(transaction.usersAmong(this.senders.filter(({ running }) => running)));
+    this.failed = false;
+    openTransactions.add(level);
+    begun?.push(level);
+    for (const lock of inside) lock.transactions.findLate ??= () => leftOpenBy(lock);
+    this.use(this.usersAmong(this.senders.filter(({ running }) => running)));
   }
 
   /** The server says that none is open, or the connection is gone. */
   ended(committed: boolean): void {
-    if (!this.transaction) return;
-    this.transaction.end(committed);
-    this.transaction = undefined;
+    const [level] = this.levels;
+    if (!level) return;
+    openTransactions.delete(level);
+    level.attempt.end(committed);
+    this.levels = [];
     this.snapshots.current = this.snapshots.lasting;
     this.firstReadAt = Infinity;
   }
 
-  /** Call it just before the driver passes an answer on. */
-  answered(): void {
-    if (this.transaction) noteAnswer(this.transaction.root);
+  /** Call it just before the driver passes an answer on. `aborts` is for an error of PostgreSQL's. */
+  answered(aborts = false): void {
+    this.failed ||= aborts;
+    if (this.transaction) noteAnswer(this.transaction);
+  }
+
+  /** Those of the running code's locks that the transaction has to keep, if the code sends to it. */
+  private usersAmong(locks: readonly Lock[]): Lock[] {
+    const { attempt, inside, mixesContexts } = this.levels[0]!;
+    // Right after an answer of its own, no other caller has had a chance to come first.
+    const trusted = !mixesContexts || answeringTransaction() === attempt;
+    const isIn = (lock: Lock): boolean => trusted || lock.transactions.lender === attempt;
+    return locks.filter((lock) => !inside.includes(lock) && isIn(lock));
+  }
+
+  private use(users: readonly Lock[]): void {
+    for (const lock of users) {
+      const { attempt } = this.levels.findLast(({ inside }) => !inside.includes(lock))!;
+      lock.transactions.useWatched(attempt);
+    }
+    const trail = users[0] && trails.getStore();
+    if (trail) trail.transaction = this.transaction;
+  }
+
+  /** Names may repeat, and then mean the latest. */
+  private changeSavepoints({ kind, name }: Statement & { name: string }, inside: Lock[]): void {
+    const { levels } = this;
+    if (this.failed && kind !== 'rollback to') return;
+    if (kind !== 'savepoint') {
+      const place = levels.findLastIndex((level) => level.name === name);
+      if (place < 0) return;
+      for (const { attempt } of levels.splice(place)) attempt.end(kind === 'release');
+      if (kind === 'release') return;
+      this.failed = false;
+    }
+    // A savepoint outlasts a rollback to it.
+    levels.push({ name, attempt: levels.at(-1)!.attempt.savepoint(), inside });
   }
 
   /**
@@ -101,7 +144,7 @@ export class WatchedConnection {
       const membership = lock.transactions;
       if (!membership.presumed) continue;
       const { transaction: lender, mayBeFork } = membership.presumed;
-      if (!lender.open || this.transaction?.root === lender) membership.presumed = undefined;
+      if (!lender.open || this.transaction === lender) membership.presumed = undefined;
       if (!membership.presumed || lender.address !== this.address) continue;
       if (!inTransaction && !mayBeFork) continue;
       const { wait } = lock.settings;
@@ -113,9 +156,9 @@ export class WatchedConnection {
     return undefined;
   }
 
-  private refuseIfLost({ root }: WatchedTransaction): Promise<never> | undefined {
+  private refuseIfLost(transaction: Attempt): Promise<never> | undefined {
     try {
-      root.beforeCommit();
+      transaction.beforeCommit();
       return undefined;
     } catch (loss) {
       const fail = (): Promise<never> => Promise.reject(loss);
@@ -147,4 +190,11 @@ function runningLocks(): Lock[] {
 function heldSince({ grants, grantedAt }: Lock): number {
   const lenders = grants.map(({ parent }) => Lock.holding(parent));
   return Math.max(...lenders.map((lender) => (lender ? heldSince(lender) : grantedAt)));
+}
+
+/** A body that ends on an answer of a transaction which it began has not forked that, but left it open. */
+function leftOpenBy(lock: Lock): Attempt | undefined {
+  const answering = answeringTransaction();
+  const own = answering && [...openTransactions].find(({ attempt }) => attempt === answering);
+  return own?.inside.includes(lock) ? answering : undefined;
 }
