@@ -4,7 +4,6 @@ import type { Activity } from '../acquire/scheduler.js';
 import type { StoreClient } from '../lease/store-client.js';
 import type { Records } from '../records.js';
 import { ownerOf } from '../store/ticket-id.js';
-import type { Inspection } from './inspection.js';
 import { InstanceRecord, firstThatFit } from './instance-record.js';
 import { isNested, keyOf, type Wait, Waits } from './waits.js';
 
@@ -45,7 +44,6 @@ export class Deadlocks {
   constructor(
     private readonly activity: Activity,
     private readonly store: StoreClient,
-    private readonly inspection: Inspection,
     records: Records | undefined,
   ) {
     this.record = new InstanceRecord('waits', store, records, 10 * SEARCH_INTERVAL);
@@ -148,7 +146,7 @@ export class Deadlocks {
     if (this.activity.queues.get(key)?.heldLeases().length) return this.store.owner;
     if (!this.store.connection.records) return undefined;
     return remember(this.holders, key, async () => {
-      const [first] = await this.inspection.tickets(key).catch(() => []);
+      const [first] = await this.store.ask((store) => store.inspect(key)).catch(() => []);
       return first?.state === 'granted' ? ownerOf(first.id) : undefined;
     });
   }

@@ -7,39 +7,38 @@ import type { Activity, Observer } from '../acquire/scheduler.js';
 import type { StoreClient } from '../lease/store-client.js';
 import type { Records } from '../records.js';
 import { openTransactions } from '../transactions/watch/trail.js';
-import { BlockedKeys } from './blocked-keys.js';
 import { Deadlocks, SEARCH_INTERVAL } from './deadlocks.js';
-import { Details, DETAILS_INTERVAL } from './details.js';
-import { Inspection } from './inspection.js';
+import { DETAILS_INTERVAL, Inspection } from './inspection.js';
 
 /** Bounds on finding out who holds a busy key, so that a refusal stays quick and cheap. */
 const LOOKUP = { timeout: 250, mostOwners: 16, keep: 1000 };
+const CHECKS_PER_ROUND = 64;
+const MOST_REFUSED = 4096;
 
 const CURES = `If the holder does wait for this call, through something that hides the await (a callback, RxJS, p-limit, a TypeScript target before ES2017, a tracer that adds its own then(), or a runtime such as Bun), set reentrant: 'always'. If the call is meant to run after the holder, start it in locks.detached().`;
 
 /** Explains slow and refused calls, and breaks deadlocks. */
 export class Diagnosis implements Observer {
   readonly inspection: Inspection;
-  private readonly blockedKeys: BlockedKeys;
-  private readonly details: Details;
   private readonly deadlocks: Deadlocks;
   private readonly tasks: Periodic[];
   private readonly lookups = new Map<string, Promise<LockUse | undefined>>();
+  private readonly refusedKeys = new Set<string>();
+  private firstToCheck = 0;
 
   constructor(
     private readonly activity: Activity,
     private readonly store: StoreClient,
     records: Records | undefined,
-    checkBlockedKey: (key: string) => Promise<void> | undefined,
+    /** It may fail, as a key that stays blocked comes up again. */
+    private readonly checkBlockedKey: (key: string) => Promise<void> | undefined,
   ) {
-    this.details = new Details(activity, store, records);
-    this.inspection = new Inspection(store, this.details, records);
-    this.blockedKeys = new BlockedKeys(activity, checkBlockedKey);
-    this.deadlocks = new Deadlocks(activity, store, this.inspection, records);
+    this.inspection = new Inspection(activity, store, records);
+    this.deadlocks = new Deadlocks(activity, store, records);
     this.tasks = [
-      { pause: () => DETAILS_INTERVAL, work: () => this.details.run() },
+      { pause: () => DETAILS_INTERVAL, work: () => this.inspection.publish() },
       { pause: () => SEARCH_INTERVAL, work: () => this.deadlocks.run() },
-      { pause: () => store.ttl / 2, work: () => this.blockedKeys.run() },
+      { pause: () => store.ttl / 2, work: () => this.checkBlockedKeys() },
       { pause: () => SUSPICIOUS / 4, work: () => this.warnOfKeptKeys() },
     ].map((rules) => new Periodic(rules, store.clock));
   }
@@ -50,7 +49,7 @@ export class Diagnosis implements Observer {
   }
 
   async explainBusy(call: Call, key: string): Promise<never> {
-    this.blockedKeys.refused(key);
+    if (this.refusedKeys.size < MOST_REFUSED) this.refusedKeys.add(key);
     const { events } = this.activity.environment;
     const { nesting, settings } = call;
     const doubted = nesting?.inDoubt([key]);
@@ -84,9 +83,24 @@ export class Diagnosis implements Observer {
 
   async close(): Promise<void> {
     await Promise.all(this.tasks.map((task) => task.stop()));
-    await Promise.all(
-      [this.details, this.deadlocks].map(({ record }) => record.publish(undefined)),
-    );
+    await Promise.all([this.inspection.record.publish(), this.deadlocks.record.publish()]);
+  }
+
+  /** For the keys that other processes have kept from this one's callers. Says whether any call waits. */
+  private checkBlockedKeys(): boolean {
+    const { calls, queues } = this.activity;
+    const waiting = calls.toArray().filter(({ swept }) => swept);
+    const waitedFor = waiting.flatMap((call) => call.queues().map(({ key }) => key));
+    const wanted = [...new Set([...this.refusedKeys, ...waitedFor])];
+    const keys = wanted.filter((key) => !queues.get(key)?.heldLeases().length);
+    this.refusedKeys.clear();
+    // When there are too many for one round, each gets its chance in a later one.
+    this.firstToCheck += CHECKS_PER_ROUND;
+    if (this.firstToCheck >= keys.length) this.firstToCheck = 0;
+    for (const key of keys.slice(this.firstToCheck, this.firstToCheck + CHECKS_PER_ROUND)) {
+      this.checkBlockedKey(key)?.catch(() => {});
+    }
+    return calls.size > 0;
   }
 
   /** It says whether any call still waits. */

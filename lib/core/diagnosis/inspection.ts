@@ -1,12 +1,18 @@
 import type { LockHolder, LockUse } from '../../base/busy-error.js';
 import { LockKeyError } from '../../base/errors.js';
+import { Lock } from '../acquire/lock.js';
+import type { Activity } from '../acquire/scheduler.js';
 import type { StoreClient } from '../lease/store-client.js';
+import { isNote } from '../options.js';
 import type { Records } from '../records.js';
 import type { KeyRecord, TicketRecord } from '../store/contract.js';
 import { modeOf } from '../store/grant-rule.js';
 import { fencingToken, ownerOf, processOf } from '../store/ticket-id.js';
-import type { Details, HolderDetails, KeyDetails } from './details.js';
-import { readJson } from './instance-record.js';
+import { firstThatFit, InstanceRecord, readJson } from './instance-record.js';
+
+export const DETAILS_INTERVAL = 500;
+const MOST_BYTES = 100_000;
+const MOST_HOLDERS = 16;
 
 /** Who holds a key and who waits for it. A process's callers share a ticket where they can. */
 export interface LockInfo {
@@ -38,23 +44,56 @@ export interface TicketInfo extends Partial<LockHolder> {
   readonly reservedUntil?: Date;
 }
 
+/** What one instance knows of a key, and its tickets do not show. */
+interface KeyDetails {
+  readonly key: string;
+  /** How many of its calls wait for the key. */
+  readonly waiting: number;
+  readonly holders: HolderDetails[];
+}
+
+interface HolderDetails {
+  readonly ticket: string;
+  readonly label?: string | undefined;
+  readonly note?: unknown;
+  /** When the call got the key: milliseconds since 1970 on its own machine's clock. */
+  readonly since: number;
+}
+
 type DetailsOf = (owner: string, key: string) => Promise<KeyDetails | undefined>;
 
-/** Joins the store's tickets with what their owners have said about them. */
+/** Tells other instances who holds this one's keys, and joins the store's tickets with what they tell. */
 export class Inspection {
-  constructor(
-    private readonly store: StoreClient,
-    private readonly details: Details,
-    private readonly records: Records | undefined,
-  ) {}
+  readonly record: InstanceRecord<KeyDetails[]>;
+  /** The keys' queues at the latest `publish`. */
+  private known = new WeakSet<object>();
+  /** The wall clock's time at the monotonic clock's zero. */
+  private origin = 0;
 
-  tickets(key: string): Promise<TicketRecord[]> {
-    return this.store.ask((connection) => connection.inspect(key));
+  constructor(
+    private readonly activity: Activity,
+    private readonly store: StoreClient,
+    private readonly records: Records | undefined,
+  ) {
+    const keep = Math.max(4 * DETAILS_INTERVAL, 2 * store.ttl);
+    this.record = new InstanceRecord('details', store, records, keep);
+  }
+
+  /** A key that is only used briefly costs nothing. It says whether any key is still in use. */
+  async publish(): Promise<boolean> {
+    if (!this.records) return false;
+    const queues = this.activity.queues.values();
+    const lasting = queues.filter((queue) => this.known.has(queue));
+    this.known = new WeakSet(queues);
+    const details = firstThatFit(this.worthTelling(lasting), MOST_BYTES);
+    await this.record.publish(details.length > 0 ? details : undefined);
+    return queues.length > 0;
   }
 
   /** Details are read for the first `mostOwners` processes in the queue. */
   async inspect(key: string, mostOwners = Infinity): Promise<LockInfo> {
-    return this.describe({ key, tickets: await this.tickets(key) }, this.reader(mostOwners));
+    const tickets = await this.store.ask((connection) => connection.inspect(key));
+    return this.describe({ key, tickets }, this.reader(mostOwners));
   }
 
   async list(prefix: string): Promise<LockInfo[]> {
@@ -74,17 +113,42 @@ export class Inspection {
 
   /** What this process knows without the store, if it holds the key itself. */
   local(key: string): LockUse {
-    const { holders = [], waiting = 0 } = this.details.local(key) ?? {};
+    const { holders, waiting } = this.ownDetails(key);
     return { holders: holders.map((held) => this.holder(held.ticket, held)), waiting };
+  }
+
+  private *worthTelling(queues: readonly { key: string }[]): Iterable<KeyDetails> {
+    for (const { key } of queues) {
+      const details = this.ownDetails(key);
+      // A lone waiter shows in its ticket.
+      if (details.waiting > 1 || details.holders.length > 0) yield details;
+    }
+  }
+
+  private ownDetails(key: string): KeyDetails {
+    const { clock } = this.store;
+    // Only when the wall clock was set, or each reading would look like a change.
+    const origin = clock.date() - clock.now();
+    if (Math.abs(origin - this.origin) > DETAILS_INTERVAL / 10) this.origin = origin;
+    const queue = this.activity.queues.get(key);
+    const leases = queue?.heldLeases().slice(0, MOST_HOLDERS) ?? [];
+    const holders = leases.flatMap(({ id, grants }) => {
+      const lock = Lock.holding(grants.first);
+      if (!lock) return [];
+      const { label, note } = lock.settings;
+      const since = Math.round(this.origin + lock.grantedAt);
+      return { ticket: id, label, note: isNote(note) ? note : undefined, since };
+    });
+    return { key, waiting: queue?.waiters.size ?? 0, holders };
   }
 
   /** Reads each owner's details once. */
   private reader(mostOwners: number): DetailsOf {
     const read = new Map<string, Promise<Map<string, KeyDetails>>>();
     const detailsOf = async (owner: string): Promise<Map<string, KeyDetails>> =>
-      new Map((await this.details.record.read(owner))?.map((one) => [one.key, one]));
+      new Map((await this.record.read(owner))?.map((one) => [one.key, one]));
     return async (owner, key) => {
-      if (owner === this.store.owner) return this.details.local(key);
+      if (owner === this.store.owner) return this.ownDetails(key);
       if (!read.has(owner) && read.size < mostOwners) read.set(owner, detailsOf(owner));
       return (await read.get(owner))?.get(key);
     };

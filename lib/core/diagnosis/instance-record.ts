@@ -20,7 +20,7 @@ export class InstanceRecord<Content> {
   ) {}
 
   /** Replaces this instance's record, or deletes it if there is nothing to say. */
-  async publish(content: Content | undefined): Promise<void> {
+  async publish(content?: Content): Promise<void> {
     const { records } = this;
     const { clock, owner } = this.store;
     const value = content && JSON.stringify(content);
