@@ -180,6 +180,24 @@ it.each(['TypeORM', 'typeorm-transactional'] as const)(
   },
 );
 
+it("a listener's @Once run in a transaction's context does not let it into a kept key", async () => {
+  const { orm, locks, stock } = await open('TypeORM');
+  async function listen() {
+    await locks.once('heard', () => {}, { keep: '1m' });
+    await locks.withLock('stock:tea', async () => {
+      await sql(`UPDATE stock SET sold = ${(await sold()) as number} + 1`);
+    });
+  }
+  let handled: Promise<void> | undefined;
+  await orm.transaction(async (manager) => {
+    await stock.take(manager, 'tea');
+    handled = listen();
+    await orm.query(manager, 'SELECT pg_sleep(0.1)');
+  });
+  await handled;
+  expect(await sold()).toBe(2);
+});
+
 class Command {
   constructor(readonly transaction: unknown) {}
 }
