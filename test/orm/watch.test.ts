@@ -374,6 +374,20 @@ describe('on any driver', () => {
     expect(new Set(await Promise.all(both))).toEqual(new Set(['done', 'ended']));
   });
 
+  it('later calls enter if a followed method passes its callback on to itself', async () => {
+    const { a, locks, sold } = await open('pg');
+    const db = {
+      async transaction(work: () => Promise<void>, begin?: string): Promise<unknown> {
+        if (!begin) return this.transaction(work, 'BEGIN');
+        await a.query(begin);
+        return work().finally(() => a.query('COMMIT'));
+      },
+    };
+    const take = () => sleep(1).then(() => locks.withLock('k', () => a.sell(), { wait: '1s' }));
+    await locks.follow(db, 'transaction').transaction(() => take().then(take));
+    expect(await sold()).toBe(2);
+  });
+
   it('a batch in a transaction keeps its key', async () => {
     const { a, isHeld, sold } = await open('pg');
     class Stock {

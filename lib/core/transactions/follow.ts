@@ -7,6 +7,9 @@ import { hasMethod, isObject, type Kind, kindOf, ownerOf, ownValue } from './rec
 import { CallbackCall, HandleCall } from './transaction-call.js';
 import { around, harmless, type Method, wrap } from './wrap.js';
 
+/** The library of each callback that stands in for a user's. A method may pass one on to itself. */
+const callbacks = new WeakMap<object, Library>();
+
 /** Follows the transactions of a known library's client, and says whether it is one. */
 export function followIfKnown(client: unknown): boolean {
   const kind = kindOf(client);
@@ -84,13 +87,15 @@ function behindProxy(client: object, kind: Kind | undefined): object | undefined
 function followAt(owner: object, library: Library, method: string): void {
   wrap(owner, method, (call, args, receiver) => {
     const place = args.findLastIndex((arg) => typeof arg === 'function');
-    if (place < 0 || isResolver(args[place] as Method)) return call(...args);
+    if (place < 0 || callbacks.get(args[place] as Method) === library) return call(...args);
+    if (isResolver(args[place] as Method)) return call(...args);
     const Call = library.endings ? HandleCall : CallbackCall;
     const transaction = new Call(library, receiver ?? owner, args);
     const callback = around(args[place] as Method, (body, given) => {
       followHandle(given[0], library);
       return transaction.runCallback(() => body(...given), given[0]);
     });
+    callbacks.set(callback, library);
     return transaction.run(() => call(...args.with(place, callback)));
   });
 }
