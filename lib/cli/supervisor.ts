@@ -6,6 +6,7 @@ import { type LockLostError } from '../base/errors.js';
 import { quote } from '../base/text.js';
 import { now } from '../base/time.js';
 import type { Lock } from '../core/acquire/lock.js';
+import { leasesOf } from '../core/acquire/own-ticket.js';
 import { EXIT, signalStatus } from './exit-status.js';
 import { say } from './output.js';
 import { ProcessGroup } from './process-group.js';
@@ -55,7 +56,7 @@ export class Supervisor {
     const { signal, keys, fencingToken } = lock;
     signal.throwIfAborted();
     const env = { DISTRIBUTED_LOCK_KEY: keys[0]!, DISTRIBUTED_LOCK_TOKEN: String(fencingToken) };
-    const lease = lock.grants[0]!.lender;
+    const lease = leasesOf(lock)[0]!;
     /** Its `validUntil` as the watchdog knows it. */
     let validUntil = -Infinity;
     const timeToKill = (): number => validUntil + ttl * GRACE - now();

@@ -1,7 +1,5 @@
 import type { Call } from '../acquire/call.js';
 import { Lock } from '../acquire/lock.js';
-import type { Grant } from '../lease/grant.js';
-import type { WaitQueue } from '../queue/wait-queue.js';
 import { NestedQueue } from '../reentry/nested-queue.js';
 
 /**
@@ -42,10 +40,10 @@ export class Waits {
     for (const { parent } of blocked) if (parent) blocked.add(parent);
     const exclusive = [...blocked].filter(({ limit, loss }) => limit === 1 && !loss);
     return call.queues().flatMap((queue) => {
-      const to = this.nameOf(queue);
+      const to = this.nameOf(queue.key, queue);
       return exclusive.map((grant) => ({
         id: [call, grant, queue].map((part) => this.serialOf(part)).join('.'),
-        from: this.sourceOf(grant),
+        from: this.nameOf(grant.key, grant.lender),
         to,
         holder: (Lock.holding(grant) ?? call).settings.label,
         waiter: call.settings.label,
@@ -53,13 +51,9 @@ export class Waits {
     });
   }
 
-  private sourceOf({ key, lender }: Grant): string {
-    return lender instanceof NestedQueue ? this.nameOf(lender) : key;
-  }
-
-  private nameOf(queue: WaitQueue): string {
-    if (!(queue instanceof NestedQueue)) return queue.key;
-    return [queue.key, this.owner, this.serialOf(queue)].join(SEPARATOR);
+  private nameOf(key: string, queue: object): string {
+    if (!(queue instanceof NestedQueue)) return key;
+    return [key, this.owner, this.serialOf(queue)].join(SEPARATOR);
   }
 
   private serialOf(part: object): number {

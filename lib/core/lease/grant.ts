@@ -6,8 +6,6 @@ export type Release = Promise<unknown> | undefined;
 
 /** Where a grant comes from: a lease, or the grant of an outer call. */
 export interface Lender {
-  /** Until when, on the monotonic clock, the store is known to keep the ticket. */
-  readonly validUntil: number;
   /** Reports a loss to its grants if its time is up. */
   verify(time: number): void;
   takeBack(grant: Grant, inBackground: boolean): Release;

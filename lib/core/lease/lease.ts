@@ -50,6 +50,7 @@ export class Lease extends TicketSender implements HeldTicket, Lender {
   /** Whether the wait for it was the store's doing, and no other holder's. */
   slow = false;
   renewedAt = 0;
+  /** Until when, on the monotonic clock, the store is known to keep the ticket. */
   validUntil = Infinity;
   /** When the store may let it expire. */
   private endsAt = Infinity;

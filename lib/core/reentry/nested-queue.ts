@@ -28,10 +28,6 @@ export class NestedQueue extends WaitQueue implements Lender, Borrowers {
     return (grant.borrowers ??= new NestedQueue(grant, clock)) as NestedQueue;
   }
 
-  get validUntil(): number {
-    return this.grant.lender.validUntil;
-  }
-
   /** The grant that is lent now, or the first of several. */
   get lent(): Grant | undefined {
     return this.inside.first;

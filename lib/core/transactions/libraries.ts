@@ -62,15 +62,6 @@ interface TransactionHost {
   isTransactionActive(): boolean;
 }
 
-/** It has all of Prisma's members, and so comes before it. */
-const zenStack: Library = {
-  name: 'ZenStack',
-  method: '$transaction',
-  members: ['$transaction', '$queryRaw', '$qb'],
-  handleOf: ({ $qb }: ZenStackClient) => ($qb.isTransaction ? $qb : undefined),
-  joins: () => true,
-};
-
 export const prisma: Library = {
   name: 'Prisma',
   method: '$transaction',
@@ -84,193 +75,189 @@ export const prisma: Library = {
   },
 };
 
-const typeorm: Library = {
-  name: 'TypeORM',
-  method: 'transaction',
-  members: ['transaction', 'getRepository', 'withRepository'],
-  entrances: [
-    {
-      members: ['createQueryRunner', 'createEntityManager'],
-      to: ['manager', 'createEntityManager'],
-    },
-  ],
-  passed: [
-    ['transaction', 'getRepository', 'withRepository'],
-    ['createQueryBuilder', 'findOneByOrFail', 'metadata'],
-    ['startTransaction', 'commitTransaction', 'createTable'],
-  ],
-  handleOf: (passed: EntityManager | QueryRunner) =>
-    'isTransactionActive' in passed ? passed : passed.queryRunner,
-  // `typeorm-transactional` makes the data source's manager that of the running transaction.
-  ambient: ({ connection }: EntityManager) => connection.manager.queryRunner,
-  endings: {
-    begin: 'startTransaction',
-    commit: 'commitTransaction',
-    rollback: 'rollbackTransaction',
-    close: 'release',
-    isOpen: (runner: QueryRunner) => runner.isTransactionActive && !runner.isReleased,
-    databaseOf: (runner: QueryRunner) => runner.connection,
-    onCommit(runner: QueryRunner, committed) {
-      if (!runner.broadcaster) return;
-      wrap(runner.broadcaster, 'broadcast', (broadcast, args) => {
-        if (args[0] === 'AfterTransactionCommit' && !runner.isTransactionActive) committed();
-        return broadcast(...args);
-      });
-    },
-  },
-};
-
-const mikroOrm: Library = {
-  name: 'MikroORM',
-  method: 'transactional',
-  members: ['transactional', 'getTransactionContext', 'getUnitOfWork'],
-  entrances: [{ members: ['getMetadata', 'checkConnection', 'discoverEntity'], to: ['em'] }],
-  handleOf: (em: MikroManager) => em.getTransactionContext(),
-  databaseOf: (em: MikroManager) => em.config,
-  outerOf(em: MikroManager, [, options]: [unknown, { propagation?: string; ctx?: object }?]) {
-    if (options?.propagation === 'requires_new') return undefined;
-    return options?.ctx ?? em.getTransactionContext();
-  },
-  joins: (_, handle, outer) => handle === outer,
-  // Each transaction has an entity manager and an event manager of its own.
-  intercept(em: MikroManager, attempt, inside) {
-    wrap(em, 'flush', (flush, args) => inside(() => flush(...args)));
-    wrap(em.getEventManager(), 'dispatchEvent', (dispatch, args) => {
-      // Before the application's own hooks, which may throw or want the same keys.
-      if (args[0] === 'afterTransactionCommit') attempt.end(true);
-      if (args[0] !== 'beforeTransactionCommit') return dispatch(...args);
-      return Promise.resolve(dispatch(...args)).then(() => attempt.beforeCommit());
-    });
-  },
-};
-
 const sequelizeListeners = new WeakMap<object, () => void>();
-
-const sequelize: Library = {
-  name: 'Sequelize',
-  method: 'transaction',
-  members: ['transaction', 'authenticate', 'getQueryInterface'],
-  passed: [['commit', 'rollback', 'afterCommit', 'prepareEnvironment']],
-  handleOf: (transaction) => transaction,
-  // Since version 7.
-  ambient: (client: { getCurrentClsTransaction?(): unknown }) =>
-    client.getCurrentClsTransaction?.(),
-  endings: {
-    commit: 'commit',
-    rollback: 'rollback',
-    isOpen: (transaction: SequelizeTransaction) => !transaction.finished,
-    databaseOf: (transaction: SequelizeTransaction) => transaction.sequelize,
-    parentOf: (transaction: SequelizeTransaction) => transaction.parent,
-    onCommit(transaction: SequelizeTransaction, committed) {
-      if (transaction.afterRollback) return transaction.afterCommit(committed);
-      // In version 6, those hooks also run after a commit that has failed.
-      sequelizeListeners.set(transaction, committed);
-      wrap(transaction.sequelize.getQueryInterface(), 'commitTransaction', async (commit, args) => {
-        const result = await commit(...args);
-        sequelizeListeners.get(args[0] as object)?.();
-        return result;
-      });
-    },
-  },
-};
-
-const drizzle: Library = {
-  name: 'Drizzle',
-  method: 'transaction',
-  members: ['transaction', 'selectDistinct', 'insert'],
-  handleOf: (db: { rollback?: unknown }) => (db.rollback ? db : undefined),
-};
-
-const knex: Library = {
-  name: 'Knex',
-  method: 'transaction',
-  members: ['transaction', 'acquireConnection', 'queryBuilder'],
-  entrances: [{ members: ['transactionProvider', 'queryBuilder'], to: ['context.client'] }],
-  passed: [['transactionProvider', 'queryBuilder']],
-  handleOf: (trx: KnexTransaction) => (trx.isTransaction ? trx : undefined),
-  endings: {
-    commit: 'commit',
-    rollback: 'rollback',
-    isOpen: (trx: KnexTransaction) => !trx.isCompleted(),
-    databaseOf: (trx: KnexTransaction) => trx.client.config,
-    parentOf: (trx: KnexTransaction) => trx.parentTransaction,
-    outcomeOf: (trx: KnexTransaction) => trx.executionPromise,
-  },
-};
-
-const kysely: Library = {
-  name: 'Kysely',
-  method: 'execute',
-  members: ['execute', 'setIsolationLevel'],
-  entrances: [{ members: ['selectFrom', 'isTransaction'], to: ['transaction'] }],
-  passed: [['selectFrom', 'isTransaction']],
-  handleOf: (db: Kysely) => (db.isTransaction ? db : undefined),
-  databaseOf: (_, trx: Kysely) => trx.getExecutor().adapter,
-};
-
-const postgresJs: Library = {
-  name: 'postgres.js',
-  method: 'begin',
-  members: ['begin', 'unsafe', 'listen'],
-  savepoints: ['savepoint', 'begin'],
-  awaitsArrays: true,
-  passed: [['savepoint', 'unsafe']],
-  handleOf: (sql) => sql,
-  // Since version 4, a callback can roll back and still succeed.
-  intercept(sql, attempt) {
-    if (!('rollback' in sql)) return;
-    wrap(sql, 'rollback', (rollback, args) =>
-      Promise.resolve(rollback(...args)).finally(() => attempt.end(false)),
-    );
-  },
-};
-
-const mongodb: Library = {
-  name: 'MongoDB',
-  method: 'withTransaction',
-  members: ['withTransaction', 'inTransaction', 'endSession'],
-  entrances: [
-    { members: ['startSession', 'withSession', 'db'], to: ['startSession'] },
-    { members: ['startSession', 'getClient', 'transaction'], to: ['startSession', 'withSession'] },
-    { members: ['startSession', 'createConnection'], to: ['connections'] },
-  ],
-  handleOf: (session) => session,
-  endings: {
-    begin: 'startTransaction',
-    commit: 'commitTransaction',
-    rollback: 'abortTransaction',
-    close: 'endSession',
-    retriesCommit: true,
-    isOpen: (session: MongoSession) => session.inTransaction(),
-    databaseOf: (session: MongoSession) => session.clientOptions,
-  },
-};
-
-/** It is followed as well as the library below it, since its adapter may be for any. */
-const nestjsCls: Library = {
-  name: '@nestjs-cls/transactional',
-  method: 'withTransaction',
-  members: ['withTransaction', 'withoutTransaction', 'isTransactionActive'],
-  ambient: activeIn,
-  outerOf: (host: TransactionHost, [propagation]) =>
-    propagation === 'REQUIRES_NEW' ? undefined : activeIn(host),
-  joins: ([propagation]) => propagation !== 'NESTED',
-};
 
 function activeIn(host: TransactionHost): unknown {
   return host.isTransactionActive() ? host.tx : undefined;
 }
 
 export const LIBRARIES: readonly Library[] = [
-  zenStack,
+  // It has all of Prisma's members, and so comes before it.
+  {
+    name: 'ZenStack',
+    method: '$transaction',
+    members: ['$transaction', '$queryRaw', '$qb'],
+    handleOf: ({ $qb }: ZenStackClient) => ($qb.isTransaction ? $qb : undefined),
+    joins: () => true,
+  },
   prisma,
-  typeorm,
-  mikroOrm,
-  sequelize,
-  drizzle,
-  knex,
-  kysely,
-  postgresJs,
-  mongodb,
-  nestjsCls,
+  {
+    name: 'TypeORM',
+    method: 'transaction',
+    members: ['transaction', 'getRepository', 'withRepository'],
+    entrances: [
+      {
+        members: ['createQueryRunner', 'createEntityManager'],
+        to: ['manager', 'createEntityManager'],
+      },
+    ],
+    passed: [
+      ['transaction', 'getRepository', 'withRepository'],
+      ['createQueryBuilder', 'findOneByOrFail', 'metadata'],
+      ['startTransaction', 'commitTransaction', 'createTable'],
+    ],
+    handleOf: (passed: EntityManager | QueryRunner) =>
+      'isTransactionActive' in passed ? passed : passed.queryRunner,
+    // `typeorm-transactional` makes the data source's manager that of the running transaction.
+    ambient: ({ connection }: EntityManager) => connection.manager.queryRunner,
+    endings: {
+      begin: 'startTransaction',
+      commit: 'commitTransaction',
+      rollback: 'rollbackTransaction',
+      close: 'release',
+      isOpen: (runner: QueryRunner) => runner.isTransactionActive && !runner.isReleased,
+      databaseOf: (runner: QueryRunner) => runner.connection,
+      onCommit(runner: QueryRunner, committed) {
+        if (!runner.broadcaster) return;
+        wrap(runner.broadcaster, 'broadcast', (broadcast, args) => {
+          if (args[0] === 'AfterTransactionCommit' && !runner.isTransactionActive) committed();
+          return broadcast(...args);
+        });
+      },
+    },
+  },
+  {
+    name: 'MikroORM',
+    method: 'transactional',
+    members: ['transactional', 'getTransactionContext', 'getUnitOfWork'],
+    entrances: [{ members: ['getMetadata', 'checkConnection', 'discoverEntity'], to: ['em'] }],
+    handleOf: (em: MikroManager) => em.getTransactionContext(),
+    databaseOf: (em: MikroManager) => em.config,
+    outerOf(em: MikroManager, [, options]: [unknown, { propagation?: string; ctx?: object }?]) {
+      if (options?.propagation === 'requires_new') return undefined;
+      return options?.ctx ?? em.getTransactionContext();
+    },
+    joins: (_, handle, outer) => handle === outer,
+    // Each transaction has an entity manager and an event manager of its own.
+    intercept(em: MikroManager, attempt, inside) {
+      wrap(em, 'flush', (flush, args) => inside(() => flush(...args)));
+      wrap(em.getEventManager(), 'dispatchEvent', (dispatch, args) => {
+        // Before the application's own hooks, which may throw or want the same keys.
+        if (args[0] === 'afterTransactionCommit') attempt.end(true);
+        if (args[0] !== 'beforeTransactionCommit') return dispatch(...args);
+        return Promise.resolve(dispatch(...args)).then(() => attempt.beforeCommit());
+      });
+    },
+  },
+  {
+    name: 'Sequelize',
+    method: 'transaction',
+    members: ['transaction', 'authenticate', 'getQueryInterface'],
+    passed: [['commit', 'rollback', 'afterCommit', 'prepareEnvironment']],
+    handleOf: (transaction) => transaction,
+    // Since version 7.
+    ambient: (client: { getCurrentClsTransaction?(): unknown }) =>
+      client.getCurrentClsTransaction?.(),
+    endings: {
+      commit: 'commit',
+      rollback: 'rollback',
+      isOpen: (transaction: SequelizeTransaction) => !transaction.finished,
+      databaseOf: (transaction: SequelizeTransaction) => transaction.sequelize,
+      parentOf: (transaction: SequelizeTransaction) => transaction.parent,
+      onCommit(transaction: SequelizeTransaction, committed) {
+        if (transaction.afterRollback) return transaction.afterCommit(committed);
+        // In version 6, those hooks also run after a commit that has failed.
+        sequelizeListeners.set(transaction, committed);
+        wrap(
+          transaction.sequelize.getQueryInterface(),
+          'commitTransaction',
+          async (commit, args) => {
+            const result = await commit(...args);
+            sequelizeListeners.get(args[0] as object)?.();
+            return result;
+          },
+        );
+      },
+    },
+  },
+  {
+    name: 'Drizzle',
+    method: 'transaction',
+    members: ['transaction', 'selectDistinct', 'insert'],
+    handleOf: (db: { rollback?: unknown }) => (db.rollback ? db : undefined),
+  },
+  {
+    name: 'Knex',
+    method: 'transaction',
+    members: ['transaction', 'acquireConnection', 'queryBuilder'],
+    entrances: [{ members: ['transactionProvider', 'queryBuilder'], to: ['context.client'] }],
+    passed: [['transactionProvider', 'queryBuilder']],
+    handleOf: (trx: KnexTransaction) => (trx.isTransaction ? trx : undefined),
+    endings: {
+      commit: 'commit',
+      rollback: 'rollback',
+      isOpen: (trx: KnexTransaction) => !trx.isCompleted(),
+      databaseOf: (trx: KnexTransaction) => trx.client.config,
+      parentOf: (trx: KnexTransaction) => trx.parentTransaction,
+      outcomeOf: (trx: KnexTransaction) => trx.executionPromise,
+    },
+  },
+  {
+    name: 'Kysely',
+    method: 'execute',
+    members: ['execute', 'setIsolationLevel'],
+    entrances: [{ members: ['selectFrom', 'isTransaction'], to: ['transaction'] }],
+    passed: [['selectFrom', 'isTransaction']],
+    handleOf: (db: Kysely) => (db.isTransaction ? db : undefined),
+    databaseOf: (_, trx: Kysely) => trx.getExecutor().adapter,
+  },
+  {
+    name: 'postgres.js',
+    method: 'begin',
+    members: ['begin', 'unsafe', 'listen'],
+    savepoints: ['savepoint', 'begin'],
+    awaitsArrays: true,
+    passed: [['savepoint', 'unsafe']],
+    handleOf: (sql) => sql,
+    // Since version 4, a callback can roll back and still succeed.
+    intercept(sql, attempt) {
+      if (!('rollback' in sql)) return;
+      wrap(sql, 'rollback', (rollback, args) =>
+        Promise.resolve(rollback(...args)).finally(() => attempt.end(false)),
+      );
+    },
+  },
+  {
+    name: 'MongoDB',
+    method: 'withTransaction',
+    members: ['withTransaction', 'inTransaction', 'endSession'],
+    entrances: [
+      { members: ['startSession', 'withSession', 'db'], to: ['startSession'] },
+      {
+        members: ['startSession', 'getClient', 'transaction'],
+        to: ['startSession', 'withSession'],
+      },
+      { members: ['startSession', 'createConnection'], to: ['connections'] },
+    ],
+    handleOf: (session) => session,
+    endings: {
+      begin: 'startTransaction',
+      commit: 'commitTransaction',
+      rollback: 'abortTransaction',
+      close: 'endSession',
+      retriesCommit: true,
+      isOpen: (session: MongoSession) => session.inTransaction(),
+      databaseOf: (session: MongoSession) => session.clientOptions,
+    },
+  },
+  // It is followed as well as the library below it, since its adapter may be for any.
+  {
+    name: '@nestjs-cls/transactional',
+    method: 'withTransaction',
+    members: ['withTransaction', 'withoutTransaction', 'isTransactionActive'],
+    ambient: activeIn,
+    outerOf: (host: TransactionHost, [propagation]) =>
+      propagation === 'REQUIRES_NEW' ? undefined : activeIn(host),
+    joins: ([propagation]) => propagation !== 'NESTED',
+  },
 ];

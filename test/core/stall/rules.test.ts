@@ -1,5 +1,6 @@
 import { describe, expect, it, onTestFinished } from 'vitest';
 import type { LockerOptions } from '../../../lib/core/options.js';
+import { leasesOf } from '../../../lib/core/acquire/own-ticket.js';
 import { type LockStore, MemoryStore, type StoreContext } from '../../../lib/index.js';
 import { Batcher } from '../../../lib/patterns/batches/batcher.js';
 import { Reservations } from '../../../lib/patterns/reservations/reservations.js';
@@ -232,7 +233,7 @@ describe('the thread', () => {
     };
     await block(0.95 * TTL);
     expect(lock.held).toBe(true);
-    expect(lock.grants[0]!.lender.validUntil).toBeCloseTo(sentAt + 0.9 * TTL, 0);
+    expect(leasesOf(lock)[0]!.validUntil).toBeCloseTo(sentAt + 0.9 * TTL, 0);
   });
 
   it('takes a grant with another token for the loss of its ticket', async () => {
