@@ -6,7 +6,7 @@ import { messageOf } from '../base/text.js';
 import { runUnder } from './acquire/hold.js';
 import { Lock, type LockHandle, scope } from './acquire/lock.js';
 import { Activity, Scheduler } from './acquire/scheduler.js';
-import type { Backlog } from './acquire/shutdown.js';
+import type { Shutdown } from './acquire/shutdown.js';
 import { Diagnosis } from './diagnosis/diagnosis.js';
 import type { LockInfo } from './diagnosis/inspection.js';
 import { Environment } from './environment.js';
@@ -237,9 +237,9 @@ export class Locker {
     return this.client.ping();
   }
 
-  /** `drain` also waits until those who wait in these now have left. */
-  get backlogs(): Set<Backlog> {
-    return this.scheduler.shutdown.backlogs;
+  /** For work that shutdown has to wait for, although no call or lock stands for it. */
+  get shutdown(): Pick<Shutdown, 'backlogs' | 'finishFirst'> {
+    return this.scheduler.shutdown;
   }
 
   /** Gives the present waiters and holders `shutdownTimeout`. After it, calls only get free keys. */
@@ -289,9 +289,7 @@ export class Locker {
   }
 
   private async shutDown(): Promise<void> {
-    const deadline = this.clock.now() + this.shutdownTimeout;
     await this.scheduler.close(this.shutdownTimeout);
-    await this.recordClient?.drain(deadline);
     await Promise.all([this.client.removals(), this.diagnosis.close()]);
     await this.client.close();
   }

@@ -1,7 +1,5 @@
 import { hash } from 'node:crypto';
-import { LONGEST_TIMER } from '../base/parse-options.js';
 import { RequestBatcher } from '../base/request-batcher.js';
-import { within } from '../base/time.js';
 import type { StoreClient } from './lease/store-client.js';
 import type { RecordChange, StoredRecord } from './store/records.js';
 import { ticketId } from './store/ticket-id.js';
@@ -36,7 +34,6 @@ export class Records {
   private readonly batchers = new Map<number, Batchers>();
   /** How long the values of the latest read were, on average. */
   private usualLength = 0;
-  private readonly unfinished = new Set<Promise<unknown>>();
   private serial = 0;
 
   constructor(private readonly store: StoreClient) {}
@@ -57,24 +54,6 @@ export class Records {
   /** Resolves to whether the record had the expected version, and so was changed. */
   write(name: RecordName, { expected, version, value, keep }: Change): Promise<boolean> {
     return this.batchersFor(name).writes.ask({ name, expected, version, value, keep }, name);
-  }
-
-  /** Makes shutdown wait for work that no held lock stands for. */
-  finishBeforeShutdown(work: Promise<unknown>): void {
-    const finished = (): boolean => this.unfinished.delete(work);
-    this.unfinished.add(work);
-    work.then(finished, finished);
-  }
-
-  /** Waits for such work, until `deadline` on the monotonic clock at most. */
-  async drain(deadline: number): Promise<void> {
-    const { unfinished } = this;
-    const { clock } = this.store;
-    // Work may start more work before it ends.
-    while (unfinished.size > 0 && clock.now() < deadline) {
-      const all = Promise.allSettled(unfinished);
-      await within(Math.min(deadline - clock.now(), LONGEST_TIMER), all, clock).catch(() => {});
-    }
   }
 
   private async readAll(names: string[]): Promise<(StoredRecord | undefined)[]> {

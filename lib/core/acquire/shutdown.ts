@@ -25,6 +25,7 @@ export class Shutdown {
   /** When the waits of calls end, other than of those that belong to a holder. */
   waitsEnd = Infinity;
   readonly backlogs = new Set<Backlog>();
+  private unfinished = 0;
   private stage: 'open' | 'closing' | 'closed' = 'open';
   /** The leases that it has waited for in vain, and does not wait for again. */
   private overdue = new Set<object>();
@@ -45,6 +46,14 @@ export class Shutdown {
     this.unchanged?.abort();
     this.unchanged = undefined;
   };
+
+  /** Makes `close` wait for work that no held lock stands for. */
+  finishFirst(work: Promise<unknown>): void {
+    this.unfinished++;
+    void Promise.allSettled([work])
+      .then(() => this.unfinished--)
+      .then(this.review);
+  }
 
   /** A call that is inside a lock or a transaction belongs to a holder, which may finish its work. */
   refuses(belongsToHolder: boolean): boolean {
@@ -75,6 +84,7 @@ export class Shutdown {
   async close(timeout: number): Promise<void> {
     const { clock } = this.environment;
     const { renewer } = this;
+    const deadline = clock.now() + timeout;
     const calls = this.endWaits(timeout);
     this.stage = 'closing';
     await this.waitWhile(() => calls.some(({ settled }) => !settled), this.waitsEnd);
@@ -92,6 +102,7 @@ export class Shutdown {
       lease.lose('shutdown');
       lease.drop();
     }
+    await this.waitWhile(() => this.unfinished > 0, deadline);
   }
 
   /** Returns the calls that this applies to. */
@@ -115,9 +126,9 @@ export class Shutdown {
   }
 
   private explain(timeLeft: number): void {
-    if (timeLeft <= 0) return;
     const wanted = this.calls.toArray().flatMap(({ keys }) => keys);
     const keys = [...new Set([...this.heldGrants().map(({ key }) => key), ...wanted])];
+    if (timeLeft <= 0 || keys.length === 0) return;
     const named = keys.slice(0, 5).map(quote).join(', ') + (keys[5] ? ' and more' : '');
     this.environment.warnOnce(
       'shutdown',

@@ -43,7 +43,7 @@ export class Gatherer implements Group<unknown[], Part> {
   ) {
     this.clock = work.locker.clock;
     this.overdue = { clock: this.clock, callers: new Chain() };
-    work.locker.backlogs.add(this);
+    work.locker.shutdown.backlogs.add(this);
   }
 
   /** For shutdown, which knows only the callers whose batch has asked. */
@@ -124,7 +124,7 @@ export class Gatherer implements Group<unknown[], Part> {
     this.clock.clearTimeout(this.sweeper);
     this.sweeper = undefined;
     if (this.apart.size > 0) return;
-    this.work.locker.backlogs.delete(this);
+    this.work.locker.shutdown.backlogs.delete(this);
     this.idle();
   }
 

@@ -150,7 +150,7 @@ export class RunMark {
       }
       if (marks.get(key) === this) marks.delete(key);
     });
-    if (result) records.finishBeforeShutdown(done);
+    if (result) locker.shutdown.finishFirst(done);
     return { firstTry, done };
   }
 }

@@ -10,7 +10,7 @@ import { Deadline } from '../retry.js';
 import { removeReservation } from './removal.js';
 import { runLockKey } from './run-lock.js';
 import type { Run } from './run.js';
-import { FEATURE, type StoredReservation } from './stored-reservation.js';
+import type { StoredReservation } from './stored-reservation.js';
 import { endedAmong, type StoredSet } from './stored-set.js';
 import { Turn } from './turn.js';
 
@@ -88,7 +88,7 @@ export class Lifecycle {
       if (background.get(key)?.done === done) background.delete(key);
     });
     background.set(key, { id: stored.id, done });
-    locker.records(FEATURE).finishBeforeShutdown(done);
+    locker.shutdown.finishFirst(done);
   }
 
   /** Whether this process has ended it, although the store may not know yet. */

@@ -162,7 +162,7 @@ export class Reservations {
     try {
       if (lock) {
         const converting = convert(lock, kept, request, this.lifecycle);
-        this.locker.records(FEATURE).finishBeforeShutdown(converting);
+        this.locker.shutdown.finishFirst(converting);
         return await converting;
       }
       const set = new StoredSet(kept);
@@ -201,7 +201,7 @@ export class Reservations {
       // The release may have to wait for a run, and the owner's next call must not find it meanwhile.
       if (ownerLock) await retry(locker, ownerLock, erase).catch(() => {});
     });
-    locker.records(FEATURE).finishBeforeShutdown(undone);
+    locker.shutdown.finishFirst(undone);
     ownerLock?.transactions.keepUntil(undone);
   }
 
