@@ -258,7 +258,7 @@ describe('the thread', () => {
     const lock = await a.acquire('k');
     let firstTry = Infinity;
     threadLink.intercept = (send) => ((firstTry = Math.min(firstTry, outside.now())), send());
-    const { validUntil } = lock;
+    const { validUntil } = leasesOf(lock)[0]!;
     await clock.blockWhileOthersRun(2 * TTL);
     expect(validUntil - firstTry).toBeGreaterThan(TTL / 2);
   });
