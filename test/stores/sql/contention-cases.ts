@@ -54,6 +54,48 @@ export function contentionCases(database: Database) {
     expect(await query(keyRows(table))).toEqual([]);
   });
 
+  it('makes patches of different sizes and swaps in one round trip', async () => {
+    const { raw } = ownTable(database);
+    const proxy = await proxyTo(server);
+    const [client, other] = [await raw(600_000, proxy.url), await raw(600_000)];
+    const keys = ['a', 'b', 'b', 'b', 'c', 'd', 'a', 'e'];
+    const send = (actions: Record<number, TicketRequest['action']>) =>
+      client.connection.send(
+        Object.entries(actions).map(([at, action]) => {
+          return { action, ticket: client.ticket(Number(at), keys[Number(at)], Infinity) };
+        }),
+      );
+    for (const [at, key] of ['a', 'b'].entries()) await other.send('queue', at, key, Infinity);
+    await send({ 0: 'queue', 1: 'queue', 4: 'queue', 5: 'queue' });
+
+    let requests = 0;
+    proxy.filter = (chunk, direction) => {
+      requests += Number(
+        direction !== 'reply' && /lock\/|6c6f636b2f/.test(chunk.toString('latin1')),
+      );
+      return true;
+    };
+    const statuses = await send({
+      0: 'remove',
+      1: 'renew',
+      2: 'queue',
+      3: 'queue',
+      4: 'remove',
+      5: 'renew',
+      7: 'queue',
+    });
+    expect(requests).toBe(1);
+    expect(statuses.map(({ state }) => state).join()).toBe(
+      'removed,granted,granted,granted,removed,granted,granted',
+    );
+    const queues = await Promise.all(
+      ['a', 'b', 'c', 'd', 'e'].map((key) => other.connection.inspect(key)),
+    );
+    expect(queues.map(({ length }) => length)).toEqual([1, 4, 0, 1, 1]);
+    const tokens = queues[1].map(({ token }) => token);
+    expect(tokens).toEqual([...new Set(tokens)].sort((a, b) => a - b));
+  });
+
   it('shares statements among reservations, and lets one of two rivals end each', async () => {
     const { table, raw } = ownTable(database);
     const proxy = await proxyTo(server);

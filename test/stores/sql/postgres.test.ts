@@ -218,23 +218,34 @@ it('looks only at the rows that it writes, though the statistics say that the ta
   expect(Number((await query(counts))[0].rows)).toBeLessThanOrEqual(500);
 });
 
-it('locks the rows of a batch in order, whether it updates or deletes them', async () => {
-  const { table, store } = ownTable(database);
-  const context = { namespace: 'lock', owner: 'o', timeout: 60_000, notify() {}, recheck() {} };
-  const connection = await store.connect({ ...context, ...LONG });
-  onTestFinished(() => connection.close());
-  await connection.send([request('queue', 'o_1', 'a'), request('queue', 'o_2', 'b')]);
-  const rival = await database.createPool(server.url).take();
-  onTestFinished(() => rival.release());
-  await rival.query('BEGIN');
-  await rival.query(`SELECT FROM ${table} WHERE name = 'lock/a' FOR UPDATE`);
+it.each(['updates', 'patches'])(
+  'locks the rows of a batch in order, though it deletes some and %s others',
+  async (way) => {
+    const { table, store, raw } = ownTable(database);
+    const context = { namespace: 'lock', owner: 'o', timeout: 60_000, notify() {}, recheck() {} };
+    const connection = await store.connect({ ...context, ...LONG });
+    onTestFinished(() => connection.close());
+    const [deleted, kept] = way === 'updates' ? ['a', 'b'] : ['b', 'a'];
+    if (way === 'patches') await (await raw(60_000)).send('queue', 1, kept, Infinity);
+    await connection.send([request('queue', 'o_1', deleted), request('queue', 'o_2', kept)]);
+    const rival = await database.createPool(server.url).take();
+    onTestFinished(() => rival.release());
+    await rival.query('BEGIN');
+    await rival.query(`SELECT FROM ${table} WHERE name = 'lock/a' FOR UPDATE`);
 
-  const sent = connection.send([request('remove', 'o_1', 'a'), request('renew', 'o_2', 'b')]);
-  await expect.poll(() => query(database.sessions.blocked)).toHaveLength(1);
-  await rival.query(`SELECT FROM ${table} WHERE name = 'lock/b' FOR UPDATE NOWAIT`);
-  await rival.query('ROLLBACK');
-  expect(await sent).toMatchObject([{ state: 'removed' }, { state: 'granted' }]);
-});
+    const sent = connection.send([
+      request('remove', 'o_1', deleted),
+      request('renew', 'o_2', kept),
+    ]);
+    await expect.poll(() => query(database.sessions.blocked)).toHaveLength(1);
+    await rival.query(`SELECT FROM ${table} WHERE name = 'lock/b' FOR UPDATE NOWAIT`);
+    await rival.query('ROLLBACK');
+    expect(await sent).toMatchObject([
+      { state: 'removed' },
+      { state: way === 'updates' ? 'granted' : 'waiting' },
+    ]);
+  },
+);
 
 it.each([0, 1])('does not pause when only user %i may ask for the identity', async (allowed) => {
   const [{ table, raw }, user] = [ownTable(database), uniqueName()];

@@ -1,19 +1,21 @@
 import type mysql from 'mysql2';
 import { LockConfigError } from '../../../base/errors.js';
 import { now } from '../../../base/time.js';
-import type { Bind, Patch } from '../session/patch.js';
 import {
-  absentRow,
+  byKind,
   bytesOf,
   type Columns,
+  kindOf,
   lookUp,
   type Row,
   rowAfter,
   type RowChange,
   toRow,
+  type Write,
   type WriteResult,
 } from '../session/rows.js';
 import {
+  type Bind,
   CHECK_LOGIN,
   type DriverError,
   type Fault,
@@ -22,7 +24,7 @@ import {
   SqlSession,
 } from '../session/session.js';
 import type { MySqlClient } from './client.js';
-import { CLOCK, hex, isUpdate, MySqlStatements, NOW, TIME } from './statements.js';
+import { CLOCK, hex, MySqlStatements, NOW } from './statements.js';
 
 type Origin = Buffer | string | null;
 type Setting = [name: string, value: string];
@@ -68,7 +70,7 @@ export class MySqlSession extends SqlSession {
     /** How many milliseconds a statement waits for a locked row. */
     private readonly lockTimeout: number,
   ) {
-    super(sql.table, TIME);
+    super(sql.table, NOW);
   }
 
   async open(): Promise<void> {
@@ -145,23 +147,14 @@ export class MySqlSession extends SqlSession {
     return FAULTS[code] ?? (REFUSAL.test(code) ? 'no right' : undefined);
   }
 
-  protected async writeRows(
-    changes: readonly RowChange[],
-    certain: boolean,
-  ): Promise<WriteResult[]> {
-    const lone = changes.length === 1 ? changes[0] : undefined;
+  protected async writeRows(writes: readonly Write[], certain: boolean): Promise<WriteResult[]> {
+    const lone = writes.length === 1 && kindOf(writes[0]!);
+    if (lone === 'patch') return this.writeAll(writes);
+    const changes = writes as readonly RowChange[];
     // A lone update would not show its row, which would cost an edit another round trip.
-    const result = lone && (certain || !isUpdate(lone)) && (await this.writeOne(lone));
+    const result = lone && (certain || lone !== 'update') && (await this.writeOne(changes[0]!));
     if (result) return [result];
-    return certain ? this.writeInTransaction(changes) : this.writeAll(changes);
-  }
-
-  protected async patchRows(patches: readonly Patch[]): Promise<WriteResult[]> {
-    type Results = [mysql.ResultSetHeader, Columns[]];
-    const statements = [this.sql.patch(patches), this.sql.find(patches)];
-    const [{ affectedRows }, rows] = await this.client.run<Results>(...statements);
-    const rowOf = index(rows);
-    return patches.map(({ name }) => ({ maybeSaved: affectedRows > 0, row: rowOf(name) }));
+    return certain ? this.writeInTransaction(changes) : this.writeAll(writes);
   }
 
   /** Overrides the server's defaults, and refuses a server on which a lock would not be safe. */
@@ -206,19 +199,22 @@ export class MySqlSession extends SqlSession {
   }
 
   /** One round trip: a statement for each kind of change, and then a look at what they left. */
-  private async writeAll(changes: readonly RowChange[]): Promise<WriteResult[]> {
-    const kept = changes.filter(({ queue }) => queue !== '');
-    const deletes = changes.length - kept.length;
-    const look = kept.length > 0 ? [this.sql.find(kept)] : [];
-    const results = await this.client.run(...this.sql.write(changes), ...look);
+  private async writeAll(writes: readonly Write[]): Promise<WriteResult[]> {
+    const kinds = byKind(writes);
+    const statements = this.sql.write(kinds);
+    // Beside a patch, deletes may well fail too, so the look covers them.
+    const shown = statements.has('patch') ? writes : [...kinds.update, ...kinds.insert];
+    const look = shown.length > 0 ? [this.sql.find(shown)] : [];
+    const results = await this.client.run(...statements.values(), ...look);
     const count = (): number => (results.shift() as mysql.ResultSetHeader).affectedRows;
-    const deleted = deletes > 0 ? count() : 0;
-    const updated = kept.some(isUpdate) ? count() : 0;
-    const rowOf = index(kept.length > 0 ? (results.at(-1) as Columns[]) : []);
+    const counts = new Map([...statements.keys()].map((kind) => [kind, count()]));
+    const rowOf = index((results[0] ?? []) as Columns[]);
+    const deletesKnown = shown === writes || counts.get('delete') === kinds.delete.length;
 
-    return changes.map(({ name, expected, queue }) => {
-      if (queue !== '') return { maybeSaved: expected === 0 || updated > 0, row: rowOf(name) };
-      return { maybeSaved: deleted > 0, row: deleted === deletes ? absentRow(name) : undefined };
+    return writes.map((write) => {
+      const kind = kindOf(write);
+      const row = kind !== 'delete' || deletesKnown ? rowOf(write.name) : undefined;
+      return { maybeSaved: kind === 'insert' || counts.get(kind)! > 0, row };
     });
   }
 
@@ -229,7 +225,7 @@ export class MySqlSession extends SqlSession {
     const look = this.sql.find(changes, 0);
     const statements = [
       ...(deletes ? [`${look} FOR UPDATE`] : []),
-      ...this.sql.write(changes),
+      ...this.sql.write(byKind(changes)).values(),
       look,
     ];
     const results = await this.client

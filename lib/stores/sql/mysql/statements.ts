@@ -1,13 +1,11 @@
 // What the store says to MySQL and MariaDB.
-import { type Patch, patchSql, type StatementTime } from '../session/patch.js';
-import { bytesOf, type RowChange, MARKER } from '../session/rows.js';
+import { type Patch, patchSql } from '../session/patch.js';
+import { bytesOf, type Kinds, type RowChange, MARKER } from '../session/rows.js';
 import { among, numberOf } from '../session/session.js';
 
 /** When the statement began, and when this very expression is reached. */
 export const NOW = `TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))`;
 export const CLOCK = `TIMESTAMPDIFF(MICROSECOND, '1970-01-01', SYSDATE(6))`;
-
-export const TIME: StatementTime = { microseconds: NOW, milliseconds: `(${NOW} DIV 1000 + 1)` };
 
 /** A named lock has one holder, so a connection that flags the table as used takes the first free one of so many. */
 const USED_FLAGS = 32;
@@ -65,20 +63,24 @@ export class MySqlStatements {
     return this.select(amongRows(rows), length);
   }
 
-  patch(patches: readonly Patch[]): string {
-    return `UPDATE ${this.table} FORCE INDEX (PRIMARY) ${patchSql(patches, hex, TIME)}`;
+  /** A statement for each kind of write that there is. Patches go first, as others wait for those rows. */
+  write({ patch, delete: deletes, update, insert }: Kinds): Map<keyof Kinds, string> {
+    const statements = new Map<keyof Kinds, string>();
+    if (patch.length > 0) statements.set('patch', this.patch(patch));
+    if (deletes.length > 0) statements.set('delete', this.delete(deletes));
+    if (update.length > 0) statements.set('update', this.update(update));
+    if (insert.length > 0) statements.set('insert', this.insert(insert));
+    return statements;
   }
 
-  /** A statement for each kind of change that there is: deletes, updates and then inserts. */
-  write(changes: readonly RowChange[]): string[] {
-    const deletes = changes.filter(({ queue }) => queue === '');
-    const updates = changes.filter(isUpdate);
-    const inserts = changes.filter(({ expected }) => expected === 0);
-    return [
-      deletes.length > 0 && this.delete(deletes),
-      updates.length > 0 && this.update(updates),
-      inserts.length > 0 && this.insert(inserts),
-    ].filter((statement) => statement !== false);
+  private patch(patches: readonly Patch[]): string {
+    const names = patches.map(({ name }) => hex(bytesOf(name)));
+    const pick = (values: readonly (string | number)[]): string => {
+      if (values.every((value) => value === values[0])) return hex(values[0]!);
+      return `CASE name ${values.map((value, at) => `WHEN ${names[at]} THEN ${hex(value)}`).join(' ')} END`;
+    };
+    const terms = { pick, microseconds: NOW, milliseconds: `(${NOW} DIV 1000 + 1)` };
+    return `UPDATE ${this.table} FORCE INDEX (PRIMARY) ${patchSql(patches, terms)} AND name IN (${names.join()})`;
   }
 
   /**
@@ -111,10 +113,6 @@ export class MySqlStatements {
     return `DELETE ${this.table} FROM ${this.table} FORCE INDEX (PRIMARY)
       WHERE ${amongRows(changes)} AND version IN (${changes.map(({ expected }) => expected).join()})`;
   }
-}
-
-export function isUpdate({ expected, queue }: RowChange): boolean {
-  return expected !== 0 && queue !== '';
 }
 
 function amongRows(rows: readonly { readonly name: string }[]): string {

@@ -5,7 +5,7 @@ import { untraced } from '../../../base/untraced.js';
 const AS_TEXT = { getTypeParser: () => String } as CustomTypesConfig;
 
 /** Each prepared statement takes some of the server's memory. */
-const MOST_PREPARED = 40;
+const MOST_PREPARED = 64;
 
 /** One connection to PostgreSQL, or to a pooler in front of it. */
 export class PostgresClient {

@@ -1,15 +1,16 @@
-import { ownerOf } from '../../../core/store/ticket-id.js';
-import { type Bind, type Patch, patchSql } from '../session/patch.js';
 import {
   bytesOf,
   type Columns,
+  kindOf,
   type Row,
   rowAfter,
   type RowChange,
   toRow,
+  type Write,
   type WriteResult,
 } from '../session/rows.js';
 import {
+  type Bind,
   CHECK_LOGIN,
   type DriverError,
   type Fault,
@@ -19,13 +20,12 @@ import {
   SqlSession,
   twoServers,
 } from '../session/session.js';
+import { BatchStatement } from './batch.js';
 import type { PostgresClient } from './client.js';
-import { channelOf } from './listener.js';
-import { NOW, PostgresStatements, STARTED, TIME } from './statements.js';
+import { NOW, PostgresStatements, STARTED } from './statements.js';
 
 type Origin = string | null;
 
-const MOST_VALUES_PREPARED = 32;
 /** The first half of the key of the advisory lock that says that a table was used. */
 const USED_FLAG = 0x6c6f636b;
 
@@ -68,7 +68,7 @@ export class PostgresSession extends SqlSession {
     private readonly sql: PostgresStatements,
     private readonly timeout: number,
   ) {
-    super(sql.table, TIME);
+    super(sql.table, NOW);
   }
 
   async open(): Promise<void> {
@@ -141,19 +141,10 @@ export class PostgresSession extends SqlSession {
   }
 
   /** Every statement returns the rows that it wrote, so its results are always certain. */
-  protected writeRows(changes: readonly RowChange[]): Promise<WriteResult[]> {
-    const lone = changes.length === 1 && !changes[0]!.wake?.length;
-    return lone ? this.writeOne(changes[0]!) : this.writeAll(changes);
-  }
-
-  protected async patchRows(patches: readonly Patch[]): Promise<WriteResult[]> {
-    const values: unknown[] = wakeValues(patches);
-    const statement = this.sql.patch(patchSql(patches, binder(values), TIME));
-    // The small patches of a key that changes hands come in only a few shapes.
-    const common = patches.length === 1 && values.length <= MOST_VALUES_PREPARED;
-    const rows = (await this.client.query<Columns>(statement, values, common)).map(toRow);
-    const saved = new Map(rows.map((row) => [row.name, row]));
-    return patches.map(({ name }) => ({ maybeSaved: saved.has(name), row: saved.get(name) }));
+  protected writeRows(writes: readonly Write[]): Promise<WriteResult[]> {
+    const [first] = writes;
+    const lone = writes.length === 1 && kindOf(first!) !== 'patch' && !first!.wake?.length;
+    return lone ? this.writeOne(first as RowChange) : this.writeAll(writes);
   }
 
   private async writeOne(change: RowChange): Promise<WriteResult[]> {
@@ -167,27 +158,27 @@ export class PostgresSession extends SqlSession {
       : expected === 0
         ? run(this.sql.insertOne, version, queue, lasts)
         : run(this.sql.updateOne, version, queue, lasts, expected));
-    return [resultOf(change, saved?.[0], saved?.[1])];
+    return [saved ? resultOf(change, saved[0], saved[1]) : { maybeSaved: false, row: undefined }];
   }
 
-  private async writeAll(changes: readonly RowChange[]): Promise<WriteResult[]> {
-    const deletes = changes.some(({ queue }) => queue === '');
-    const values = [
-      changes.map(({ name }) => bytesOf(name)),
-      changes.map(({ expected }) => expected),
-      changes.map(({ version }) => version),
-      changes.map(({ queue }) => queue),
-      changes.map(({ lasts = 0 }) => lasts),
-      ...wakeValues(changes),
-      deletes || changes.some(({ expected }) => expected === 0),
-      deletes && changes.some(({ expected, queue }) => expected !== 0 && queue !== ''),
-    ];
-    type Saved = [version: string, stamp: string, Origin];
-    const saved = await this.client.query<Saved>(this.sql.write, values, true);
-    const stamps = new Map(saved.map(([version, stamp]) => [Number(version), stamp]));
-    return changes.map((change) => {
-      const stamp = stamps.get(change.queue === '' ? change.expected : change.version);
-      return resultOf(change, stamp, saved[0]?.[2]);
+  private async writeAll(writes: readonly Write[]): Promise<WriteResult[]> {
+    const { text, values } = new BatchStatement(this.sql, writes);
+    const shown = await this.client.query<Columns>(text, values, true);
+    const swapped = shown.filter(([name]) => !name);
+    const stamps = new Map(swapped.map(([, version, stamp]) => [Number(version), stamp]));
+    const rows = new Map(
+      shown
+        .filter(([name]) => name)
+        .map(toRow)
+        .map((row) => [row.name, row]),
+    );
+    return writes.map((write) => {
+      const row = rows.get(write.name);
+      if ('required' in write) return { maybeSaved: row !== undefined, row };
+      const stamp = stamps.get(write.queue === '' ? write.expected : write.version);
+      return stamp === undefined
+        ? { maybeSaved: false, row }
+        : resultOf(write, stamp, shown[0]![5]);
     });
   }
 
@@ -236,24 +227,10 @@ export class PostgresSession extends SqlSession {
 }
 
 function binder(values: unknown[]): Bind {
-  return (value) => {
-    const type =
-      typeof value === 'string' ? 'text' : typeof value === 'number' ? 'bigint' : 'bytea';
-    return `$${values.push(value)}::${type}`;
-  };
-}
-
-function wakeValues(writes: readonly (RowChange | Patch)[]): unknown[] {
-  const wakes = writes.flatMap(({ version, wake = [] }) => wake.map((id) => ({ version, id })));
-  return [
-    wakes.map(({ version }) => version),
-    wakes.map(({ id }) => channelOf(ownerOf(id))),
-    wakes.map(({ id }) => id),
-  ];
+  return (value) => `$${values.push(value)}::${typeof value === 'string' ? 'text' : 'bytea'}`;
 }
 
 /** The statement returns a stamp for each change that it has made. */
-function resultOf(change: RowChange, stamp: string | undefined, origin?: Origin): WriteResult {
-  if (stamp === undefined) return { maybeSaved: false, row: undefined };
-  return { maybeSaved: true, row: rowAfter(change, Number(stamp), origin ?? '') };
+function resultOf(change: RowChange, stamp: Columns[2], origin: Columns[5]): WriteResult {
+  return { maybeSaved: true, row: rowAfter(change, Number(stamp), String(origin ?? '')) };
 }

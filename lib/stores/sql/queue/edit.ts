@@ -1,7 +1,7 @@
 import { ownerOf } from '../../../core/store/ticket-id.js';
 import { MOST_PER_PATCH } from '../session/patch.js';
 import type { SqlTicket } from '../session/queue-format.js';
-import type { Row, WriteResult } from '../session/rows.js';
+import type { Row, Write, WriteResult } from '../session/rows.js';
 import type { Draft } from './draft.js';
 
 /** A process's turn at a key is over within so many milliseconds. */
@@ -34,6 +34,8 @@ export class Edit<T = unknown> {
   private made = false;
   /** Whether it has written before, so that another writer must be at work on the row. */
   private contended = false;
+  /** Whether its last write was a patch. */
+  private patched = false;
   /** The tickets that its last patch took out. */
   private dropped: readonly SqlTicket[] = [];
 
@@ -59,32 +61,37 @@ export class Edit<T = unknown> {
     return draft.edited;
   }
 
-  /** A compare-and-swap costs less than a patch, so it is tried where it may win. */
-  needsPatch(): boolean {
-    const { row, saved, tickets, dropped, changes } = this.draft!;
-    if (row.version === 0 || (tickets.length === 0 && dropped.length === 0)) return false;
-    const wanted = this.contended || (!this.once && changes <= MOST_PER_PATCH && this.mayLose());
-    // A patch finds tickets by their text, so the row has to be spelled as the store spells it.
-    return wanted && JSON.stringify(saved) === row.queue;
+  toWrite(owner: string, lowestToken: number): Write {
+    this.patched = this.needsPatch();
+    return this.draft![this.patched ? 'toPatch' : 'toChange'](owner, lowestToken);
   }
 
-  wrote({ maybeSaved, row }: WriteResult, patched: boolean): void {
+  wrote({ maybeSaved, row }: WriteResult): void {
     const draft = this.draft!;
     this.row = row;
     this.contended = true;
-    this.dropped = maybeSaved && patched ? draft.dropped : [];
+    this.dropped = maybeSaved && this.patched ? draft.dropped : [];
     if (!maybeSaved) return;
     this.savedResults.push(this.result);
     for (const id of draft.woken) this.woken.push(id);
     if (!this.once) return;
     // A larger edit takes several patches, and any patch may leave others to be woken.
     this.made ||= draft.changes <= MOST_PER_PATCH;
-    this.done = !patched;
+    this.done = !this.patched;
   }
 
   fail(error: Error): void {
     this.done = true;
     this.error = error;
+  }
+
+  /** A compare-and-swap costs less than a patch, so it is tried where it may win. */
+  private needsPatch(): boolean {
+    const { row, saved, tickets, dropped, changes } = this.draft!;
+    if (row.version === 0 || (tickets.length === 0 && dropped.length === 0)) return false;
+    const wanted = this.contended || (!this.once && changes <= MOST_PER_PATCH && this.mayLose());
+    // A patch finds tickets by their text, so the row has to be spelled as the store spells it.
+    return wanted && JSON.stringify(saved) === row.queue;
   }
 
   /** Whether others may have changed the row. A mutex's few waiters stand still during a turn. */

@@ -63,12 +63,7 @@ export class Editor {
     }
     const confirming = this.table.confirmExpiries(edited.map(({ draft }) => draft!.sinceExpiry));
     if (confirming) await confirming;
-
-    const patches: Edit[] = [];
-    const swaps: Edit[] = [];
-    for (const edit of edited) (edit.needsPatch() ? patches : swaps).push(edit);
-    if (patches.length > 0) await this.write(patches, lane, true);
-    if (swaps.length > 0) await this.write(swaps, lane, false);
+    if (edited.length > 0) await this.write(edited, lane);
   }
 
   private async refresh(edits: readonly Edit[], lane: Lane): Promise<void> {
@@ -83,7 +78,7 @@ export class Editor {
     }
   }
 
-  private async write(edits: readonly Edit[], lane: Lane, patched: boolean): Promise<void> {
+  private async write(edits: readonly Edit[], lane: Lane): Promise<void> {
     const { owner, timeout } = this.context;
     let startedAt = Infinity;
     const results = await lane
@@ -92,10 +87,8 @@ export class Editor {
         // The core has given up by now, and may already have removed a ticket that this would add.
         if (edits.every((edit) => this.isLate(edit))) return undefined;
         const { lowestToken } = this.table.marker;
-        const drafts = edits.map(({ draft }) => draft!);
-        if (patched) return session.patch(drafts.map((one) => one.toPatch(owner, lowestToken)));
-        const changes = drafts.map((one) => one.toChange(owner, lowestToken));
-        return session.write(changes, { certain: edits[0]!.once });
+        const writes = edits.map((edit) => edit.toWrite(owner, lowestToken));
+        return session.write(writes, { certain: edits[0]!.once });
       })
       .catch((error: unknown) => {
         // MySQL waits for a row in whole seconds, which a short timeout cuts off.
@@ -104,7 +97,7 @@ export class Editor {
       });
     if (!results) throw new Error(`no write got through within ${timeout} ms`);
     if (results[0]!.blocked) this.stuck.suspect(edits);
-    for (const [at, edit] of edits.entries()) edit.wrote(results[at]!, patched);
+    for (const [at, edit] of edits.entries()) edit.wrote(results[at]!);
   }
 
   private isLate({ askedAt }: Edit): boolean {

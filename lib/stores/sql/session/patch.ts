@@ -1,5 +1,4 @@
 import { isOffset, type SavedTicket, startOfTicket } from './queue-format.js';
-import { bytesOf } from './rows.js';
 
 /**
  * An edit that the database makes to a row's text as it then is. Unlike a compare-and-swap, it
@@ -26,13 +25,13 @@ export type Replacement = readonly [from: SavedTicket, to: SavedTicket | undefin
 /** Each replacement nests the expression a level deeper, and the servers' stacks are small. */
 export const MOST_PER_PATCH = 64;
 
-/** Puts a value in a statement, as a parameter or in hex. */
-export type Bind = (value: string | number | Buffer) => string;
-
-/** The time at which the statement began, as SQL. */
-export interface StatementTime {
+/** How a database says what a patch needs, in SQL. */
+export interface PatchTerms {
+  /** The time at which the statement began. */
   readonly microseconds: string;
   readonly milliseconds: string;
+  /** Of these values, one for each patch, the one for the row at hand. */
+  readonly pick: (values: readonly string[] | readonly number[]) => string;
 }
 
 // The databases share no JSON functions, so a patch edits the text. This one removes the holder a_1,
@@ -62,54 +61,71 @@ const FLOOR = numberAt(`${LABELS.floor.length + 1}`, LABELS.issued);
 const ISSUED = numberAt(`${placeOf(LABELS.issued)} + ${LABELS.issued.length}`, LABELS.tickets);
 const TOKEN_BASE = `greatest(stamp, ${FLOOR})`;
 
-/** The `SET` and `WHERE` of one statement that makes all the patches. Both databases read it alike. */
-export function patchSql(patches: readonly Patch[], bind: Bind, time: StatementTime): string {
-  const names = patches.map(({ name }) => bind(bytesOf(name)));
-  const each = (expression: (patch: Patch) => string): string => {
-    const cases = patches.map((patch, at) => `WHEN ${names[at]} THEN ${expression(patch)}`);
-    return `CASE name ${cases.join(' ')} END`;
-  };
-  return `SET queue = ${each((patch) => newText(patch, bind, time))},
-      version = ${each(({ version }) => bind(version))}
-    WHERE name IN (${names.join()}) AND ${each((patch) => condition(patch, bind))}`;
-}
-
-function condition({ required, added }: Patch, bind: Bind): string {
-  const place = (text: string): string => `position(${bind(text)} IN queue)`;
-  const replaced = new Set(required.map(([[id]]) => id));
-  return [
-    `queue LIKE '{"floor":%,"issued":%,"tickets":[%]}'`,
-    ...required.map(([from]) => `${place(JSON.stringify(from))} > 0`),
-    ...added.filter(([id]) => !replaced.has(id)).map(([id]) => `${place(startOfTicket(id))} = 0`),
-  ].join(' AND ');
-}
-
-function newText(patch: Patch, bind: Bind, time: StatementTime): string {
-  const { required, optional, added, lowestToken } = patch;
-  const moment = (value: number): string =>
-    isOffset(value) ? `${time.milliseconds} + ${bind(value)}` : bind(value);
-  /** The ticket's JSON and a comma, with the numbers that only the database knows filled in. */
-  const ticketText = (ticket: SavedTicket, tokenSql?: string): string => {
-    const [id, limit, state, token, since, expires, batch] = ticket;
-    const start = bind(`${JSON.stringify([id, limit, state]).slice(0, -1)},`);
-    const numbers = [tokenSql ?? bind(token), moment(since), moment(expires)];
-    return `concat(${start}, ${numbers.join(`, ',', `)}, ${bind(`,${batch}],`)})`;
-  };
+/**
+ * The `SET` and the condition of one statement that makes all the patches. Both databases read it
+ * alike. Its text depends on little but their size, so that it can be prepared: every patch has as
+ * many slots as the largest, and fills those that it does not need with an empty text.
+ */
+export function patchSql(patches: readonly Patch[], terms: PatchTerms): string {
+  const { pick, microseconds, milliseconds } = terms;
+  const offsets = new Set([0]);
+  const texts = patches.map((patch) => textsOf(patch, offsets));
+  const largest = Math.max(
+    2,
+    ...texts.map(({ from, added }) => Math.max(from.length, added.length)),
+  );
+  const slots = (part: keyof Texts): string[] =>
+    Array.from({ length: 2 ** Math.ceil(Math.log2(largest)) }, (_, at) =>
+      pick(texts.map((one) => one[part][at] ?? '')),
+    );
 
   // With a comma after every ticket, the last one is no special case.
   let text = `replace(queue, ']]}', '],]}')`;
-  for (const [from, to] of [...required, ...optional]) {
-    text = `replace(${text}, ${bind(`${JSON.stringify(from)},`)}, ${to ? ticketText(to) : `''`})`;
+  const to = slots('to');
+  for (const [at, from] of slots('from').entries()) text = `replace(${text}, ${from}, ${to[at]})`;
+  const lowestToken = pick(patches.map((patch) => patch.lowestToken));
+  // The clock counts too, as the row may be a replica's old copy that lacks later tokens.
+  const last = `greatest(${TOKEN_BASE} + ${ISSUED}, ${microseconds}, ${lowestToken})`;
+  const added = slots('added').map(
+    (one, at) => `replace(${one}, '#', concat(${last} + ${at + 1}))`,
+  );
+  text = `replace(${text}, ']}', concat(${added.join()}, ']}'))`;
+  for (const offset of offsets) {
+    text = `replace(${text}, '<${offset}>', concat(${milliseconds} + ${offset}))`;
   }
-  if (added.length > 0) {
-    // The clock counts too, as the row may be a replica's old copy that lacks later tokens.
-    const last = `greatest(${TOKEN_BASE} + ${ISSUED}, ${time.microseconds}, ${bind(lowestToken)})`;
-    const tickets = added.map((ticket, at) => ticketText(ticket, `${last} + ${at + 1}`));
-    const issued = `concat('${LABELS.issued}', ${last} - ${TOKEN_BASE} + ${added.length})`;
-    text = `replace(${text}, ']}', concat(${tickets.join()}, ']}'))`;
-    const floor = `left(queue, ${placeOf(LABELS.issued)} - 1)`;
-    text = `concat(${floor}, ${issued}, substring(${text} FROM ${placeOf(LABELS.tickets)}))`;
-  }
+  const floor = `left(queue, ${placeOf(LABELS.issued)} - 1)`;
+  const issued = `${last} - ${TOKEN_BASE} + ${pick(patches.map((patch) => patch.added.length))}`;
   // The last comma goes again.
-  return `replace(${text}, ',]}', ']}')`;
+  const tickets = `replace(substring(${text} FROM ${placeOf(LABELS.tickets)}), ',]}', ']}')`;
+
+  // An empty text is found at position 1, where no ticket is.
+  const conditions = [
+    `queue LIKE '{"floor":%,"issued":%,"tickets":[%]}'`,
+    ...slots('present').map((ticket) => `position(${ticket} IN queue) > 0`),
+    ...slots('absent').map((ticket) => `position(${ticket} IN queue) <= 1`),
+  ];
+  return `SET queue = concat(${floor}, '${LABELS.issued}', ${issued}, ${tickets}),
+      version = ${pick(patches.map(({ version }) => version))}
+    WHERE ${conditions.join(' AND ')}`;
+}
+
+type Texts = Record<'from' | 'to' | 'added' | 'present' | 'absent', string[]>;
+
+/** Only the database knows a new token, `#`, and the time at an offset, as in `<9000>`. */
+function textsOf({ required, optional, added }: Patch, offsets: Set<number>): Texts {
+  const textOf = (ticket: SavedTicket, token: number | '#' = ticket[3]): string => {
+    const [id, limit, state, , since, expires, batch] = ticket;
+    for (const time of [since, expires].filter(isOffset)) offsets.add(time);
+    const times = [since, expires].map((time) => (isOffset(time) ? `<${time}>` : time));
+    return `${JSON.stringify([id, limit, state]).slice(0, -1)},${token},${times.join()},${batch}],`;
+  };
+  const replacements = [...required, ...optional];
+  const replaced = new Set(required.map(([[id]]) => id));
+  return {
+    from: replacements.map(([from]) => `${JSON.stringify(from)},`),
+    to: replacements.map(([, to]) => (to ? textOf(to) : '')),
+    added: added.map((ticket) => textOf(ticket, '#')),
+    present: required.map(([from]) => JSON.stringify(from)),
+    absent: added.filter(([id]) => !replaced.has(id)).map(([id]) => startOfTicket(id)),
+  };
 }

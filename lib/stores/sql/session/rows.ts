@@ -1,5 +1,6 @@
 // What is read from the lock table and written to it, in either database.
 import { randomBytes } from 'node:crypto';
+import type { Patch } from './patch.js';
 
 /**
  * Starts the name of every row that is not a key's. It is stored as the byte 255, which no UTF-8
@@ -42,6 +43,22 @@ export interface RowChange {
   readonly mayBeLost?: boolean;
   /** The ids of other instances' tickets that this grants or revokes. */
   readonly wake?: readonly string[];
+}
+
+export type Write = RowChange | Patch;
+
+/** Writes by what they do to their rows. */
+export type Kinds = { patch: Patch[] } & Record<'delete' | 'update' | 'insert', RowChange[]>;
+
+export function kindOf(write: Write): keyof Kinds {
+  if ('required' in write) return 'patch';
+  return write.queue === '' ? 'delete' : write.expected === 0 ? 'insert' : 'update';
+}
+
+export function byKind(writes: readonly Write[]): Kinds {
+  const kinds = { patch: [], delete: [], update: [], insert: [] };
+  for (const write of writes) (kinds[kindOf(write)] as Write[]).push(write);
+  return kinds;
 }
 
 /** What came of a write. */

@@ -1,7 +1,6 @@
 import { createHash } from 'node:crypto';
 import { LockConfigError } from '../../../base/errors.js';
 import { messageOf } from '../../../base/text.js';
-import type { Bind, Patch, StatementTime } from './patch.js';
 import { startOfTicket } from './queue-format.js';
 import {
   bytesOf,
@@ -9,7 +8,7 @@ import {
   PAGE,
   type Range,
   type Row,
-  type RowChange,
+  type Write,
   type WriteResult,
 } from './rows.js';
 
@@ -64,6 +63,9 @@ export interface ReplicaSigns {
 export type Fault =
   'missing' | 'wrong shape' | 'just created' | 'no right' | 'lost race' | 'blocked';
 
+/** Puts a value in a statement, as a parameter or in hex. */
+export type Bind = (value: string | Buffer) => string;
+
 /** A row, and the ids of tickets that it has to contain. */
 export type WantedRow = readonly [name: string, ticketIds: readonly string[]];
 
@@ -78,7 +80,8 @@ export abstract class SqlSession {
   protected constructor(
     /** Quoted. */
     protected readonly table: string,
-    protected readonly time: StatementTime,
+    /** When a statement began, in SQL. */
+    private readonly now: string,
   ) {}
 
   /** Connects, sets the session up, and creates the table if it is missing. */
@@ -98,23 +101,20 @@ export abstract class SqlSession {
   protected abstract select(clauses: (bind: Bind) => string, length?: number): Promise<Row[]>;
   protected abstract execute(statement: string): Promise<unknown>;
   protected abstract faultOf(error: DriverError): Fault | undefined;
-  protected abstract writeRows(
-    changes: readonly RowChange[],
-    certain: boolean,
-  ): Promise<WriteResult[]>;
-  protected abstract patchRows(patches: readonly Patch[]): Promise<WriteResult[]>;
+  protected abstract writeRows(writes: readonly Write[], certain: boolean): Promise<WriteResult[]>;
 
   /**
-   * Tries each change by itself. They come in order of name. With `certain`, which may cost more, each
-   * result says for certain whether its change was made.
+   * Tries each write by itself, all in one round trip. They come in order of name. With `certain`,
+   * which may cost more and takes a patch only alone, each result says for certain whether it was made.
    */
-  write(changes: readonly RowChange[], { certain = false } = {}): Promise<WriteResult[]> {
-    const inParts = this.savesInParts && !certain && changes.length > 1;
-    return this.writeRows(changes, certain).catch((error) => this.unsaved(error, changes, inParts));
-  }
-
-  patch(patches: readonly Patch[]): Promise<WriteResult[]> {
-    return this.patchRows(patches).catch((error) => this.unsaved(error, patches, false));
+  write(writes: readonly Write[], { certain = false } = {}): Promise<WriteResult[]> {
+    return this.writeRows(writes, certain).catch((error: DriverError) => {
+      // Losing a race or a deadlock is no error, and neither is giving up the wait for a row.
+      const fault = this.faultOf(error);
+      if (fault !== 'lost race' && fault !== 'blocked') throw error;
+      const maybeSaved = this.savesInParts && !certain && writes.length > 1;
+      return writes.map(() => ({ maybeSaved, row: undefined, blocked: fault === 'blocked' }));
+    });
   }
 
   /** One row for each name, in order. */
@@ -123,7 +123,7 @@ export abstract class SqlSession {
   }
 
   page({ from, before, idleFor }: Range, length?: number): Promise<Row[]> {
-    const idle = idleFor === undefined ? '' : `AND stamp <= ${this.time.microseconds} - ${idleFor}`;
+    const idle = idleFor === undefined ? '' : `AND stamp <= ${this.now} - ${idleFor}`;
     return this.select((bind) => {
       return `name >= ${bind(from)} AND name < ${bind(before)} ${idle} ORDER BY name LIMIT ${PAGE}`;
     }, length);
@@ -182,17 +182,6 @@ export abstract class SqlSession {
       });
       await this.probe();
     }
-  }
-
-  /** Losing a race or a deadlock is no error, and neither is giving up the wait for a row. */
-  private unsaved(
-    error: DriverError,
-    writes: readonly unknown[],
-    maybeSaved: boolean,
-  ): WriteResult[] {
-    const fault = this.faultOf(error);
-    if (fault !== 'lost race' && fault !== 'blocked') throw error;
-    return writes.map(() => ({ maybeSaved, row: undefined, blocked: fault === 'blocked' }));
   }
 }
 
