@@ -20,6 +20,7 @@ import { KnownRows } from './queue/known-rows.js';
 import { Queues } from './queue/queues.js';
 import { SqlReservations } from './queue/reservations.js';
 import { waitingIn, Watcher } from './queue/watcher.js';
+import { pagesWith, type Range, type Row } from './session/rows.js';
 import type { Dialect } from './session/session.js';
 import { SqlSweeper } from './sweeper.js';
 import { SqlRecords } from './table/records.js';
@@ -120,8 +121,11 @@ export class SqlConnection implements StoreConnection {
 
   async *list(prefix: string): AsyncIterable<KeyRecord[]> {
     const { length } = this.nameOf('');
-    for await (const drafts of this.queues.list(this.nameOf(prefix))) {
-      yield drafts
+    const { reader } = this.table;
+    const read = (range: Range): Promise<Row[]> => reader.use((session) => session.page(range));
+    for await (const rows of pagesWith(this.nameOf(prefix), read)) {
+      yield (await this.queues.load(rows, reader))
+        .filter((loaded) => loaded instanceof Draft)
         .map((draft) => ({ key: draft.row.name.slice(length), tickets: draft.records() }))
         .filter(({ tickets }) => tickets.length > 0);
     }

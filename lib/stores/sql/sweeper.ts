@@ -33,7 +33,9 @@ export class SqlSweeper {
   private readonly pause: number;
   private readonly task = new Periodic({
     pause: () => (this.behind ? SHORT_PAUSE : this.pause) * (0.5 + Math.random()),
-    work: () => this.sweepUnlessIdle(),
+    work: async () => {
+      if (this.behind || !this.isIdle()) this.behind = await this.sweep().catch(() => false);
+    },
     keepsAlive: true,
   });
   /** Whether the last sweep left more to delete. */
@@ -54,10 +56,6 @@ export class SqlSweeper {
 
   stop(): void {
     void this.task.stop();
-  }
-
-  private async sweepUnlessIdle(): Promise<void> {
-    if (this.behind || !this.isIdle()) this.behind = await this.sweep().catch(() => false);
   }
 
   /** Resolves to whether more is waiting to be deleted. */

@@ -19,7 +19,6 @@ import {
   CHECK_LOGIN,
   type DriverError,
   type Fault,
-  type ReplicaSigns,
   type ServerSigns,
   SqlSession,
 } from '../session/session.js';
@@ -65,7 +64,7 @@ export class MySqlSession extends SqlSession {
   private origin = '';
 
   constructor(
-    private readonly client: MySqlClient,
+    protected readonly client: MySqlClient,
     private readonly sql: MySqlStatements,
     /** How many milliseconds a statement waits for a locked row. */
     private readonly lockTimeout: number,
@@ -86,7 +85,7 @@ export class MySqlSession extends SqlSession {
     if (isOn(readOnly)) throw new Error('the database is read-only, and locks need the primary');
   }
 
-  async replicas(): Promise<ReplicaSigns> {
+  async replicas(): Promise<{ possible: boolean; origin: string }> {
     type Results = [[[logs: Switch, Origin]], Setting[]];
     const [[[logs, origin]], [connections]] = await this.client.run<Results>(
       `SELECT @@log_bin, ${this.sql.origin} AS origin`,
@@ -117,10 +116,6 @@ export class MySqlSession extends SqlSession {
     await this.client.ifOffered(this.sql.flagTableAsUsed);
   }
 
-  close(): void {
-    this.client.close();
-  }
-
   protected async probe(): Promise<void> {
     await this.ping();
     // These need every right and column that the other statements do, and touch no row.
@@ -137,10 +132,6 @@ export class MySqlSession extends SqlSession {
     const found = rows.map(toRow);
     this.origin = found[0]?.origin ?? this.origin;
     return found;
-  }
-
-  protected execute(statement: string): Promise<unknown> {
-    return this.client.run(statement);
   }
 
   protected faultOf({ code = '' }: DriverError): Fault | undefined {

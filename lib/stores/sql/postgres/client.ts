@@ -25,13 +25,13 @@ export class PostgresClient {
   async connect(question = 'FALSE'): Promise<boolean> {
     await untraced(() => this.client.connect());
     // A pooler gives its clients process ids that it makes up.
-    const [row] = await this.query<[string, string]>(`SELECT pg_backend_pid(), ${question}`);
+    const [row] = await this.run<[string, string]>(`SELECT pg_backend_pid(), ${question}`);
     this.direct = Number(row?.[0]) === (this.client as { processID?: number }).processID;
     return row?.[1] === 't';
   }
 
   /** A statement that is `common` is planned only once, where the session allows that. */
-  async query<Columns extends unknown[]>(
+  async run<Columns extends unknown[]>(
     text: string,
     values: unknown[] = [],
     common = false,
@@ -45,7 +45,7 @@ export class PostgresClient {
 
   async listen(channel: string, onMessage: (payload: string) => void): Promise<void> {
     this.client.on('notification', ({ payload = '' }) => onMessage(payload));
-    await this.query(`LISTEN ${this.client.escapeIdentifier(channel)}`);
+    await this.run(`LISTEN ${this.client.escapeIdentifier(channel)}`);
   }
 
   close(): void {

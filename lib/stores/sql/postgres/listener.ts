@@ -34,7 +34,7 @@ export function listen(
       for (;;) {
         await sleep(systemClock, timeout, ended.signal);
         // A silent link looks like a quiet one.
-        await bound(client.query('SELECT 1'));
+        await bound(client.run('SELECT 1'));
       }
     } finally {
       client.close();

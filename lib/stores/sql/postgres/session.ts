@@ -15,7 +15,6 @@ import {
   type DriverError,
   type Fault,
   numberOf,
-  type ReplicaSigns,
   type ServerSigns,
   SqlSession,
   twoServers,
@@ -64,7 +63,7 @@ export class PostgresSession extends SqlSession {
   protected readonly savesInParts = false;
 
   constructor(
-    private readonly client: PostgresClient,
+    protected readonly client: PostgresClient,
     private readonly sql: PostgresStatements,
     private readonly timeout: number,
   ) {
@@ -87,7 +86,7 @@ export class PostgresSession extends SqlSession {
   }
 
   /** A standby may also follow through a slot that is idle for now, the archive, or Aurora's storage. */
-  async replicas(): Promise<ReplicaSigns> {
+  async replicas(): Promise<{ possible: boolean; origin: string }> {
     const query = `SELECT EXISTS (SELECT FROM pg_stat_replication) OR EXISTS (SELECT FROM pg_replication_slots)
       OR current_setting('archive_mode') <> 'off' OR to_regproc('aurora_version') IS NOT NULL,
       ${this.sql.origin}`;
@@ -98,7 +97,7 @@ export class PostgresSession extends SqlSession {
   /** `TRUNCATE` gives a table another file. The start time serves where there is no `IDENTITY`. */
   async signs(): Promise<ServerSigns> {
     const oid = `'${this.table}'::regclass::oid`;
-    const [signs] = await this.client.query<[string, string, string]>(`
+    const [signs] = await this.client.run<[string, string, string]>(`
       SELECT ${STARTED}, ${NOW}, pg_relation_filenode(${oid}) <> ${oid} OR EXISTS (
         SELECT FROM pg_locks JOIN pg_database ON database = pg_database.oid
         WHERE datname = current_database() AND locktype = 'advisory'
@@ -111,11 +110,9 @@ export class PostgresSession extends SqlSession {
   }
 
   async flagTableAsUsed(): Promise<void> {
-    await this.execute(`SELECT pg_try_advisory_lock_shared(${USED_FLAG}, ${numberOf(this.table)})`);
-  }
-
-  close(): void {
-    this.client.close();
+    await this.client.run(
+      `SELECT pg_try_advisory_lock_shared(${USED_FLAG}, ${numberOf(this.table)})`,
+    );
   }
 
   protected async probe(): Promise<void> {
@@ -129,10 +126,6 @@ export class PostgresSession extends SqlSession {
   protected select(clauses: (bind: Bind) => string, length?: number): Promise<Row[]> {
     const values: unknown[] = [];
     return this.rows(this.sql.select(clauses(binder(values)), length), values);
-  }
-
-  protected execute(statement: string): Promise<unknown> {
-    return this.client.query(statement);
   }
 
   protected faultOf(error: DriverError): Fault | undefined {
@@ -151,7 +144,7 @@ export class PostgresSession extends SqlSession {
     const { expected, version, queue, lasts = 0, mayBeLost = false } = change;
     const name = bytesOf(change.name);
     const run = (statement: string, ...values: unknown[]): Promise<[string, Origin][]> => {
-      return this.client.query(statement, [name, ...values], true);
+      return this.client.run(statement, [name, ...values], true);
     };
     const [saved] = await (queue === ''
       ? run(this.sql.deleteOne, expected, mayBeLost)
@@ -163,7 +156,7 @@ export class PostgresSession extends SqlSession {
 
   private async writeAll(writes: readonly Write[]): Promise<WriteResult[]> {
     const { text, values } = new BatchStatement(this.sql, writes);
-    const shown = await this.client.query<Columns>(text, values, true);
+    const shown = await this.client.run<Columns>(text, values, true);
     const swapped = shown.filter(([name]) => !name);
     const stamps = new Map(swapped.map(([, version, stamp]) => [Number(version), stamp]));
     const rows = new Map(
@@ -186,7 +179,7 @@ export class PostgresSession extends SqlSession {
   private async rows(statement: string, values: unknown[], common?: boolean): Promise<Row[]> {
     for (;;) {
       try {
-        return (await this.client.query<Columns>(statement, values, common)).map(toRow);
+        return (await this.client.run<Columns>(statement, values, common)).map(toRow);
       } catch (error) {
         if (this.faultOf(error as DriverError) !== 'lost race') throw error;
       }
@@ -195,7 +188,7 @@ export class PostgresSession extends SqlSession {
 
   /** The table is tiny one moment and large the next, so no plan may rest on its statistics. */
   private async tune(): Promise<void> {
-    await this.execute(`
+    await this.client.run(`
       SET plan_cache_mode = force_generic_plan;
       SET enable_seqscan = off;
       SET enable_bitmapscan = off;
@@ -217,7 +210,7 @@ export class PostgresSession extends SqlSession {
     common?: boolean,
   ): Promise<Answer | undefined> {
     try {
-      return (await this.client.query<Answer>(query, [], common))[0];
+      return (await this.client.run<Answer>(query, [], common))[0];
     } catch (error) {
       const { code = '' } = error as DriverError;
       if (this.faultOf(error as DriverError) === 'missing' || !NOT_OFFERED.test(code)) throw error;

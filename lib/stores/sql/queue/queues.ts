@@ -2,7 +2,7 @@ import { chunks } from '../../../base/split-by-size.js';
 import { quote } from '../../../base/text.js';
 import { countGranted } from '../../../core/store/grant-rule.js';
 import { closeHead, parseQueue } from '../session/queue-format.js';
-import { EXPIRING, PAGE, pagesWith, type Row } from '../session/rows.js';
+import { EXPIRING, PAGE, type Row } from '../session/rows.js';
 import type { WantedRow } from '../session/session.js';
 import type { Lane } from '../table/lane.js';
 import type { Table } from '../table/table.js';
@@ -24,14 +24,6 @@ export class Queues {
 
   async read(names: readonly string[], lane = this.table.reader): Promise<Loaded[]> {
     return this.load(await lane.read(names), lane);
-  }
-
-  async *list(prefix: string): AsyncIterable<Draft[]> {
-    const { reader } = this.table;
-    const pages = pagesWith(prefix, (range) => reader.use((session) => session.page(range)));
-    for await (const rows of pages) {
-      yield (await this.load(rows, reader)).filter((loaded) => loaded instanceof Draft);
-    }
   }
 
   /** Parses rows, and looks for the leases of the tickets that seem to have expired. */
@@ -73,14 +65,9 @@ export class Queues {
     }
     return heads;
   }
-
-  /** Extends the leases of waiting tickets without touching their queues. Says which it did. */
-  renewOutside(ticketIds: readonly string[], ttl: number): Promise<boolean[]> {
-    return this.table.writers.overwrite(ticketIds.map(leaseName), String(ttl), ttl);
-  }
 }
 
-function leaseName(ticketId: string): string {
+export function leaseName(ticketId: string): string {
   return `${EXPIRING}lease/${ticketId}`;
 }
 

@@ -6,7 +6,7 @@ import type { Lane } from '../table/lane.js';
 import type { Table } from '../table/table.js';
 import { Draft } from './draft.js';
 import type { KnownRows } from './known-rows.js';
-import type { Queues } from './queues.js';
+import { leaseName, type Queues } from './queues.js';
 
 /** Bounds on the pause between polls, in milliseconds. */
 const SHORTEST_PAUSE = 1;
@@ -116,8 +116,9 @@ export class Watcher {
       return { request, head };
     });
     if (waiting.length === 0) return new Map();
-    const ids = waiting.map(({ request }) => request.ticket.id);
-    const renewed = await this.queues.renewOutside(ids, this.context.ttl);
+    const { ttl } = this.context;
+    const names = waiting.map(({ request }) => leaseName(request.ticket.id));
+    const renewed = await this.table.writers.overwrite(names, String(ttl), ttl);
     const answered = waiting.filter((_, at) => renewed[at]);
     return new Map(answered.map(({ request, head }) => [request, waitingIn(head)]));
   }

@@ -52,13 +52,6 @@ export interface ServerSigns {
   readonly now: number;
 }
 
-export interface ReplicaSigns {
-  /** `false` only if the server shows that no replica follows it. */
-  readonly possible: boolean;
-  /** As in a row. */
-  readonly origin: string;
-}
-
 /** What an error says of the table, or of a statement that was rolled back for another's sake. */
 export type Fault =
   'missing' | 'wrong shape' | 'just created' | 'no right' | 'lost race' | 'blocked';
@@ -74,6 +67,7 @@ export abstract class SqlSession {
   /** For a server that may lose commits in a crash: the latest time, by `now()`, of its start. */
   nonDurableSince: number | undefined;
 
+  protected abstract readonly client: { run(statement: string): Promise<unknown>; close(): void };
   /** Whether a batch of changes may be partly saved when it fails, unless it is `certain`. */
   protected abstract readonly savesInParts: boolean;
 
@@ -88,18 +82,16 @@ export abstract class SqlSession {
   abstract open(): Promise<void>;
   /** One query, which fails if the table has gone or the server takes no writes. */
   abstract ping(): Promise<void>;
-  abstract replicas(): Promise<ReplicaSigns>;
+  /** `possible` is `false` only if the server shows that no replica follows it. `origin` is as in a row. */
+  abstract replicas(): Promise<{ possible: boolean; origin: string }>;
   abstract signs(): Promise<ServerSigns>;
   /** Makes `tableWasUsed` true for as long as this connection lasts, even if the table is dropped. */
   abstract flagTableAsUsed(): Promise<void>;
-  /** Ends the connection without waiting for the server. */
-  abstract close(): void;
 
   /** Fails unless this session could write to the table. It changes nothing. */
   protected abstract probe(): Promise<void>;
   /** `clauses` makes what follows `WHERE`. Each row's text is cut to `length` bytes. */
   protected abstract select(clauses: (bind: Bind) => string, length?: number): Promise<Row[]>;
-  protected abstract execute(statement: string): Promise<unknown>;
   protected abstract faultOf(error: DriverError): Fault | undefined;
   protected abstract writeRows(writes: readonly Write[], certain: boolean): Promise<WriteResult[]>;
 
@@ -160,6 +152,11 @@ export abstract class SqlSession {
     return others.length > 0 ? this.select((bind) => among(others, bind), 0) : [];
   }
 
+  /** Ends the connection without waiting for the server. */
+  close(): void {
+    this.client.close();
+  }
+
   /** Those of the named rows that exist. */
   protected find(names: readonly string[]): Promise<Row[]> {
     return this.select((bind) => among(names, bind));
@@ -173,7 +170,7 @@ export abstract class SqlSession {
       const fault = this.faultOf(error as DriverError);
       if (fault === 'wrong shape') throw wrongTable(error, statement);
       if (fault !== 'missing') throw error;
-      await this.execute(statement).catch((failure: DriverError) => {
+      await this.client.run(statement).catch((failure: DriverError) => {
         const cause = this.faultOf(failure);
         if (cause === 'just created') return;
         throw cause === 'missing' || cause === 'no right'

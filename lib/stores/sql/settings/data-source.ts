@@ -7,22 +7,9 @@ export interface TypeOrmDataSource {
   readonly options: { readonly type: string };
 }
 
-interface Credentials {
-  url?: string;
-  host?: string;
-  port?: number;
-  socketPath?: string;
-  username?: string;
-  password?: unknown;
-  database?: string;
-  ssl?: unknown;
-}
-
-interface DataSourceOptions extends Credentials {
-  type?: string;
-  replication?: { master: Credentials };
-  extra?: object;
-}
+/** The settings of one server. */
+type Credentials = Record<string, unknown> & { url?: string };
+type DataSourceOptions = Credentials & { replication?: { master: Credentials }; extra?: object };
 
 /** How a data source reaches its primary, in the names that both drivers use. */
 export interface DataSourceLogin {

@@ -49,7 +49,7 @@ export class Lane {
     return new Set(sorted.filter((_, at) => results[at]!.maybeSaved));
   }
 
-  /** Gives rows that have one writer this text, for `keep` milliseconds. Says for each whether it did. */
+  /** Gives rows that have one writer this text for `keep` milliseconds, or deletes them. Says which it did. */
   async overwrite(names: readonly string[], text: string, keep: number): Promise<boolean[]> {
     const rows = await this.use((session) => session.read(names));
     const changes = rows.map((row) => changeOf(row, text, keep * 1000));

@@ -24,22 +24,22 @@ export class SqlRecords implements RecordStore {
   ) {}
 
   async read(names: readonly string[]): Promise<(StoredRecord | undefined)[]> {
-    return (await this.rows(names)).map(recordOf);
+    return (await this.table.records.read(names.map((name) => this.rowName(name)))).map(recordOf);
   }
 
   async write(changes: readonly RecordChange[]): Promise<boolean[]> {
     const deadline = (this.table.usedAt = now()) + this.context.timeout;
     const made = new Set<RecordChange>();
-    for (const group of groupsOf(changes)) {
+    // A name and a version weigh something too, which bounds the rows in a statement.
+    const sizeOf = ({ value }: RecordChange): number => value.length + 4000;
+    for (let open of splitBySize(changes, CHARACTERS_PER_STATEMENT, sizeOf)) {
       // A first record most likely finds its place free, so it needs no read first.
-      const known = group.some(({ expected, keep }) => expected !== undefined || keep === 0);
-      for (let open = group, guess = !known; open.length > 0; guess = false) {
+      let guess = open.every(({ expected, keep }) => expected === undefined && keep !== 0);
+      for (; open.length > 0; guess = false) {
         if (now() >= deadline)
           throw new Error(`no write got through in ${this.context.timeout} ms`);
-        const names = open.map(({ name }) => name);
-        const rows = guess
-          ? names.map((name) => absentRow(this.rowName(name)))
-          : await this.rows(names);
+        const names = open.map(({ name }) => this.rowName(name));
+        const rows = guess ? names.map(absentRow) : await this.table.records.read(names);
         open = await this.tryOnce(open, rows, made);
       }
     }
@@ -66,10 +66,6 @@ export class SqlRecords implements RecordStore {
     return [...tried.values()].filter((change) => !made.has(change));
   }
 
-  private rows(names: readonly string[]): Promise<Row[]> {
-    return this.table.records.read(names.map((name) => this.rowName(name)));
-  }
-
   private rowName(name: string): string {
     return `${EXPIRING}record/${this.context.namespace}/${name}`;
   }
@@ -79,9 +75,4 @@ function recordOf(row: Row): StoredRecord | undefined {
   if (row.stamp <= row.now) return undefined;
   const space = row.queue.indexOf(' ');
   return { version: row.queue.slice(0, space), value: row.queue.slice(space + 1) };
-}
-
-function groupsOf(changes: readonly RecordChange[]): RecordChange[][] {
-  // A name and a version weigh something too, which bounds the rows in a statement.
-  return splitBySize(changes, CHARACTERS_PER_STATEMENT, ({ value }) => value.length + 4000);
 }

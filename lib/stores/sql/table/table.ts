@@ -1,15 +1,17 @@
+import { singleFlight } from '../../../base/promises.js';
 import { now, within } from '../../../base/time.js';
 import type { StoreContext } from '../../../core/store/contract.js';
 import type { Safety } from '../../shared-options.js';
 import { SessionPool } from '../session/session-pool.js';
 import type { Dialect, SqlSession } from '../session/session.js';
 import { AddressCheck } from './address-check.js';
-import { InstanceRow } from './instances.js';
 import { Lane } from './lane.js';
-import { addressTrustedFor, Marker } from './marker.js';
+import { addressTrustedFor, INSTANCES, Marker } from './marker.js';
 
 /** How many milliseconds closing may take on a link that has gone silent. */
 const LONGEST_GOODBYE = 200;
+/** The instance's row outlasts its write by far, so that an idle instance need not renew it. */
+const INSTANCE_ROW = { keptFor: 86_400_000, rewriteAfter: 3_600_000 };
 
 /** How many milliseconds lie between two rounds of upkeep, give or take a half. */
 export function upkeepInterval(ttl: number): number {
@@ -29,15 +31,21 @@ export class Table {
   usedAt = now();
   private readonly closing = new AbortController();
   private readonly pool: SessionPool;
-  private readonly instance: InstanceRow;
+  /** The row that says how long this instance's leases are, for whoever has to wait them out. */
+  private readonly instance: { name: string; lane: Lane; writtenAt: number; doubtedAt: number };
   private readonly address: AddressCheck | undefined;
 
-  constructor(dialect: Dialect, context: StoreContext, options: Safety, writers: number) {
+  constructor(
+    dialect: Dialect,
+    private readonly context: StoreContext,
+    options: Safety,
+    writers: number,
+  ) {
     const { timeout, ttl } = context;
     this.marker = new Marker(context, options, () => {
       // After a failover, the other connections may still lead to the old server.
       this.pool.retire();
-      this.instance.doubt();
+      this.instance.doubtedAt = now();
     });
     const prepare = async (session: SqlSession, startedAt: number): Promise<void> => {
       await this.marker.checkServer(session);
@@ -45,7 +53,8 @@ export class Table {
     };
     this.pool = new SessionPool(dialect, timeout, this.closing.signal, prepare);
     const lane = (size: number): Lane => new Lane(this.pool, size, timeout, this.marker);
-    this.instance = new InstanceRow(lane(Infinity), context);
+    const name = `${INSTANCES}${context.namespace}/${context.owner}`;
+    this.instance = { name, lane: lane(Infinity), writtenAt: -Infinity, doubtedAt: -Infinity };
     this.writers = lane(writers);
     this.reader = lane(1);
     this.records = lane(2);
@@ -70,7 +79,7 @@ export class Table {
   beforeLease(): Promise<void> | undefined {
     this.marker.expectLease();
     const confirming = this.beforeEdit();
-    return confirming?.then(() => this.instance.writeIfDue()) ?? this.instance.writeIfDue();
+    return confirming?.then(() => this.announceIfDue()) ?? this.announceIfDue();
   }
 
   /** What to wait for, if anything, before a reservation is changed or a holder revoked. */
@@ -90,17 +99,31 @@ export class Table {
   }
 
   async close(): Promise<void> {
-    if (this.instance.written && this.pool.ready) {
+    const { name, lane, writtenAt } = this.instance;
+    if (writtenAt > -Infinity && this.pool.ready) {
       // If this fails, the row expires.
-      await within(LONGEST_GOODBYE, this.instance.delete()).catch(() => {});
+      await within(LONGEST_GOODBYE, lane.overwrite([name], '', 0)).catch(() => {});
     }
     this.closing.abort(new Error('the application has shut down'));
   }
 
   /** A replica that misses this instance's first lease would also miss a `ttl` written just before. */
   private tellReplicas(): Promise<void> | undefined {
-    return this.marker.replicated && !this.instance.written
-      ? this.instance.writeIfDue()
-      : undefined;
+    const unwritten = this.instance.writtenAt === -Infinity;
+    return this.marker.replicated && unwritten ? this.announce() : undefined;
   }
+
+  private announceIfDue(): Promise<void> | undefined {
+    const { writtenAt, doubtedAt } = this.instance;
+    const current = writtenAt > Math.max(doubtedAt, now() - INSTANCE_ROW.rewriteAfter);
+    return current ? undefined : this.announce();
+  }
+
+  private readonly announce = singleFlight(async () => {
+    const { instance, context } = this;
+    const startedAt = now();
+    const keep = context.ttl + INSTANCE_ROW.keptFor;
+    const [made] = await instance.lane.overwrite([instance.name], String(context.ttl), keep);
+    if (made) instance.writtenAt = startedAt;
+  });
 }
