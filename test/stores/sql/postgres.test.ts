@@ -286,6 +286,25 @@ it.each([
   expect(await marked().finally(() => query(undo))).toHaveLength(1);
 });
 
+it("closes a new table to Supabase's public roles, and to no other", async () => {
+  const [schema, user] = [uniqueName(), uniqueName()];
+  await query(`CREATE ROLE anon; CREATE ROLE authenticated; CREATE USER ${user} PASSWORD 'pw';
+    CREATE SCHEMA ${schema}; GRANT USAGE ON SCHEMA ${schema} TO anon, authenticated, ${user};
+    ALTER DEFAULT PRIVILEGES IN SCHEMA ${schema} GRANT ALL ON TABLES TO anon, authenticated, ${user}`);
+  const [byStore, byMigration] = [`${schema}.a`, `${schema}.b`];
+  await openInstance(new PostgresStore({ url: server.url, table: byStore }));
+  await query(PostgresStore.createTableSql(byMigration));
+
+  for (const table of [byStore, byMigration]) {
+    for (const role of ['anon', 'authenticated']) {
+      await expect(query(`SET ROLE ${role}; DELETE FROM ${table}`)).rejects.toThrow(/denied/);
+    }
+    const url = asUser(server.url, `${user}:pw`);
+    const locks = await openInstance(new PostgresStore({ url, table }));
+    expect(await locks.withLock('k', (lock) => lock.held)).toBe(true);
+  }
+});
+
 it('finds one table whatever the search path is', async () => {
   await query('CREATE SCHEMA tenant');
   const tenant = `${server.url}?options=-c search_path=tenant`;

@@ -42,14 +42,22 @@ export class PostgresStatements {
       RETURNING stamp, CASE WHEN $3 THEN set_config('synchronous_commit', 'off', true) ELSE ${DURABLE} END`;
   }
 
-  /** The name is binary, as text cannot hold every key. */
+  /**
+   * The name is binary, as text cannot hold every key. Supabase opens every new table in `public` to
+   * the two roles of its web API. Row-level security would also shut out instances that do not own it.
+   */
   static createTable(table: string): string {
-    return `CREATE TABLE IF NOT EXISTS ${table} (
-  name bytea PRIMARY KEY,
-  version bigint NOT NULL,
-  stamp bigint NOT NULL,
-  queue text NOT NULL
-)`;
+    return `DO $$ DECLARE web_role name; BEGIN
+  CREATE TABLE IF NOT EXISTS ${table} (
+    name bytea PRIMARY KEY,
+    version bigint NOT NULL,
+    stamp bigint NOT NULL,
+    queue text NOT NULL
+  );
+  FOR web_role IN SELECT rolname FROM pg_roles WHERE rolname IN ('anon', 'authenticated')
+    AND NOT rolcanlogin AND has_table_privilege(oid, '${table}', 'SELECT, INSERT, UPDATE, DELETE')
+  LOOP EXECUTE format('REVOKE ALL ON ${table} FROM %I', web_role); END LOOP;
+END $$`;
   }
 
   select(clauses: string, length?: number): string {
