@@ -1,7 +1,5 @@
-import { QUEUES, TICKETS } from './queue.js';
+import { queueScript } from './queue.js';
 import { RESERVED_MARK } from './reservations.js';
-import { script } from './script.js';
-import { OPENING } from './state.js';
 
 /** Needs `QUEUES`. Gives `describe`. */
 const DESCRIBE = /* lua */ `${RESERVED_MARK}
@@ -15,13 +13,10 @@ local function describe(queue)
 end
 `;
 
-export const INSPECT = script(TICKETS, OPENING, QUEUES, DESCRIBE, 'return describe(load(ARGV[4]))');
+export const INSPECT = queueScript(DESCRIBE, 'return describe(load(ARGV[4]))');
 
 /** Returns the next cursor, and those keys of one page that have the prefix, with their tickets. */
-export const LIST = script(
-  TICKETS,
-  OPENING,
-  QUEUES,
+export const LIST = queueScript(
   DESCRIBE,
   /* lua */ `
 local cursor, prefix = ARGV[4], ARGV[5]
@@ -38,11 +33,7 @@ return { page[1], found }
 `,
 );
 
-export const REVOKE = script(
-  TICKETS,
-  OPENING,
-  QUEUES,
-  /* lua */ `
+export const REVOKE = queueScript(/* lua */ `
 local queue = load(ARGV[4])
 local tickets = ticketsOf(queue)
 for _, ticket in ipairs(tickets) do
@@ -51,5 +42,4 @@ end
 arrange(queue, tickets)
 save()
 return queue.holders
-`,
-);
+`);

@@ -1,3 +1,6 @@
+import { type Script, script } from './script.js';
+import { OPENING } from './state.js';
+
 /**
  * A ticket is its limit, token, expiry, start and state, and then its id up to a zero byte. Gives
  * the constants for those.
@@ -28,10 +31,10 @@ end
  * The line has one letter for each ticket, in order, which names the ticket's part. In memory a
  * short queue has the same shape, with one part.
  *
- * Needs `TICKETS` and `STATE`. Gives `load` and `save`; `find`, `ticketsOf` and `limitOf` to read a
+ * Needs `TICKETS` and `NOTIFY`. Gives `load` and `save`; `find`, `ticketsOf` and `limitOf` to read a
  * queue; `place`, `prolong`, `remove`, `arrange` and `grant` to change one; and `changed`.
  */
-export const QUEUES = /* lua */ `${NOTIFY}
+export const QUEUES = /* lua */ `
 local SPREAD_ABOVE, GATHER_AT = 64, 32
 local WHOLE, FIRST_LETTER, LETTERS = '!', 35, 90
 local SUMMARY = '^#(%d+),(%d+),(%d+),(%d+)_(.*)$'
@@ -208,3 +211,8 @@ local function save()
   for ticket in pairs(changed) do notify(ticket.id, ticket.state == GRANTED and ticket.token or ticket.state) end
 end
 `;
+
+/** A script that has `QUEUES`, and all that this needs. */
+export function queueScript(...parts: string[]): Script {
+  return script(TICKETS, OPENING, NOTIFY, QUEUES, ...parts);
+}

@@ -1,6 +1,4 @@
-import { QUEUES, TICKETS } from './queue.js';
-import { script } from './script.js';
-import { OPENING } from './state.js';
+import { queueScript } from './queue.js';
 
 /** Needs `TICKETS`. Gives `isReserved` and `markReserved`, which hide where the mark is kept. */
 export const RESERVED_MARK = /* lua */ `
@@ -17,10 +15,7 @@ end
  * Moves the ends of reservations, which are granted tickets with a far expiry. It takes a key, an id
  * and two more values for each: a duration and nothing to extend it, or two ends to shorten it.
  */
-export const MOVE_ENDS = script(
-  TICKETS,
-  OPENING,
-  QUEUES,
+export const MOVE_ENDS = queueScript(
   RESERVED_MARK,
   /* lua */ `
 -- Returns the token, the end and the time, or else a state and, for a pause, its rest and reason.

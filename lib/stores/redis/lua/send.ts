@@ -5,11 +5,13 @@ import { GUARD, NOTE_TTL, STATE } from './state.js';
 
 /**
  * A request's action is the limit of a ticket to queue, perhaps plus IF_FREE, or one of the others.
- * Needs `TICKETS`. Gives the actions and `isAlone`.
+ * Needs `TICKETS`. Gives the actions, `NEAR` and `isAlone`.
  */
 const ACTIONS = /* lua */ `
 -- A holder renews and a waiter polls.
 local RENEW, REMOVE, POLL, IF_FREE = -1, -2, -3, 65536
+-- With more waiters ahead than this, a waiter need not poll often.
+local NEAR = 16
 
 local function isAlone(packed, id)
   return packed and #packed == HEAD_SIZE + #id + 1 and string.find(packed, id, HEAD_SIZE + 1, true)
@@ -60,9 +62,9 @@ end
 
 /** Takes a free key. Needs `FREE_ONE` and `STATE`. Otherwise it gives the request as a `batch`. */
 const TAKE_ONE = /* lua */ `
-if not stored[2] and action % IF_FREE == EXCLUSIVE and now >= pausedUntil then
+if not stored[2] and action >= 0 and now >= pausedUntil then
   lastToken = math.max(lastToken + 1, micros)
-  store({ '', packState(), key, struct.pack(TICKET, EXCLUSIVE, lastToken, now + ttl, now + LEASED, GRANTED, id) })
+  store({ '', packState(), key, struct.pack(TICKET, action % IF_FREE, lastToken, now + ttl, now + LEASED, GRANTED, id) })
   return lastToken
 end
 local batch = { 1, key, id, action }
@@ -70,21 +72,24 @@ local batch = { 1, key, id, action }
 
 /**
  * Most tickets are alone on their key from start to end, and need no queue to be built. Needs
- * `ACTIONS`, `TIES` and `STATE`. Gives `expires`, `usual`, the `answers` so far, `crowded` (the
- * requests that are left) and `firstUse` (each key's first request).
+ * `ACTIONS`, `TIES` and `STATE`. Gives `expires`, the `answers` so far, `firstUse` (each key's first
+ * request), `crowded` (the requests that are left) and `exclusive` (whether those may be short queues).
  */
 const LONE_TICKETS = /* lua */ `
 local expires, usual = now + ttl, not voting and now >= pausedUntil
 -- Tokens only have to grow within a key, so all the lone tickets of a batch share one.
 lastToken = math.max(lastToken + 1, micros)
-local newHead = struct.pack(HEAD, EXCLUSIVE, lastToken, expires, now + LEASED, GRANTED)
+local exclusive, newHead, newAction = usual, nil, nil
 
 local answers, firstUse, written, length, freed, crowded, taken = {}, {}, { '', packState() }, 2, nil, nil, 0
 for index = 1, count do
   local key, action, packed = batch[KEY + index], batch[ACTION + index], stored[index + 1]
-  local simple, head = usual and not firstUse[key] and not ties[index], nil
-  firstUse[key] = firstUse[key] or index
-  if simple and not packed and action % IF_FREE == EXCLUSIVE then
+  local simple, head = false, nil
+  if not firstUse[key] then firstUse[key], simple = index, usual and not ties[index] end
+  if simple and not packed and action >= 0 then
+    if action ~= newAction then
+      newHead, newAction = struct.pack(HEAD, action % IF_FREE, lastToken, expires, now + LEASED, GRANTED), action
+    end
     answers[index], head, taken = lastToken, newHead, taken + 1
   elseif simple and action == REMOVE and isAlone(packed, batch[ID + index]) then
     answers[index], freed = REMOVED, freed or {}
@@ -100,6 +105,8 @@ for index = 1, count do
   elseif not answers[index] then
     answers[index], crowded = GONE, crowded or {}
     crowded[#crowded + 1] = index
+    -- A queue starts with its first ticket's limit, which rules most others out at once.
+    exclusive = exclusive and (action < 0 or action % IF_FREE == EXCLUSIVE) and (not packed or string.byte(packed) == EXCLUSIVE)
   end
 end
 if freed then redis.call('HDEL', hash, unpack(freed)) end
@@ -107,7 +114,7 @@ if length > 2 or not crowded then store(written) end
 if not crowded then return taken == count and lastToken or answers end
 `;
 
-/** Carries out the requests that are left. Needs `LONE_TICKETS`, `NEAR` and `QUEUES`. */
+/** Carries out the requests that are left. Needs `LONE_TICKETS` and `QUEUES`. */
 const QUEUED_TICKETS = /* lua */ `
 -- Until then a replaced master may give away the keys whose tickets expire there, so none of those
 -- can be kept here. No check on a master is relied on for longer than this.
@@ -154,7 +161,7 @@ save()
 return answers
 `;
 
-const ANY_BATCH = TIES + LONE_TICKETS + NOTIFY + SHORT_QUEUES + QUEUES + QUEUED_TICKETS;
+const ANY_BATCH = `${TIES}${LONE_TICKETS}${NOTIFY}if exclusive then${SHORT_QUEUES}end${QUEUES}${QUEUED_TICKETS}`;
 
 /**
  * Carries out a batch of requests. An answer is a token or a state, and one that is the same for

@@ -3,8 +3,8 @@
  * Gives `ties`: for each request whose set has a key in use, the set's first id and its keys.
  */
 export const TIES = /* lua */ `
-local ties, bounds = {}, batch[1] > 1 and ARGV[5] and cjson.decode(ARGV[5]) or {}
-for set = 1, #bounds, 2 do
+local ties, bounds = {}, count > 1 and ARGV[5] and cjson.decode(ARGV[5])
+for set = 1, bounds and #bounds or 0, 2 do
   local first, last, anyInUse = bounds[set], bounds[set + 1], false
   for index = first, last do anyInUse = anyInUse or stored[index + 1] end
   if anyInUse then
@@ -22,11 +22,10 @@ end
  * set, and meanwhile others pass it. Its tie is stored behind it in the form of an expired ticket,
  * so any other script drops the tie, and leaves an ordinary ticket.
  *
- * Needs `TIES`, `LONE_TICKETS` and `NOTIFY`. Gives `NEAR`.
+ * Needs `TIES`, `LONE_TICKETS` and `NOTIFY`.
  */
 export const SHORT_QUEUES = /* lua */ `
--- With more waiters ahead than NEAR, a waiter need not poll often.
-local NEAR, MOST_PASSES = 16, 8
+local MOST_PASSES = 8
 -- The limit that a tie is stored with, and the first byte of a summary's id.
 local TIE_MARK, SUMMARY_MARK = 65535, 35
 -- A ticket is an array, which costs far less to build than a table with named fields.
@@ -90,7 +89,7 @@ local function carryOutAll()
   for _, index in ipairs(crowded) do
     local key, id, action = batch[KEY + index], batch[ID + index], batch[ACTION + index]
     local queue, position, taken = read(key), nil, false
-    if not queue or action >= 0 and action % IF_FREE ~= EXCLUSIVE then return false end
+    if not queue then return false end
     for place = 1, #queue do
       if queue[place][NAME] == id then position = place end
       taken = taken or not queue[place][TIE]
@@ -128,8 +127,7 @@ local function carryOutAll()
   return true
 end
 
--- A queue starts with its first ticket's limit, which rules most others out at once.
-if usual and string.byte(stored[crowded[1] + 1] or '\\1') == EXCLUSIVE and carryOutAll() then
+if carryOutAll() then
   local entries = { '', packState() }
   for key in pairs(edited) do
     local packed = ''
