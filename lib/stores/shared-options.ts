@@ -12,6 +12,14 @@ export interface SafetyOptions {
   failover?: 'checked' | 'unchecked' | undefined;
 }
 
+/** An ioredis 5 or 6 `Redis` or `Cluster`. Only its settings are read. */
+export interface RedisClient {
+  /** The settings that the client was made with. */
+  readonly options: object;
+  /** Whether it is a `Cluster`. */
+  readonly isCluster: boolean;
+}
+
 /** `SafetyOptions`, checked and with their defaults. */
 export interface Safety {
   readonly throwaway: boolean;

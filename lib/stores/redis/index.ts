@@ -1,4 +1,3 @@
-export type { SafetyOptions as RedisSafetyOptions } from '../shared-options.js';
-export type { RedisClient } from './options.js';
+export type { RedisClient, SafetyOptions as RedisSafetyOptions } from '../shared-options.js';
 export { RedisStore, type RedisStoreOptions } from './redis.store.js';
 export { RedisQuorumStore, type RedisQuorumStoreOptions } from './quorum/quorum.store.js';

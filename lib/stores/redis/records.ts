@@ -8,7 +8,7 @@ import {
 import type { ServerPool } from './connection/server-pool.js';
 import { type Route, slotOwnerOf } from './connection/server.js';
 import { SWEEP_RECORDS, WRITE_RECORDS } from './lua/records.js';
-import { MOST_TRIES, type Shard, type Shards } from './shards/shard.js';
+import type { Shard, Shards } from './shards/shard.js';
 
 type Ask<Item, Answer> = (route: Route, items: readonly Item[]) => Promise<Answer[]>;
 
@@ -71,19 +71,15 @@ export class RedisRecords implements RecordStore {
     items: readonly Item[],
     ask: Ask<Item, Answer>,
   ): Promise<Answer[]> {
-    let route: Route = { server: slotOwnerOf(await shard.reach()) };
-    for (let tries = 1; ; tries++) {
-      try {
-        return await route.server.link.inTime(ask(route, items));
-      } catch (error) {
-        if (items.length > 1 && messageOf(error).startsWith('TRYAGAIN')) {
-          return (await Promise.all(items.map((item) => this.follow(shard, [item], ask)))).flat();
-        }
-        const next = tries < MOST_TRIES && (await this.pool.retryAt(route, error));
-        if (!next) throw route.server.failed(error);
-        if (next.server !== route.server) shard.wake();
-        route = next;
-      }
+    const owner = slotOwnerOf(await shard.reach());
+    try {
+      return await this.pool.follow({ server: owner }, (route) => {
+        if (route.server !== owner) shard.wake();
+        return ask(route, items);
+      });
+    } catch (error) {
+      if (items.length === 1 || !messageOf(error).startsWith('TRYAGAIN')) throw error;
+      return (await Promise.all(items.map((item) => this.follow(shard, [item], ask)))).flat();
     }
   }
 }

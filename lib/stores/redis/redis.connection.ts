@@ -9,7 +9,6 @@ import type {
 } from '../../core/store/contract.js';
 import type { StoreDescription } from '../../core/store/stall.js';
 import { loadIoredis } from '../driver.js';
-import { Dialer } from './connection/dialer.js';
 import { configFault } from './connection/faults.js';
 import { nameOf } from './connection/link.js';
 import { ServerPool } from './connection/server-pool.js';
@@ -39,7 +38,6 @@ import { type Shard, Shards } from './shards/shard.js';
 import { ClusterTopology } from './topology/cluster.js';
 import { SentinelTopology } from './topology/sentinel.js';
 import { SingleTopology } from './topology/single.js';
-import type { Topology } from './topology/topology.js';
 
 type Page = [cursor: string, found: [key: string, tickets: WireTicket[]][]];
 
@@ -59,9 +57,8 @@ export async function connectRedis(
   settings: RedisSettings,
   context: StoreContext,
 ): Promise<RedisConnection> {
-  const dialer = new Dialer(await loadIoredis(), settings, context.timeout);
-  const topologyFor = (pool: ServerPool): Topology => new TOPOLOGIES[settings.kind](pool);
-  return new RedisConnection(new ServerPool(settings, dialer, context, topologyFor));
+  const driver = await loadIoredis();
+  return new RedisConnection(new ServerPool(driver, settings, context, TOPOLOGIES[settings.kind]));
 }
 
 /** One application's locks on one Redis, Sentinel group or Cluster. */
@@ -157,7 +154,7 @@ export class RedisConnection implements StoreConnection {
     await this.onEveryShard(async (shard) => shard.reach());
     await this.onEveryShard((shard) => shard.run(SEND, [encodeRequests([])], true));
     if (!this.subscriber.open) await this.subscriber.check();
-    this.pool.dialer.proven = true;
+    this.pool.proven = true;
   }
 
   async close(): Promise<void> {
@@ -169,7 +166,7 @@ export class RedisConnection implements StoreConnection {
       .filter(({ server }) => server && !this.pool.context.renewsOnly)
       .map((shard) => shard.run(LEAVE, [this.departures], false));
     await within(LONGEST_CLOSE, Promise.allSettled(leaving)).catch(() => {});
-    this.pool.dialer.close();
+    this.pool.close();
   }
 
   private async onEveryShard(work: (shard: Shard) => Promise<unknown>): Promise<void> {

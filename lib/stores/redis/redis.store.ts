@@ -3,8 +3,7 @@ import { LockConfigError } from '../../base/errors.js';
 import { parseOptions } from '../../base/parse-options.js';
 import type { LockStore, StoreConnection, StoreContext } from '../../core/store/contract.js';
 import { refuseNodeRedis } from '../driver.js';
-import { type SafetyOptions, safetyOptions, secret } from '../shared-options.js';
-import type { RedisClient } from './options.js';
+import { type RedisClient, type SafetyOptions, safetyOptions, secret } from '../shared-options.js';
 import { connectRedis } from './redis.connection.js';
 import { type RedisSettings, settingsFromClient, settingsFromUrl } from './settings.js';
 

@@ -1,10 +1,11 @@
+import { isIP } from 'node:net';
+import { checkServerIdentity, type ConnectionOptions } from 'node:tls';
 import type { RedisOptions } from 'ioredis';
 import { LockConfigError } from '../../base/errors.js';
 import { refuseNodeRedis } from '../driver.js';
-import { type GivenSafety, parseSafety, type Safety } from '../shared-options.js';
+import { type GivenSafety, parseSafety, type RedisClient, type Safety } from '../shared-options.js';
 import { parseStoreUrl } from '../store-url.js';
 import type { Address } from './connection/link.js';
-import type { RedisClient } from './options.js';
 
 /** Where the servers are and how to talk to them. */
 export interface RedisSettings extends Safety {
@@ -73,6 +74,21 @@ export function settingsFromUrl(url: string, safety: GivenSafety = {}): RedisSet
       sentinelUsername: query.get('sentinelUsername') ?? undefined,
       sentinelPassword: query.get('sentinelPassword') ?? undefined,
     }),
+  };
+}
+
+/**
+ * Node sends no server name by itself, and hosted Redis often routes by it. A Cluster may redirect
+ * to IP addresses while its certificate has only the name that the user gave.
+ */
+export function tlsNamesFor({ host }: Address, { kind, addresses }: Servers): ConnectionOptions {
+  if (!isIP(host)) return { servername: host };
+  const servername = addresses.find((seed) => !isIP(seed.host))?.host;
+  if (kind !== 'cluster' || servername === undefined) return {};
+  return {
+    servername,
+    checkServerIdentity: (name, certificate) =>
+      checkServerIdentity(host, certificate) && checkServerIdentity(name, certificate),
   };
 }
 

@@ -96,8 +96,8 @@ it('counts the masters that it has never reached when it looks for a majority', 
   };
   const topology = new ClusterTopology({
     settings: { addresses: [] },
-    context: { ttl: 1000 },
-    dialer: { translate: (address: unknown) => address },
+    margin: 50,
+    translate: (address: unknown) => address,
     routes: new Map(Array.from({ length: 16 }, (_, hash) => [`${hash}`, routeTo(`${hash}`)])),
     reach: async ({ port }: Node) => nodes[port] ?? Promise.reject(new Error('cut off')),
   } as any);

@@ -1,4 +1,4 @@
-import type { Command, Redis } from 'ioredis';
+import type { Redis, RedisOptions } from 'ioredis';
 import { now, setImmediate, within } from '../../../base/time.js';
 import { classify } from './faults.js';
 
@@ -11,6 +11,29 @@ export function nameOf({ host, port }: Address): string {
   return `${host}:${port}`;
 }
 
+export type Driver = Pick<typeof import('ioredis'), 'Redis' | 'Command'>;
+
+/** Settings of a user's client that must not reach the store's own connections. */
+const OWN_SETTINGS = {
+  lazyConnect: true,
+  retryStrategy: null,
+  reconnectOnError: null,
+  enableOfflineQueue: false,
+  enableReadyCheck: false,
+  enableAutoPipelining: false,
+  commandTimeout: undefined,
+  socketTimeout: undefined,
+  disconnectTimeout: 0,
+  disableClientInfo: true,
+  sentinels: undefined,
+  keyPrefix: '',
+  stringNumbers: false,
+  readOnly: false,
+  monitor: false,
+  protocol: 2,
+  replyMapping: 'legacy',
+} satisfies RedisOptions;
+
 const AS_TEXT = { replyEncoding: 'utf8' } as const;
 
 /**
@@ -18,19 +41,21 @@ const AS_TEXT = { replyEncoding: 'utf8' } as const;
  * which connection each command went on.
  */
 export class RedisLink {
+  readonly client: Redis;
   readonly dialedAt = now();
   /** Why it ended, if it has. */
   fault: unknown;
 
   constructor(
-    private readonly RedisCommand: typeof Command,
-    readonly client: Redis,
+    private readonly driver: Driver,
+    options: RedisOptions,
     readonly address: Address,
     private readonly timeout: number,
   ) {
+    this.client = new driver.Redis({ ...options, ...OWN_SETTINGS, ...address });
     // ioredis carries on in database 0 after a failed SELECT, which would be another set of locks.
-    client.on('error', (error: unknown) => this.close(error));
-    client.on('end', () => this.close());
+    this.client.on('error', (error: unknown) => this.close(error));
+    this.client.on('end', () => this.close());
   }
 
   get open(): boolean {
@@ -39,7 +64,7 @@ export class RedisLink {
 
   /** Sends a command, without the copying and converting of arguments that the client would do. */
   call(name: string, args: readonly string[]): Promise<unknown> {
-    const command = new this.RedisCommand(name, undefined, AS_TEXT);
+    const command = new this.driver.Command(name, undefined, AS_TEXT);
     command.args = args as string[];
     return this.client.sendCommand(command) as Promise<unknown>;
   }
@@ -65,14 +90,11 @@ export class RedisLink {
 
   /** Gives work a deadline, past which the link counts as dead: ioredis never notices. */
   async inTime<T>(work: Promise<T>): Promise<T> {
-    const outcome = await within(this.timeout, Promise.allSettled([work])).catch(
-      (error: unknown) => {
-        this.close(error);
-        throw error;
-      },
-    );
-    if (outcome[0].status === 'rejected') throw outcome[0].reason;
-    return outcome[0].value;
+    await within(this.timeout, Promise.allSettled([work])).catch((error: unknown) => {
+      this.close(error);
+      throw error;
+    });
+    return await work;
   }
 
   /** For a command that has to succeed for the link to be of any use. */

@@ -8,6 +8,10 @@ import type { Script } from '../lua/script.js';
 import { classify, isUnknownCommand } from './faults.js';
 import { nameOf, type RedisLink } from './link.js';
 
+const MOST_TRIES = 6;
+/** Answers which say that a command did not run, and that it can: elsewhere, or in another epoch. */
+const NOT_RUN = /^(NEWEPOCH|NOSCRIPT|MOVED|ASK) /;
+
 /** The way to a key. */
 export interface Route {
   readonly server: Server;
@@ -30,20 +34,16 @@ export class Server {
   reachedAt: number;
   private readonly loaded = new Set<Script>();
 
-  private constructor(
+  constructor(
     readonly link: RedisLink,
     public info: Info,
+    checked: boolean,
   ) {
+    const problem = problemWith(info, checked);
+    if (problem) throw new LockConfigError(`The Redis at ${nameOf(link.address)} ${problem}`);
     this.id = identityIn(info.run_id);
     this.replicas = new Replicas(link, info);
     this.countedAt = this.reachedAt = link.dialedAt;
-  }
-
-  static async on(link: RedisLink, checked: boolean): Promise<Server> {
-    const info = await readInfo(link);
-    const problem = problemWith(info, checked);
-    if (problem) throw new LockConfigError(`The Redis at ${nameOf(link.address)} ${problem}`);
-    return new Server(link, info);
   }
 
   /** What it says of itself that bears on whether it may have lost tickets. */
@@ -104,15 +104,14 @@ export class Server {
     return this.call('eval', [script.source, ...args], sentBy);
   }
 
-  forgetScripts(): void {
-    this.loaded.clear();
-  }
-
-  /** Returns what to throw for a command's error. */
-  failed(error: unknown): unknown {
+  /** Returns only if the command that failed with this error is to be sent again. */
+  throwUnlessRetriable(error: unknown, tries: number): void {
+    const message = messageOf(error);
+    if (message.startsWith('NOSCRIPT')) this.loaded.clear();
+    if (tries < MOST_TRIES && NOT_RUN.test(message)) return;
     // A demoted master keeps its connections, and a node outside its cluster has nothing to add.
-    if (/READONLY|CLUSTERDOWN|UNBLOCKED/.test(messageOf(error))) this.link.close();
-    return classify(error);
+    if (/READONLY|CLUSTERDOWN|UNBLOCKED/.test(message)) this.link.close();
+    throw classify(error);
   }
 }
 

@@ -29,7 +29,7 @@ export class Subscriber {
   private async subscribe(): Promise<void> {
     const [server] = this.pool.connected;
     if (!server) throw new Error('no Redis server is connected');
-    const link = await this.pool.dialer.dial(server.link.address);
+    const link = await this.pool.dial(server.link.address);
     link.client.on('message', (channel: string, message: string) => {
       if (link.open) this.listeners.get(channel)?.(message);
     });

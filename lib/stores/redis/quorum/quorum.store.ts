@@ -2,8 +2,12 @@ import * as v from 'valibot';
 import { LockConfigError } from '../../../base/errors.js';
 import { parseOptions } from '../../../base/parse-options.js';
 import type { LockStore, StoreConnection, StoreContext } from '../../../core/store/contract.js';
-import { type SafetyOptions, safetyOptions, secret } from '../../shared-options.js';
-import type { RedisClient } from '../options.js';
+import {
+  type RedisClient,
+  type SafetyOptions,
+  safetyOptions,
+  secret,
+} from '../../shared-options.js';
 import { connectRedis } from '../redis.connection.js';
 import { type RedisSettings, settingsFromClient, settingsFromUrl } from '../settings.js';
 import { memberContext, QuorumConnection } from './quorum.connection.js';

@@ -1,8 +1,7 @@
 import { Periodic } from '../../../base/periodic.js';
 import { now } from '../../../base/time.js';
-import type { ServerPool } from '../connection/server-pool.js';
+import { beatOf, type ServerPool } from '../connection/server-pool.js';
 import type { Subscriber } from '../connection/subscriber.js';
-import { beatOf } from '../failover/timing.js';
 import { SWEEP } from '../lua/upkeep.js';
 import { decodeNumber, type WireNumber } from '../lua/wire.js';
 import type { RedisRecords } from '../records.js';

@@ -4,15 +4,10 @@ import { now } from '../../../base/time.js';
 import type { ServerPool } from '../connection/server-pool.js';
 import type { Route, Server } from '../connection/server.js';
 import { Epoch } from '../failover/epoch.js';
-import { marginOf } from '../failover/timing.js';
 import type { Script } from '../lua/script.js';
 
-export const MOST_TRIES = 6;
 /** With so many scripts under way the server has work, so further ones can wait to share a write. */
 const BUSY = 4;
-
-/** Answers which say that the script did not run, and that it will once the epoch is joined again. */
-const NOT_RUN = /^(NEWEPOCH|NOSCRIPT|MOVED|ASK) /;
 
 /** Whether to wait for replicas and to check the master, or which answers need every check. */
 type Confirm<Answer> = boolean | ((answer: Answer) => boolean);
@@ -75,8 +70,7 @@ export class Shard {
         if (confirm && sentBy) await this.confirmMove(server);
         return answer;
       } catch (error) {
-        if (tries === MOST_TRIES || !NOT_RUN.test(messageOf(error))) throw server.failed(error);
-        if (messageOf(error).startsWith('NOSCRIPT')) server.forgetScripts();
+        server.throwUnlessRetriable(error, tries);
       } finally {
         this.unanswered--;
       }
@@ -97,25 +91,20 @@ export class Shard {
     const startedAt = now();
     const last = this.route?.server;
     const server = last?.link.open ? last : await pool.reach(await pool.topology.locate());
-    let route: Route = { server };
-    for (let tries = 1; ; tries++) {
-      try {
-        const known = this.epoch.name;
-        await route.server.link.inTime(this.epoch.join(route));
-        if (this.epoch.name !== known) this.onNewEpoch();
-        pool.routes.set(this.hash, route);
-        this.wake();
-        this.askAgainAt = startedAt + marginOf(pool.context.ttl);
-        return (this.route = route);
-      } catch (error) {
-        // Another instance has begun an epoch between this one's read and its write.
-        const overtaken = messageOf(error).startsWith('NEWEPOCH');
-        if (!overtaken) this.route = undefined;
-        const next = tries < MOST_TRIES && (overtaken ? route : await pool.retryAt(route, error));
-        if (!next) throw route.server.failed(error);
-        route = next;
-      }
-    }
+    const known = this.epoch.name;
+    const route = await pool.follow({ server }, async (way) => {
+      await this.epoch.join(way).catch((error: unknown) => {
+        // Unless another instance has begun an epoch between this one's read and its write.
+        if (!messageOf(error).startsWith('NEWEPOCH')) this.route = undefined;
+        throw error;
+      });
+      return way;
+    });
+    if (this.epoch.name !== known) this.onNewEpoch();
+    pool.routes.set(this.hash, route);
+    this.wake();
+    this.askAgainAt = startedAt + pool.margin;
+    return (this.route = route);
   });
 }
 

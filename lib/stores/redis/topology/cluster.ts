@@ -6,17 +6,10 @@ import { type Address, nameOf } from '../connection/link.js';
 import { redirectionIn, type ServerPool } from '../connection/server-pool.js';
 import { type Route, type Server, slotOwnerOf } from '../connection/server.js';
 import { collectMajority } from '../failover/majority.js';
-import { marginOf } from '../failover/timing.js';
 import type { Topology } from './topology.js';
 
 /** Hash tags whose slots lie 1,024 apart, so that each of up to 16 masters gets its share. */
 const TAGS = '18 5x 72 j 7j 2 95 fx 7t 34 er a2 9s 5f dt t'.split(' ');
-
-/** What the other masters have said of one that lacks a replica. */
-interface Confirmation {
-  confirmedAt: number;
-  readonly ask: () => Promise<void>;
-}
 
 /**
  * Any node will do to start from, as it redirects to the owner of a slot. A master that lacks a
@@ -25,7 +18,8 @@ interface Confirmation {
 export class ClusterTopology implements Topology {
   readonly tags = TAGS;
   private readonly nodes = new Map<string, Address>();
-  private readonly confirmations = new WeakMap<Server, Confirmation>();
+  /** For a master that lacks a replica: when the others last confirmed it, and how to ask them. */
+  private readonly confirmations = new WeakMap<Server, { at: number; ask(): Promise<number> }>();
   private next = 0;
 
   constructor(private readonly pool: ServerPool) {
@@ -42,30 +36,26 @@ export class ClusterTopology implements Topology {
         `The Redis at ${nameOf(link.address)} is not part of a cluster. Use a redis:// URL.`,
       );
     }
-    const others = replicas.addresses.map((address) => this.pool.dialer.translate(address));
+    const others = replicas.addresses.map((address) => this.pool.translate(address));
     for (const node of [link.address, ...others]) this.nodes.set(nameOf(node), node);
   }
 
   checkMaster({ server, sentBy }: Route, replicas: number): Promise<void> | undefined {
     // A key that has moved ahead of its slot was sent here by the slot's owner.
     if (sentBy || server.replicas.areAll(replicas)) return undefined;
-    return this.confirmSince(server, now() - marginOf(this.pool.context.ttl));
+    return this.confirmSince(server, now() - this.pool.margin);
   }
 
   private async confirmSince(server: Server, since: number): Promise<void> {
-    const confirmation: Confirmation = this.confirmations.get(server) ?? {
-      confirmedAt: -Infinity,
-      ask: singleFlight(async () => {
-        const askedAt = now();
-        await this.askMasters(server);
-        confirmation.confirmedAt = askedAt;
-      }),
-    };
+    const ask = singleFlight(() => this.askMasters(server));
+    const confirmation = this.confirmations.get(server) ?? { at: -Infinity, ask };
     this.confirmations.set(server, confirmation);
-    while (confirmation.confirmedAt < since) await confirmation.ask();
+    while (confirmation.at < since) confirmation.at = await confirmation.ask();
   }
 
-  private async askMasters(server: Server): Promise<void> {
+  /** Resolves to when they were asked. */
+  private async askMasters(server: Server): Promise<number> {
+    const askedAt = now();
     const routes = [...this.pool.routes];
     const [hash] = routes.find(([, route]) => route && slotOwnerOf(route) === server) ?? [];
     if (hash === undefined) throw new Error('the slots of a Redis master are moving');
@@ -83,6 +73,7 @@ export class ClusterTopology implements Topology {
       if ((await pool.reach(owner)) !== server) throw server.replaced();
     });
     await collectMajority(opinions, Math.floor(masters.size / 2) + 1, 0, () => true);
+    return askedAt;
   }
 
   /** Reading the hash needs no right that the store does not have anyway. */
@@ -94,7 +85,7 @@ export class ClusterTopology implements Topology {
     } catch (error) {
       const moved = redirectionIn(error, address);
       if (!moved) throw error;
-      return moved.asking ? address : this.pool.dialer.translate(moved.to);
+      return moved.asking ? address : this.pool.translate(moved.to);
     }
   }
 }

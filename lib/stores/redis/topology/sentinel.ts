@@ -6,7 +6,6 @@ import { configFault } from '../connection/faults.js';
 import { type Address, nameOf, type RedisLink } from '../connection/link.js';
 import type { ServerPool } from '../connection/server-pool.js';
 import type { Route, Server } from '../connection/server.js';
-import { marginOf } from '../failover/timing.js';
 import type { Topology } from './topology.js';
 
 /** What one sentinel said about the master. */
@@ -70,7 +69,7 @@ export class SentinelTopology implements Topology {
       const opinion = sentinel.ask().catch(() => {});
       return sentinel.silent ? [] : [opinion];
     });
-    await within(marginOf(this.pool.context.ttl), Promise.all(opinions)).catch(() => {});
+    await within(this.pool.margin, Promise.allSettled(opinions)).catch(() => {});
   }
 
   checkMaster({ server }: Route, replicas: number): Promise<void> | undefined {
@@ -80,12 +79,12 @@ export class SentinelTopology implements Topology {
   }
 
   private async consult(server: Server): Promise<void> {
-    const margin = marginOf(this.pool.context.ttl);
+    const { margin } = this.pool;
     const since = now() - margin;
     if (await this.ruleOutFailover(server, since)) return;
     // One that was silent may be back.
-    const opinions = Promise.allSettled(this.sentinels.map((sentinel) => sentinel.ask()));
-    await within(margin, opinions).catch(() => {});
+    const opinions = this.sentinels.map((sentinel) => sentinel.ask());
+    await within(margin, Promise.allSettled(opinions)).catch(() => {});
     if (await this.ruleOutFailover(server, since)) return;
     throw new Error('the master lacks a replica, and the sentinels cannot rule out a failover');
   }
@@ -130,8 +129,6 @@ class Sentinel {
     return this.opinion === null;
   }
 
-  readonly ask = singleFlight(() => this.fetch());
-
   /** One that has stopped answering is not waited for. A refresh finds out when it is back. */
   async opinionSince(time: number): Promise<Opinion | undefined> {
     while (this.opinion !== null && (this.opinion?.askedAt ?? -Infinity) < time) {
@@ -140,19 +137,13 @@ class Sentinel {
     return this.opinion ?? undefined;
   }
 
-  private async fetch(): Promise<Opinion> {
-    const { dialer, settings } = this.pool;
-    const {
-      name = '',
-      sentinelUsername,
-      sentinelPassword,
-      sentinelTLS,
-      family,
-    } = settings.options();
+  readonly ask = singleFlight(async (): Promise<void> => {
+    const { name = '', family, ...options } = this.pool.settings.options();
     try {
       if (!this.link?.open) {
-        const login = { username: sentinelUsername, password: sentinelPassword };
-        this.link = await dialer.dial(this.address, { ...login, tls: sentinelTLS, family });
+        const login = { username: options.sentinelUsername, password: options.sentinelPassword };
+        const tls = options.sentinelTLS;
+        this.link = await this.pool.dial(this.address, { ...login, tls, family });
       }
       const askedAt = now();
       const [reply, informed] = await this.link.ask((client) =>
@@ -163,7 +154,7 @@ class Sentinel {
       );
       const field = (wanted: string): string => reply[reply.indexOf(wanted, 2) + 1]!;
       this.opinion = {
-        master: dialer.translate({ host: field('ip'), port: Number(field('port')) }),
+        master: this.pool.translate({ host: field('ip'), port: Number(field('port')) }),
         // The sentinel that runs a failover shows the new number beside the old address.
         version:
           Number(field('config-epoch')) - Number(/failover_in_progress/.test(field('flags'))),
@@ -173,22 +164,21 @@ class Sentinel {
         askedAt,
       };
       this.onOpinion(this.opinion);
-      return this.opinion;
     } catch (error) {
       this.opinion = null;
-      throw this.explain(error);
+      throw this.explain(error, name);
     }
-  }
+  });
 
-  private explain(error: unknown): unknown {
+  private explain(error: unknown, name: string): unknown {
     const sentinel = `The sentinel at ${nameOf(this.address)}`;
     const message = messageOf(error);
     if (/No such master/.test(message)) {
       return new LockConfigError(
-        `${sentinel} watches no master named ${quote(this.pool.settings.options().name ?? '')}. Check the name.`,
+        `${sentinel} watches no master named ${quote(name)}. Check the name.`,
       );
     }
-    if (/NOAUTH|WRONGPASS/.test(message) && !this.pool.dialer.proven) {
+    if (/NOAUTH|WRONGPASS/.test(message) && !this.pool.proven) {
       return new LockConfigError(`${sentinel} refused the login. Check "sentinelPassword".`);
     }
     if (/unknown command/.test(message)) {

@@ -3,9 +3,8 @@ import { singleFlight } from '../../../base/promises.js';
 import { messageOf } from '../../../base/text.js';
 import { now } from '../../../base/time.js';
 import { type Address, nameOf } from '../connection/link.js';
-import type { ServerPool } from '../connection/server-pool.js';
+import { beatOf, type ServerPool } from '../connection/server-pool.js';
 import { readInfo, type Server } from '../connection/server.js';
-import { beatOf, checkLifetimeOf } from '../failover/timing.js';
 import type { Topology } from './topology.js';
 
 /**
@@ -14,16 +13,13 @@ import type { Topology } from './topology.js';
  */
 export class SingleTopology implements Topology {
   private readonly address: Address;
+  /** What the age of a check may have beyond the margin that holders leave. */
+  readonly extraPause = beatOf;
   private sawMaster = false;
   private dialFails = false;
 
   constructor(private readonly pool: ServerPool) {
     this.address = pool.settings.addresses[0]!;
-  }
-
-  /** What the age of a check may have beyond the margin that holders leave. */
-  extraPause(lease: number): number {
-    return beatOf(lease);
   }
 
   async locate(): Promise<Address> {
@@ -46,7 +42,7 @@ export class SingleTopology implements Topology {
   }
 
   checkAddress(server: Server, replicas: number): Promise<void> | undefined {
-    const since = now() - checkLifetimeOf(this.pool.context.ttl);
+    const since = now() - this.pool.checkLifetime;
     if (!this.mayBeReplaced(server) || server.reachedAt >= since) return undefined;
     return this.reachSince(server, replicas, since);
   }
@@ -77,7 +73,7 @@ export class SingleTopology implements Topology {
   private readonly redial = singleFlight(async () => {
     const [server] = this.pool.connected;
     try {
-      const link = await this.pool.dialer.dial(this.address);
+      const link = await this.pool.dial(this.address);
       const { run_id } = await readInfo(link, 'server').finally(() => link.close());
       this.dialFails = false;
       if (server && run_id === server.id) server.reachedAt = link.dialedAt;
