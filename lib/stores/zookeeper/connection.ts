@@ -1,5 +1,8 @@
+import { systemClock } from '../../base/clock.js';
 import { Periodic } from '../../base/periodic.js';
 import { singleFlight } from '../../base/promises.js';
+import { RequestBatcher } from '../../base/request-batcher.js';
+import { chunks } from '../../base/split-by-size.js';
 import { endOfTick } from '../../base/time.js';
 import type {
   KeyRecord,
@@ -15,9 +18,11 @@ import type {
 import type { StoreDescription } from '../../core/store/stall.js';
 import { ownerOf } from '../../core/store/ticket-id.js';
 import type { Link } from './client/link.js';
+import { found, write } from './client/protocol.js';
 import type { SessionOptions } from './client/session.js';
 import { ExpiryIndex } from './expiry-index.js';
-import { ZooKeeperInspection } from './inspection.js';
+import { readTickets } from './inspection.js';
+import { decodeKey } from './layout.js';
 import type { Namespace } from './namespace.js';
 import type { Pipeline } from './pipeline.js';
 import { ZooKeeperRecords } from './records.js';
@@ -27,6 +32,10 @@ import { TicketNode } from './ticket-node.js';
 
 /** With a long `ttl`, an instance still sweeps about this often. */
 const LONGEST_SWEEP_INTERVAL = 10_000;
+/** Small enough that renewals never wait long behind a page. */
+const KEYS_PER_PAGE = 1000;
+/** What Curator's `Revoker` writes, so that a revocable Curator lock is told too. */
+const REVOKE_MESSAGE = '__REVOKE__';
 
 /** One application's locks in ZooKeeper: one session, and more while that one is full. */
 export class ZooKeeperConnection implements StoreConnection {
@@ -39,7 +48,11 @@ export class ZooKeeperConnection implements StoreConnection {
   };
 
   private readonly tokenMemory = { highest: 0 };
-  private readonly inspection: ZooKeeperInspection;
+  private readonly inspections = new RequestBatcher(systemClock, {
+    send: async (keys: string[]) => this.read(await this.syncedLink(), keys),
+    concurrency: 4,
+    mergesKeys: true,
+  });
   private readonly expiryIndex: ExpiryIndex;
   /** At random moments, so that instances seldom sweep at once. */
   private readonly sweeps = new Periodic({
@@ -58,20 +71,16 @@ export class ZooKeeperConnection implements StoreConnection {
     private readonly options: SessionOptions,
     private readonly namespace: Namespace,
   ) {
-    const ready = (): Promise<Link> => this.link();
     this.main = this.openSession();
     this.sessions = [this.main];
-    const { tokens, reservations } = this.main;
-    this.records = new ZooKeeperRecords(ready, namespace);
-    this.inspection = new ZooKeeperInspection(ready, namespace, tokens);
+    const { reservations } = this.main;
+    this.records = new ZooKeeperRecords(() => this.link(), namespace);
     this.expiryIndex = new ExpiryIndex(namespace, this.records, reservations, this.sweeps.signal);
     this.sweeps.wake();
   }
 
   get ttl(): number | undefined {
-    let shortest = Infinity;
-    for (const { session } of this.sessions)
-      shortest = Math.min(shortest, session.lease ?? Infinity);
+    const shortest = Math.min(...this.sessions.map(({ session }) => session.lease ?? Infinity));
     return shortest === Infinity ? undefined : shortest;
   }
 
@@ -96,21 +105,34 @@ export class ZooKeeperConnection implements StoreConnection {
   describe(): StoreDescription {
     const { hosts, credentials } = this.options;
     const sessions = this.sessions.flatMap(({ session }) => session.key ?? []);
-    const { chroot } = this.namespace.layout;
+    const { chroot } = this.namespace;
     const settings: SessionsDescription = { hosts, credentials, chroot, sessions };
     return { kind: 'zookeeper', settings };
   }
 
-  revoke(key: string): Promise<number> {
-    return this.inspection.revoke(key);
+  /** Marks the holders' nodes. Deleting them would let the next in before the holders have heard. */
+  async revoke(key: string): Promise<number> {
+    const link = await this.syncedLink();
+    const tickets = await readTickets(link, this.namespace, this.main.tokens, key);
+    const marks = Array.from(tickets, async ([path, { state }]) => {
+      if (state === 'waiting') return false;
+      return found((await link.transact([write(path, REVOKE_MESSAGE)])).code, path);
+    });
+    return (await Promise.all(marks)).filter(Boolean).length;
   }
 
-  inspect(key: string): Promise<TicketRecord[]> {
-    return this.inspection.inspect(key);
+  async inspect(key: string): Promise<TicketRecord[]> {
+    return [...(await this.inspections.ask(key)).tickets];
   }
 
-  list(prefix: string): AsyncIterable<KeyRecord[]> {
-    return this.inspection.list(prefix);
+  async *list(prefix: string): AsyncIterable<KeyRecord[]> {
+    const keys = (await (await this.syncedLink()).children(this.namespace.root))
+      .flatMap((name) => decodeKey(name) ?? [])
+      .filter((key) => key.startsWith(prefix));
+    yield [];
+    for (const page of chunks(keys, KEYS_PER_PAGE)) {
+      yield (await this.read(await this.link(), page)).filter(({ tickets }) => tickets.length > 0);
+    }
   }
 
   async ping(): Promise<void> {
@@ -130,6 +152,20 @@ export class ZooKeeperConnection implements StoreConnection {
     return this.main.session.ready();
   }
 
+  private async syncedLink(): Promise<Link> {
+    const link = await this.link();
+    await link.sync();
+    return link;
+  }
+
+  private read(link: Link, keys: readonly string[]): Promise<KeyRecord[]> {
+    const records = keys.map(async (key) => {
+      const tickets = await readTickets(link, this.namespace, this.main.tokens, key);
+      return { key, tickets: [...tickets.values()] };
+    });
+    return Promise.all(records);
+  }
+
   /** The changes to reservations of one pass of the event loop go on together, and share transactions. */
   private readonly gather = singleFlight(() => endOfTick().then(() => this.link()));
 
@@ -138,7 +174,7 @@ export class ZooKeeperConnection implements StoreConnection {
     const session = this.sessionOf(ticket);
     const node = session?.nodes.get(ticket.id);
     this.usesReservations = true;
-    if (node) node.reservation = this.namespace.layout.reservationOf(ticket);
+    if (node) node.reservation = this.namespace.reservationOf(ticket);
     const status = await this.main.reservations.extend(await this.gather(), ticket, duration);
     if (node && status.state === 'granted') session?.forget(node);
     return status;
@@ -162,7 +198,7 @@ export class ZooKeeperConnection implements StoreConnection {
     if (action === 'queue') return session ?? this.assign(ticket);
     // The core goes on renewing, and may remove, a ticket until it has handed it over.
     if (!session && this.mayHaveReserved(ticket)) {
-      return this.assign(ticket, this.namespace.layout.reservationOf(ticket));
+      return this.assign(ticket, this.namespace.reservationOf(ticket));
     }
     const node = session?.nodes.get(ticket.id);
     if (!session || !node) return { state: 'gone' };
@@ -172,7 +208,7 @@ export class ZooKeeperConnection implements StoreConnection {
   }
 
   private assign(ticket: Ticket, reservation?: string): SessionTickets {
-    const node = new TicketNode(ticket, this.namespace.layout.parentOf(ticket.key));
+    const node = new TicketNode(ticket, this.namespace.parentOf(ticket.key));
     node.reservation = reservation;
     for (let index = 0; ; index++) {
       const session = (this.sessions[index] ??= this.openSession());

@@ -4,8 +4,7 @@ import { chunks } from '../../base/split-by-size.js';
 import { now, sleep } from '../../base/time.js';
 import type { Link } from './client/link.js';
 import { Code, remove } from './client/protocol.js';
-import { HOUR, SECOND } from './layout.js';
-import type { Namespace } from './namespace.js';
+import { HOUR, type Namespace, SECOND } from './namespace.js';
 import { Pipeline } from './pipeline.js';
 import type { ZooKeeperRecords } from './records.js';
 import type { ZooKeeperReservations } from './reservations.js';
@@ -26,7 +25,7 @@ export class ExpiryIndex {
   ) {}
 
   async sweep(link: Link): Promise<void> {
-    const { expiry } = this.namespace.layout;
+    const { expiry } = this.namespace;
     const hours = await link.children(expiry);
     if (hours.length === 0) return;
     const time = await this.namespace.time(link);

@@ -1,4 +1,3 @@
-import { hash } from 'node:crypto';
 import { unescape } from 'node:querystring';
 import { LockConfigError } from '../../base/errors.js';
 import type { Ticket } from '../../core/store/contract.js';
@@ -12,10 +11,7 @@ const BAD_PATH = /[\p{Cc}\ud800-\uf8ff\ufff0-\u{10ffff}]|\/\.{0,2}(?:\/|$)/u;
 const TICKET_NAME = /^(?:(?<id>.*?)(?:~(?<limit>[1-9]\d*|shared))?-)?lock-(?<sequence>-?\d{9,10})$/;
 
 /** In place of a sequence number. It sorts first, and the server's own have ten digits. */
-const RESERVED = '000000000';
-
-export const SECOND = 1000;
-export const HOUR = 3600 * SECOND;
+export const RESERVED = '000000000';
 
 /** A ticket as the name of its node tells of it. */
 export interface QueueEntry {
@@ -35,53 +31,6 @@ export function parseChroot(path: string): string {
     );
   }
   return chroot;
-}
-
-/**
- * Where one namespace's locks are: `<chroot>/<namespace>/<key>/<ticket>`. The store's own nodes
- * start with `~`, as no encoded key does.
- */
-export class Layout {
-  readonly root: string;
-  readonly probe: string;
-  readonly clock: string;
-  readonly wipes: string;
-  readonly expiry: string;
-
-  constructor(
-    readonly chroot: string,
-    namespace: string,
-  ) {
-    this.root = `${chroot}/${namespace}`;
-    this.probe = `${this.root}/~probe`;
-    this.clock = `${this.root}/~clock`;
-    this.wipes = `${this.root}/~wipes`;
-    this.expiry = `${this.root}/~expiry`;
-    if (`${this.root}/`.startsWith('/zookeeper/')) {
-      throw new LockConfigError(
-        'ZooKeeper keeps "/zookeeper" for itself. Choose another "namespace", or another chroot in the URL.',
-      );
-    }
-  }
-
-  parentOf(key: string): string {
-    return `${this.root}/${encodeKey(key)}`;
-  }
-
-  reservationOf(ticket: Ticket): string {
-    return `${this.parentOf(ticket.key)}/${namePrefix(ticket)}${RESERVED}`;
-  }
-
-  /** Spread over 256 directories, so that ZooKeeper's own tools can still list each of them. */
-  recordOf(name: string): string {
-    return `${this.root}/~records/${hash('sha256', name).slice(0, 2)}/${encodeKey(name)}`;
-  }
-
-  /** The expiry index's directory for a time. Its name is the time in seconds, rounded up. */
-  secondOf(time: number): string {
-    const second = Math.ceil(time / SECOND);
-    return `${this.expiry}/${Math.floor((second * SECOND) / HOUR)}/${second}`;
-  }
 }
 
 export function encodeKey(key: string): string {

@@ -1,31 +1,70 @@
+import { hash } from 'node:crypto';
 import { posix } from 'node:path';
 import { systemClock } from '../../base/clock.js';
 import { LockConfigError } from '../../base/errors.js';
 import { quote } from '../../base/text.js';
+import type { Ticket } from '../../core/store/contract.js';
 import type { Link } from './client/link.js';
 import { Code, create, found, refusal, remove, write } from './client/protocol.js';
-import type { Layout } from './layout.js';
+import { encodeKey, namePrefix, RESERVED } from './layout.js';
 
+export const SECOND = 1000;
+export const HOUR = 3600 * SECOND;
 const READ_PERMISSION = 1;
 
-/** The namespace's node, and the store's own nodes in it, which are made when first needed. */
+/**
+ * Where one namespace's locks are: `<chroot>/<namespace>/<key>/<ticket>`. The store's own nodes
+ * start with `~`, as no encoded key does, and are made when first needed.
+ */
 export class Namespace {
+  readonly root: string;
+  readonly wipes: string;
+  readonly expiry: string;
   private timing: { link: Link; time: Promise<number> } | undefined;
   /** The containers that are being looked for or made, by path. */
   private readonly creations = new Map<string, Promise<unknown>>();
 
   constructor(
-    readonly layout: Layout,
+    readonly chroot: string,
+    namespace: string,
     private readonly hasPassword: boolean,
-  ) {}
+  ) {
+    this.root = `${chroot}/${namespace}`;
+    this.wipes = `${this.root}/~wipes`;
+    this.expiry = `${this.root}/~expiry`;
+    if (`${this.root}/`.startsWith('/zookeeper/')) {
+      throw new LockConfigError(
+        'ZooKeeper keeps "/zookeeper" for itself. Choose another "namespace", or another chroot in the URL.',
+      );
+    }
+  }
+
+  parentOf(key: string): string {
+    return `${this.root}/${encodeKey(key)}`;
+  }
+
+  reservationOf(ticket: Ticket): string {
+    return `${this.parentOf(ticket.key)}/${namePrefix(ticket)}${RESERVED}`;
+  }
+
+  /** Spread over 256 directories, so that ZooKeeper's own tools can still list each of them. */
+  recordOf(name: string): string {
+    return `${this.root}/~records/${hash('sha256', name).slice(0, 2)}/${encodeKey(name)}`;
+  }
+
+  /** The expiry index's directory for a time. Its name is the time in seconds, rounded up. */
+  secondOf(time: number): string {
+    const second = Math.ceil(time / SECOND);
+    return `${this.expiry}/${Math.floor((second * SECOND) / HOUR)}/${second}`;
+  }
 
   /**
    * Makes the namespace's node if it is missing, and checks that locks can be kept in it. The node
    * is persistent, since its ACL is what keeps strangers out and shows a password to be wrong.
    */
   async prepare(link: Link): Promise<void> {
-    const { root, chroot, probe: path } = this.layout;
-    const probe = [create(path, 'persistent'), remove(path)];
+    const { root, chroot } = this;
+    const probe = [create(`${root}/~probe`, 'persistent'), remove(`${root}/~probe`)];
     let { code } = await link.transact(probe);
     if (code === Code.noNode) ({ code } = await link.transact([create(root, 'persistent')]));
     if (code === Code.nodeExists) ({ code } = await link.transact(probe));
@@ -60,24 +99,18 @@ export class Namespace {
 
   /** Makes the containers that these nodes need above them. An empty one may go at any time. */
   async makeParents(link: Link, paths: readonly string[]): Promise<void> {
-    const parents = [...new Set(paths.flatMap((path) => this.ancestorsOf(path)))];
-    const unchecked = parents.filter((path) => !this.creations.has(path));
-    const reading = link.statOfEach(unchecked);
+    const parents = new Set(paths.flatMap((path) => this.ancestorsOf(path)));
     // The server takes them in the order sent, so each finds its own parent.
-    unchecked.forEach((path, index) => {
-      const creation = reading.then(
-        async (stats) => stats[index] ?? this.createContainer(link, path),
-      );
-      this.creations.set(
-        path,
-        creation.finally(() => this.creations.delete(path)),
-      );
+    const creations = Array.from(parents, (path) => {
+      const creation = this.creations.get(path) ?? this.makeContainer(link, path);
+      this.creations.set(path, creation);
+      return creation;
     });
-    await Promise.all(parents.map((path) => this.creations.get(path)!));
+    await Promise.all(creations);
   }
 
   private async writeClock(link: Link): Promise<number> {
-    const { clock } = this.layout;
+    const clock = `${this.root}/~clock`;
     for (;;) {
       const { code, time } = await link.transact([write(clock, '')]);
       if (code === Code.ok) return time;
@@ -88,17 +121,22 @@ export class Namespace {
     }
   }
 
-  private async createContainer(link: Link, path: string): Promise<void> {
-    // The server removes only a container that has had a child, and the real one may never come.
-    const child = `${path}/~`;
-    const steps = [create(path, 'container'), create(child, 'persistent'), remove(child)];
-    const { code } = await link.transact(steps);
-    if (code !== Code.nodeExists) found(code, path);
+  private async makeContainer(link: Link, path: string): Promise<void> {
+    try {
+      if (await link.read(path)) return;
+      // The server removes only a container that has had a child, and the real one may never come.
+      const child = `${path}/~`;
+      const steps = [create(path, 'container'), create(child, 'persistent'), remove(child)];
+      const { code } = await link.transact(steps);
+      if (code !== Code.nodeExists) found(code, path);
+    } finally {
+      this.creations.delete(path);
+    }
   }
 
   /** Those below the namespace's node, from the top down. */
   private ancestorsOf(path: string): string[] {
     const parent = posix.dirname(path);
-    return parent === this.layout.root ? [] : [...this.ancestorsOf(parent), parent];
+    return parent === this.root ? [] : [...this.ancestorsOf(parent), parent];
   }
 }

@@ -16,22 +16,17 @@ export class Queue {
   }
 
   static async read(link: Link, parent: string): Promise<Queue> {
-    return Queue.of(link, parent, await link.children(parent));
-  }
-
-  /** The queue that these children of `parent` form. */
-  static async of(link: Link, parent: string, names: readonly string[]): Promise<Queue> {
-    const entries = names.map(parseName).filter((entry) => entry !== undefined);
+    const entries = (await link.children(parent)).map(parseName).filter((entry) => !!entry);
     const numbered = entries.filter(isNumbered).sort((a, b) => a.sequence - b.sequence);
     if (numbered.length === entries.length) return new Queue(numbered);
 
     // A key that is never free runs out of sequence numbers. From there on, go by the zxid.
     const late = entries.filter((entry) => !isNumbered(entry));
-    const stats = await link.statOfEach(late.map(({ name }) => `${parent}/${name}`));
-    const dated = late.flatMap((entry, index) => {
-      const stat = stats[index];
-      return stat ? [{ ...entry, zxid: stat.czxid }] : [];
+    const dating = late.map(async (entry) => {
+      const node = await link.read(`${parent}/${entry.name}`);
+      return node ? [{ ...entry, zxid: node.czxid }] : [];
     });
+    const dated = (await Promise.all(dating)).flat();
     return new Queue([...numbered, ...dated.sort((a, b) => a.zxid - b.zxid)]);
   }
 
@@ -58,8 +53,8 @@ export class Queue {
 
 /** Resolves to whether it removed the key's parent. A node with data in it is somebody's own. */
 export async function removeIfEmpty(link: Link, parent: string): Promise<boolean> {
-  const stat = await link.stat(parent);
-  if (stat?.numChildren !== 0 || stat.dataLength > 0) return false;
+  const node = await link.read(parent);
+  if (node?.numChildren !== 0 || node.data !== '') return false;
   return (await link.transact([remove(parent)])).code === Code.ok;
 }
 

@@ -104,7 +104,7 @@ export class Recipe {
     for (const { id, name } of (await pipeline.read(node.parent)).entries) {
       if (id !== node.id) continue;
       const path = `${node.parent}/${name}`;
-      const stat = await link.stat(path);
+      const stat = await link.read(path);
       if (stat?.ephemeralOwner === link.session.sessionId.readBigInt64BE()) {
         return node.created(path, await this.tokens.of(stat.czxid), false);
       }

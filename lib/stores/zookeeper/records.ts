@@ -28,6 +28,8 @@ interface RecordNode extends StoredRecord {
   readonly entry: string;
 }
 
+type Plan = Operation[] | boolean;
+
 /**
  * Keeps each record in a node, with an entry in the expiry index. Every change deletes the old entry
  * in its transaction. That is the compare-and-swap: a node's own version restarts when it is made anew.
@@ -50,62 +52,58 @@ export class ZooKeeperRecords implements RecordStore {
   }
 
   async write(changes: readonly RecordChange[]): Promise<boolean[]> {
-    const made = new Map<RecordChange, boolean>();
-    for (let open of partsOf(changes)) {
-      for (let tries = 0; open.length > 0; tries++) {
-        if (tries === MOST_TRIES) {
-          const path = quote(this.namespace.layout.recordOf(open[0]!.name));
-          throw new Error(`ZooKeeper keeps refusing changes to the record ${path}`);
-        }
-        await this.tryToWrite(open, made);
-        open = open.filter((change) => !made.has(change));
-      }
+    const sizeOf = ({ value }: RecordChange): number => BYTES_PER_CHANGE + Buffer.byteLength(value);
+    const made: boolean[] = [];
+    for (const part of splitBySize(changes, BYTES_PER_PART, sizeOf)) {
+      made.push(...(await this.writePart(part, MOST_TRIES)));
     }
-    return changes.map((change) => made.get(change)!);
+    return made;
   }
 
   /** The operations that delete each of these entries of the index, and its record along with it. */
   async removalsOf(link: Link, entries: readonly string[]): Promise<Operation[][]> {
-    const { layout } = this.namespace;
     const names = entries.map((entry) => entry.slice(entry.lastIndexOf('/') + 1).split('~')[0]!);
     const nodes = await this.load(link, names);
     return entries.map((entry, index) => {
       const isCurrent = nodes[index]?.entry === entry;
-      return [remove(entry), ...(isCurrent ? [remove(layout.recordOf(names[index]!))] : [])];
+      return [
+        remove(entry),
+        ...(isCurrent ? [remove(this.namespace.recordOf(names[index]!))] : []),
+      ];
     });
   }
 
-  /** Notes the answer for each change that has one by now. */
-  private async tryToWrite(
-    changes: readonly RecordChange[],
-    made: Map<RecordChange, boolean>,
-  ): Promise<void> {
-    const link = await this.ready();
+  private async writePart(changes: readonly RecordChange[], tries: number): Promise<boolean[]> {
     const names = changes.map(({ name }) => name);
+    if (tries === 0) {
+      const path = quote(this.namespace.recordOf(names[0]!));
+      throw new Error(`ZooKeeper keeps refusing changes to the record ${path}`);
+    }
+    const link = await this.ready();
     const [time, nodes] = await Promise.all([this.namespace.time(link), this.load(link, names)]);
-    const plans = changes.flatMap((change, index) => {
-      const answer = answerWithoutWriting(change, nodes[index], time);
-      if (answer === undefined) return { change, steps: this.stepsOf(change, nodes[index], time) };
-      made.set(change, answer);
-      return [];
-    });
-    const created = plans.flatMap(({ steps }) => steps.filter((step) => 'mode' in step));
-    await this.namespace.makeParents(
-      link,
-      created.map(({ path }) => path),
-    );
+    const plans = changes.map((change, index) => this.planOf(change, nodes[index], time));
+    const created = plans
+      .flat()
+      .flatMap((step) => (typeof step === 'object' && 'mode' in step ? step.path : []));
+    await this.namespace.makeParents(link, created);
     const pipeline = new Pipeline(link);
-    const writes = plans.map(async ({ change, steps }) => {
-      const { code } = await pipeline.together(...steps);
-      if (!isConflict(code, steps[0]!.path)) made.set(change, true);
+    const writes = plans.map(async (plan) => {
+      if (typeof plan === 'boolean') return plan;
+      return isConflict((await pipeline.together(...plan)).code, plan[0]!.path) ? undefined : true;
     });
-    await Promise.all(writes);
+    const answers = await Promise.all(writes);
+    const open = changes.filter((_, index) => answers[index] === undefined);
+    const later = open.length > 0 ? await this.writePart(open, tries - 1) : [];
+    return answers.map((answer) => answer ?? later.shift()!);
   }
 
-  private stepsOf(change: RecordChange, old: RecordNode | undefined, time: number): Operation[] {
+  /** The steps that make a change, or its answer if that takes no writing. */
+  private planOf(change: RecordChange, old: RecordNode | undefined, time: number): Plan {
     const { name, version, value, keep } = change;
-    const { layout } = this.namespace;
-    const path = layout.recordOf(name);
+    if (old?.version === version) return true;
+    const verdict = judgeChange(change, old && old.expires > time ? old.version : undefined);
+    if (verdict !== 'make') return verdict === 'repeat';
+    const path = this.namespace.recordOf(name);
     if (old && keep === 0) return [remove(old.entry), remove(path)];
     const [expires, tag] = [time + keep, randomBytes(9).toString('base64url')];
     const data = `${expires} ${tag} ${version}\n${value}`;
@@ -117,13 +115,17 @@ export class ZooKeeperRecords implements RecordStore {
   private async load(link: Link, names: readonly string[]): Promise<(RecordNode | undefined)[]> {
     const records: (RecordNode | undefined)[] = [];
     for (const part of chunks(names, READS_PER_PART)) {
-      const nodes = await link.dataOfEach(part.map((name) => this.namespace.layout.recordOf(name)));
-      records.push(...nodes.map((node, index) => node && this.parse(part[index]!, node.data)));
+      const reading = Promise.all(part.map((name) => this.loadOne(link, name)));
+      // Or the parts of several calls would make one reply.
+      link.reads.send();
+      records.push(...(await reading));
     }
     return records;
   }
 
-  private parse(name: string, data: string): RecordNode {
+  private async loadOne(link: Link, name: string): Promise<RecordNode | undefined> {
+    const data = (await link.read(this.namespace.recordOf(name)))?.data;
+    if (data === undefined) return undefined;
     const end = data.indexOf('\n');
     const [expires, tag = '', version = ''] = data.slice(0, end).split(' ');
     const entry = this.entryOf(name, Number(expires), tag);
@@ -131,24 +133,6 @@ export class ZooKeeperRecords implements RecordStore {
   }
 
   private entryOf(name: string, expires: number, tag: string): string {
-    return `${this.namespace.layout.secondOf(expires)}/${name}~${tag}`;
+    return `${this.namespace.secondOf(expires)}/${name}~${tag}`;
   }
-}
-
-function answerWithoutWriting(
-  change: RecordChange,
-  node: RecordNode | undefined,
-  time: number,
-): boolean | undefined {
-  if (node?.version === change.version) return true;
-  const verdict = judgeChange(change, node && node.expires > time ? node.version : undefined);
-  return verdict === 'make' ? undefined : verdict === 'repeat';
-}
-
-function partsOf(changes: readonly RecordChange[]): RecordChange[][] {
-  return splitBySize(
-    changes,
-    BYTES_PER_PART,
-    ({ value }) => BYTES_PER_CHANGE + Buffer.byteLength(value),
-  );
 }

@@ -12,7 +12,7 @@ import type { Driver } from './client/driver.js';
 import { SessionHeartbeat } from './client/heartbeat.js';
 import { Link, type LinkOptions, type SessionKey } from './client/link.js';
 import { check, Code, found, remove } from './client/protocol.js';
-import { Layout, parseName } from './layout.js';
+import { parseName } from './layout.js';
 import { Namespace } from './namespace.js';
 import { Pipeline } from './pipeline.js';
 import { ZooKeeperReservations } from './reservations.js';
@@ -52,7 +52,7 @@ export class RenewingConnection {
     private readonly context: StoreContext,
   ) {
     const { chroot, credentials } = description;
-    this.namespace = new Namespace(new Layout(chroot, context.namespace), Boolean(credentials));
+    this.namespace = new Namespace(chroot, context.namespace, Boolean(credentials));
   }
 
   get ttl(): number {
@@ -121,21 +121,19 @@ class TakenSession {
   private readonly tokens: Tokens;
   /** By ticket id. */
   private readonly nodes = new Map<string, { path: string; token: number; renewedAt: number }>();
-  private ended = false;
 
   constructor(
     readonly link: Link,
     private readonly namespace: Namespace,
   ) {
-    this.heartbeat = new SessionHeartbeat(link, namespace.layout.root);
+    this.heartbeat = new SessionHeartbeat(link, namespace.root);
     this.tokens = new Tokens(namespace, { highest: 0 });
     this.reservations = new ZooKeeperReservations(namespace, this.tokens);
-    void link.ended.then(() => (this.ended = true));
     this.opened = this.open().catch((error: Error) => Promise.reject(link.destroy(error)));
   }
 
   get usable(): boolean {
-    return !this.ended && this.heartbeat.provesLeaseFrom(now());
+    return !this.link.failure && this.heartbeat.provesLeaseFrom(now());
   }
 
   has(id: string): boolean {
@@ -170,15 +168,15 @@ class TakenSession {
     // The lease is running, so these go together. The server still takes them in this order.
     const [lease, paths] = await Promise.all([
       this.heartbeat.start(),
-      link.ephemerals(this.namespace.layout.root),
+      link.ephemerals(this.namespace.root),
       tokens.connected(link),
     ]);
     this.lease = lease;
-    const stats = await link.statOfEach(paths);
-    for (const [index, path] of paths.entries()) {
-      const [entry, stat] = [parseName(posix.basename(path)), stats[index]];
-      if (!entry || !stat) continue;
-      this.nodes.set(entry.id, { path, token: await tokens.of(stat.czxid), renewedAt: now() });
-    }
+    const readings = paths.map(async (path) => {
+      const [entry, node] = [parseName(posix.basename(path)), await link.read(path)];
+      if (!entry || !node) return;
+      this.nodes.set(entry.id, { path, token: await tokens.of(node.czxid), renewedAt: now() });
+    });
+    await Promise.all(readings);
   }
 }

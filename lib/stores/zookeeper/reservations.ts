@@ -33,7 +33,7 @@ export class ZooKeeperReservations {
   ) {}
 
   extend(link: Link, ticket: Ticket, duration: number): Promise<ReservationStatus> {
-    const path = this.namespace.layout.reservationOf(ticket);
+    const path = this.namespace.reservationOf(ticket);
     return this.change(link, path, async (terms, now): Promise<ReservationStatus | undefined> => {
       if (!terms) return this.convert(link, ticket, now, duration);
       if (terms.ends <= now) return (await this.end(link, path, terms)) && { state: 'gone' };
@@ -41,12 +41,12 @@ export class ZooKeeperReservations {
       const steps = [check(path, 0), ...this.moving(path, terms, ends)];
       const made = await this.commit(link, steps);
       if (made) return { state: 'granted', token: terms.token, ends, now };
-      return (await link.stat(path))?.version ? { state: 'revoked' } : undefined;
+      return (await link.read(path))?.version ? { state: 'revoked' } : undefined;
     });
   }
 
   shorten(link: Link, ticket: Ticket, from: number, to: number): Promise<boolean> {
-    const path = this.namespace.layout.reservationOf(ticket);
+    const path = this.namespace.reservationOf(ticket);
     return this.change(link, path, async (terms, now) => {
       if (terms?.ends !== from || from <= now) return false;
       if (to <= now) return this.end(link, path, terms);
@@ -81,7 +81,7 @@ export class ZooKeeperReservations {
   /** The reservation that an entry of the expiry index stands for, if it stands for one. */
   pathOf(entry: string): string | undefined {
     const [start, key, name] = posix.basename(entry).split('=');
-    return start === '' ? `${this.namespace.layout.root}/${key}/${name}` : undefined;
+    return start === '' ? `${this.namespace.root}/${key}/${name}` : undefined;
   }
 
   /** Reads a reservation and has `decide` act on it, again for as long as that loses a race. */
@@ -105,16 +105,15 @@ export class ZooKeeperReservations {
     now: number,
     duration: number,
   ): Promise<ReservationStatus | undefined> {
-    const { layout } = this.namespace;
-    const parent = layout.parentOf(ticket.key);
+    const parent = this.namespace.parentOf(ticket.key);
     const { entries, granted } = await Queue.read(link, parent);
     const entry = entries.slice(0, granted).find(({ id }) => id === ticket.id);
     if (!entry) return { state: 'gone' };
-    const stat = await link.stat(`${parent}/${entry.name}`);
+    const stat = await link.read(`${parent}/${entry.name}`);
     if (entry.reserved || !stat) return undefined;
     if (stat.version > 0) return { state: 'revoked' };
 
-    const path = layout.reservationOf(ticket);
+    const path = this.namespace.reservationOf(ticket);
     const [ends, token] = [now + duration, await this.tokens.of(stat.czxid)];
     const steps = [
       remove(`${parent}/${entry.name}`, 0),
@@ -142,10 +141,7 @@ export class ZooKeeperReservations {
   /** Its child, and its entry in the expiry index. */
   private nodesOf(path: string, { ends, token, since }: ReservationNode): string[] {
     const entry = ['', ...path.split('/').slice(-2)].join('=');
-    return [
-      `${path}/${ends}_${token}_${since}`,
-      `${this.namespace.layout.secondOf(ends)}/${entry}`,
-    ];
+    return [`${path}/${ends}_${token}_${since}`, `${this.namespace.secondOf(ends)}/${entry}`];
   }
 
   /** Resolves to `undefined` if the nodes were not as they had been read. */

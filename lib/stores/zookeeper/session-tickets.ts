@@ -77,7 +77,7 @@ export class SessionTickets implements SessionObserver {
   }
 
   changed(path: string, link: Link): void {
-    if (path === this.namespace.layout.wipes) this.tokens.marksChanged(link);
+    if (path === this.namespace.wipes) this.tokens.marksChanged(link);
     else this.waiters.changed(path);
   }
 
@@ -103,7 +103,7 @@ export class SessionTickets implements SessionObserver {
    * session, so they would block their keys for as long as it lives.
    */
   async removeUnknownNodes(link: Link): Promise<void> {
-    const unknown = (await link.ephemerals(this.namespace.layout.root)).filter((path) => {
+    const unknown = (await link.ephemerals(this.namespace.root)).filter((path) => {
       const entry = parseName(posix.basename(path));
       return entry && !this.nodes.get(entry.id)?.mayBeAt(path);
     });

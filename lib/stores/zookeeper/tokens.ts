@@ -38,7 +38,7 @@ export class Tokens {
   connected(link: Link): Promise<void> {
     this.remember();
     this.link = undefined;
-    const watching = link.watchChildren(this.namespace.layout.wipes);
+    const watching = link.watchChildren(this.namespace.wipes);
     return (this.loaded = watching.then(() => this.load(link)));
   }
 
@@ -78,7 +78,7 @@ export class Tokens {
     this.link = undefined;
     // Another session may go on to see more while this one reads.
     const { highest } = this.memory;
-    await link.transact([check(this.namespace.layout.root)]);
+    await link.transact([check(this.namespace.root)]);
     await this.readMarks(link);
     while (this.raised(link.zxid) < highest) {
       await this.mark(link, highest + UNSEEN_TOKENS);
@@ -88,7 +88,7 @@ export class Tokens {
   }
 
   private async mark(link: Link, offset: number): Promise<void> {
-    const path = `${this.namespace.layout.wipes}/${offset}`;
+    const path = `${this.namespace.wipes}/${offset}`;
     await this.namespace.prepare(link);
     await this.namespace.makeParents(link, [path]);
     const { code } = await link.transact([create(path, 'persistent', `${link.sessionTimeout}`)]);
@@ -96,16 +96,16 @@ export class Tokens {
   }
 
   private async readMarks(link: Link): Promise<void> {
-    const { wipes: directory } = this.namespace.layout;
+    const { wipes: directory } = this.namespace;
     const names = await link.children(directory);
-    const nodes = await link.dataOfEach(names.map((name) => `${directory}/${name}`));
+    const nodes = await Promise.all(names.map((name) => link.read(`${directory}/${name}`)));
     const wipes: Wipe[] = [];
     for (const [index, node] of nodes.entries()) {
       if (!node) continue;
-      const wipe = { offset: Number(names[index]), zxid: node.stat.czxid };
+      const wipe = { offset: Number(names[index]), zxid: node.czxid };
       wipes.push(wipe);
       if (this.wipes.some(({ offset }) => offset === wipe.offset)) continue;
-      const remaining = node.stat.ctime + Number(node.data) - (await this.namespace.time(link));
+      const remaining = node.ctime + Number(node.data) - (await this.namespace.time(link));
       if (remaining > 0) this.holdBack(wipe.offset + wipe.zxid, now() + remaining);
     }
     this.wipes = wipes;

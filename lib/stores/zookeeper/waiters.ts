@@ -75,8 +75,8 @@ export class Waiters {
   private watch(group: KeyWaiters, path: string): void {
     if (group.watched.has(path)) return;
     group.watched.add(path);
-    this.link.stat(path, { watch: true }).then(
-      (stat) => stat ?? this.changed(path),
+    this.link.watch(path).then(
+      (exists) => exists || this.changed(path),
       () => group.watched.delete(path),
     );
   }

@@ -5,7 +5,7 @@ import type { LockStore, StoreConnection, StoreContext } from '../../core/store/
 import { parseStoreUrl, type StoreUrl } from '../store-url.js';
 import { loadZooKeeperDriver } from './client/driver.js';
 import { ZooKeeperConnection } from './connection.js';
-import { Layout, parseChroot } from './layout.js';
+import { parseChroot } from './layout.js';
 import { Namespace } from './namespace.js';
 
 /** Options of `ZooKeeperStore`. Times are milliseconds. */
@@ -71,9 +71,9 @@ export class ZooKeeperStore implements LockStore {
   /** Called by the module. It loads the driver and starts a session in the background. */
   async connect(context: StoreContext): Promise<StoreConnection> {
     const { hosts, username, password } = this.#url;
-    const layout = new Layout(this.chroot, context.namespace);
+    const namespace = new Namespace(this.chroot, context.namespace, Boolean(username));
     const options = {
-      heartbeatPath: layout.root,
+      heartbeatPath: namespace.root,
       driver: await loadZooKeeperDriver(),
       hosts: hosts.map(({ host, port = DEFAULT_PORT }) => ({ host, port })),
       credentials: username && `${username}:${password}`,
@@ -82,6 +82,6 @@ export class ZooKeeperStore implements LockStore {
       minDelay: this.minDelay,
       maxDelay: this.maxDelay ?? Math.max(this.minDelay, Math.min(1000, context.ttl / 20)),
     };
-    return new ZooKeeperConnection(context, options, new Namespace(layout, Boolean(username)));
+    return new ZooKeeperConnection(context, options, namespace);
   }
 }

@@ -57,7 +57,7 @@ async function standIn(answer: Answer) {
 
 /** Says yes to a transaction of up to two steps, and finds no node that it is asked to list. */
 const agree: Answer = (socket, xid, type) => {
-  const code = type === OpCode.getChildren ? Code.noNode : Code.ok;
+  const code = type === OpCode.multiRead ? Code.noNode : Code.ok;
   socket.write(reply(xid, code, result(OpCode.check, 0), result(OpCode.check, 0)));
 };
 
@@ -92,7 +92,8 @@ it.each([
 });
 
 it('rejects a reply that ends in the middle of a name', async () => {
-  const cut = (xid: number) => reply(xid, 0, ints(1, 20), Buffer.from('short'));
+  const cut = (xid: number) =>
+    reply(xid, 0, result(OpCode.getChildren, 0), ints(1, 20), Buffer.from('short'));
   const link = await openLink(await standIn((to, xid) => to.write(cut(xid))));
   await expect(link.children('/a')).rejects.toThrow(/ends too soon/);
 });
@@ -124,7 +125,9 @@ it('reads frames however they are split: 100,000 in a burst, or one of 10 MB', a
   const server = await standIn((socket, xid) => {
     socket.write(Buffer.concat(names.map(() => event('/a'))));
     const list = Buffer.concat(names.map(string));
-    socket.write(reply(xid, 0, ints(names.length), list, Buffer.alloc(68)));
+    socket.write(
+      reply(xid, 0, result(OpCode.getChildren, 0), ints(names.length), list, Buffer.alloc(68)),
+    );
   });
   let events = 0;
   const link = await openLink(server, { onChange: () => events++ });

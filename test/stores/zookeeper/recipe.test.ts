@@ -31,7 +31,7 @@ describe('nodes', () => {
 
     expect(names).toEqual([0, 1].map((at) => expect.stringMatching(`~2-lock-000000000${at}$`)));
     for (const [at, name] of names.entries()) {
-      const stat = (await outsider.stat(`${parent}/${name}`))!;
+      const stat = (await outsider.read(`${parent}/${name}`))!;
       expect(stat.ephemeralOwner).not.toBe(0n);
       expect(locks[at].fencingToken >> 10n).toBe(BigInt(stat.czxid));
     }
@@ -82,7 +82,7 @@ describe('nodes', () => {
     await outsider.transact([create(parent, 'persistent'), write(parent, 'precious')]);
     await a.withLock('settings', () => {});
     await a.close();
-    expect((await outsider.stat(parent))?.dataLength).toBe(8);
+    expect((await outsider.read(parent))?.data).toHaveLength(8);
   });
 
   it('serves in order, one at a time, when a key has used up its sequence numbers', async () => {
@@ -192,13 +192,16 @@ describe('batches', () => {
     await outsider.transact([write(full, 'précis')]);
     await owner.transact([create(closed, 'persistent')]);
 
-    expect(await outsider.childrenOfEach([full, missing, empty])).toEqual([['é'], [], []]);
-    expect(await outsider.statOfEach([full, missing, empty])).toMatchObject([
-      { version: 1, dataLength: 7, numChildren: 1 },
+    const lists = Promise.all([full, missing, empty].map((path) => outsider.children(path)));
+    const refused = expect(outsider.children(closed)).rejects.toThrow(/denies access.*-closed/);
+    const nodes = Promise.all([full, missing, empty].map((path) => outsider.read(path)));
+    expect(await lists).toEqual([['é'], [], []]);
+    expect(await nodes).toMatchObject([
+      { version: 1, data: 'précis', numChildren: 1 },
       undefined,
-      { version: 0, dataLength: 0, numChildren: 0 },
+      { version: 0, data: '', numChildren: 0 },
     ]);
-    await expect(outsider.childrenOfEach([full, closed])).rejects.toThrow(/denies access.*-closed/);
+    await refused;
   });
 
   it('holds, lists and frees 1,000 of the longest keys, past every limit of 1 MiB', async () => {

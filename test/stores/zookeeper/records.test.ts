@@ -46,7 +46,7 @@ describe('the stored format', () => {
       change('a:b', { expected: 'v1', version: 'v2', value: 'two\nlines' }),
     ]);
 
-    const [node] = await outsider.dataOfEach([`${zk.root}/~records/67/a:b`]);
+    const node = await outsider.read(`${zk.root}/~records/67/a:b`);
     const [, expires, tag] = /^(\d{13}) ([\w-]{12}) v2\ntwo\nlines$/.exec(node!.data)!;
     const found = await leaves(outsider);
     expect(found.filter((path) => !/^\/~expiry\/\d+(\/\d+)?$/.test(path))).toEqual([
@@ -67,7 +67,7 @@ describe('the stored format', () => {
       '/~clock',
       `${indexDirectory(ends)}/=k=${name}`,
     ]);
-    const stat = await outsider.stat(`${zk.root}/k/${name}`);
+    const stat = await outsider.read(`${zk.root}/k/${name}`);
     expect(stat).toMatchObject({ ephemeralOwner: 0n, version: 0 });
   });
 });
@@ -160,7 +160,7 @@ describe('the sweep', () => {
     await connection.records!.write([change('r')]);
     const old = ['/0', '/0/1', '/0/1/r~earlier'].map((end) => `${zk.root}/~expiry${end}`);
     await outsider.transact(old.map((path) => create(path, 'persistent')));
-    await expect.poll(() => outsider.stat(old[0])).toBeUndefined();
+    await expect.poll(() => outsider.read(old[0])).toBeUndefined();
     expect(await connection.records!.read(['r'])).toEqual([{ version: 'v1', value: 'value' }]);
   });
 

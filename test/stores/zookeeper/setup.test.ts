@@ -104,7 +104,7 @@ describe('chroot', () => {
     const lock = await a.acquire('k');
     const next = b.acquire('k', b.settings({ wait: 8000 }));
     await expect.poll(() => outsider.children(`/apps/é p${zk.root}/k`)).toHaveLength(2);
-    expect(await outsider.stat(zk.root)).toBeUndefined();
+    expect(await outsider.read(zk.root)).toBeUndefined();
     await lock.release();
     expect((await next).held).toBe(true);
   });

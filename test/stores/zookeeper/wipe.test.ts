@@ -46,9 +46,7 @@ it('keeps tokens growing through two wipes, for new instances too', async () => 
     const link = await zk.outsider();
     const names = await link.children(`${zk.root}/~wipes`);
     expect(names.map((name) => Math.floor(Number(name) / 2 ** 40))).toEqual([wipes]);
-    expect(await link.dataOfEach([`${zk.root}/~wipes/${names[0]}`])).toMatchObject([
-      { data: '1000' },
-    ]);
+    expect(await link.read(`${zk.root}/~wipes/${names[0]}`)).toMatchObject({ data: '1000' });
   }
   expect(tokens).toEqual([...new Set(tokens)].sort((a, b) => Number(a - b)));
 });

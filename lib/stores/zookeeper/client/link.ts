@@ -1,11 +1,10 @@
 // The adapter: every repair to node-zookeeper-client is in this file.
 import { systemClock } from '../../../base/clock.js';
-import { chunks } from '../../../base/split-by-size.js';
 import { clearTimeout, setTimeout } from '../../../base/time.js';
 import type { ConnectionManager, Driver } from './driver.js';
-import { readOutcome, readResults, readsFields, transactionFields } from './multi.js';
+import { ReadBatch, readOutcome, transactionFields } from './multi.js';
 import { Code, found, OpCode, type Operation, type OperationResult, refusal } from './protocol.js';
-import { type Acl, encodeRequest, type Field, Reply, type Stat } from './wire.js';
+import { type Acl, encodeRequest, type Field, Reply, type ZNode } from './wire.js';
 
 /** What it takes to resume a session. */
 export interface SessionKey {
@@ -46,8 +45,6 @@ const LINK_ENDING = new Set<number>([
 const ALL_PERMISSIONS = 31;
 const CREATOR: Acl = { perms: ALL_PERMISSIONS, scheme: 'auth', id: '' };
 const ANYONE: Acl = { perms: ALL_PERMISSIONS, scheme: 'world', id: 'anyone' };
-/** So many of the longest paths fit in one request of 1 MiB. */
-const READS_PER_REQUEST = 250;
 const DATA_WATCHES = 2;
 const PERSISTENT_WATCH = 0;
 const SILENT_TICKS = 5;
@@ -65,11 +62,14 @@ export class Link {
   readonly ended: Promise<Error>;
   /** The number of its latest transaction. */
   zxid = 0;
+  /** Why it has ended, if it has. */
+  failure: Error | undefined;
+  /** They go ahead of the next request of another kind, or at the end of the tick. */
+  readonly reads = new ReadBatch((type, fields) => this.request(type, fields));
 
   private readonly manager: ConnectionManager;
   private silenceTimer: NodeJS.Timeout | undefined;
   private open = false;
-  private failure: Error | undefined;
   private onEnd!: (reason: Error) => void;
   private quietTicks = 0;
   private chunks: Buffer[] = [];
@@ -129,7 +129,7 @@ export class Link {
   }
 
   get idle(): boolean {
-    return this.manager.pendingQueue.length === 0;
+    return this.reads.empty && this.manager.pendingQueue.length === 0;
   }
 
   /** Applies all of the operations or none. Either way the answer has been through the quorum. */
@@ -143,29 +143,18 @@ export class Link {
 
   /** The names of a node's children. A missing node has none. */
   async children(path: string): Promise<string[]> {
-    const reply = await this.request(OpCode.getChildren, [path, false]);
-    return found(reply.code, path) ? reply.texts() : [];
+    this.holdWrites();
+    return (await this.reads.add(OpCode.getChildren, path, (reply) => reply.texts())) ?? [];
   }
 
-  /** It uses `getData`, as `exists` would leave a watch for ever on a node that is already gone. */
-  async stat(path: string, { watch = false } = {}): Promise<Stat | undefined> {
-    const reply = await this.request(OpCode.getData, [path, watch]);
-    return found(reply.code, path) ? reply.statBehindData() : undefined;
+  read(path: string): Promise<ZNode | undefined> {
+    this.holdWrites();
+    return this.reads.add(OpCode.getData, path, (reply) => reply.node());
   }
 
-  async childrenOfEach(paths: readonly string[]): Promise<string[][]> {
-    const lists = await this.readEach(OpCode.getChildren, paths, (reply) => reply.texts());
-    return lists.map((names) => names ?? []);
-  }
-
-  statOfEach(paths: readonly string[]): Promise<(Stat | undefined)[]> {
-    return this.readEach(OpCode.getData, paths, (reply) => reply.statBehindData());
-  }
-
-  dataOfEach(paths: readonly string[]): Promise<({ data: string; stat: Stat } | undefined)[]> {
-    return this.readEach(OpCode.getData, paths, (reply) => {
-      return { data: reply.text(), stat: reply.stat() };
-    });
+  /** Says whether the node is there. `exists` would leave a watch for ever on one that is not. */
+  async watch(path: string): Promise<boolean> {
+    return found((await this.request(OpCode.getData, [path, true])).code, path);
   }
 
   /** Reports every change to a node's children for as long as the link lasts. It need not exist. */
@@ -219,27 +208,24 @@ export class Link {
     return `${this.options.server.host}:${this.options.server.port}`;
   }
 
-  private async readEach<Body>(
-    type: number,
-    paths: readonly string[],
-    readBody: (reply: Reply) => Body,
-  ): Promise<(Body | undefined)[]> {
-    const parts = chunks(paths, READS_PER_REQUEST).map(async (part) => {
-      const reply = await this.request(OpCode.multiRead, readsFields(type, part));
-      return readResults(reply, part, readBody);
+  /** The driver writes each request by itself. */
+  private holdWrites(): void {
+    const { socket } = this.manager;
+    if (socket.writableCorked) return;
+    socket.cork();
+    systemClock.nextTick(() => {
+      this.reads.send();
+      socket.uncork();
     });
-    return (await Promise.all(parts)).flat();
   }
 
   private request(type: number, fields: readonly Field[]): Promise<Reply> {
     return new Promise((resolve, reject) => {
       if (this.failure) throw this.failure;
       const { manager } = this;
-      // The driver writes each request by itself, and counts until the number no longer fits.
-      if (!manager.socket.writableCorked) {
-        manager.socket.cork();
-        systemClock.nextTick(() => manager.socket.uncork());
-      }
+      this.holdWrites();
+      this.reads.send();
+      // The driver counts until the number no longer fits.
       manager.xid %= 2 ** 31;
       const header = { xid: 0, type };
       manager.queue({ header, toBuffer: () => encodeRequest(header.xid, type, fields) }, (reply) =>

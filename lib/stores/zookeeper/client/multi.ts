@@ -1,9 +1,11 @@
 // Requests that carry several operations: a transaction, or reads that each succeed or fail alone.
-import { Code, found, OpCode, type Operation, type OperationResult, refusal } from './protocol.js';
+import { Code, OpCode, type Operation, type OperationResult, refusal } from './protocol.js';
 import type { Acl, Field, Reply } from './wire.js';
 
 /** Each operation starts with its type, an end mark and an unused code. So does the end. */
 const END = [-1, true, -1];
+/** So many of the longest paths fit in one request of 1 MiB. */
+const READS_PER_REQUEST = 250;
 
 /** The driver's `Transaction` would turn version 0 into "any version". */
 export function transactionFields(operations: readonly Operation[], acl: Acl): Field[] {
@@ -27,28 +29,55 @@ export function readOutcome(reply: Reply, operations: readonly Operation[]): Ope
     const { type, code } = readResultHeader(reply);
     if (code !== Code.ok) return { code, failedAt: paths.length, zxid, time, paths: [] };
     paths.push(type === OpCode.create || type === OpCode.createWithStat ? reply.text() : undefined);
-    if (type === OpCode.createWithStat || type === OpCode.setData) time = reply.stat().mtime;
+    if (type === OpCode.createWithStat || type === OpCode.setData) time = reply.mtime();
   }
   return { code: Code.ok, failedAt: -1, zxid, time, paths };
 }
 
-/** The same read of each path, without a watch. */
-export function readsFields(type: number, paths: readonly string[]): Field[] {
-  const fields: Field[] = [];
-  for (const path of paths) fields.push(type, false, -1, path, false);
-  fields.push(...END);
-  return fields;
-}
+/** Joins the reads that follow each other into one request, which costs both ends far less. */
+export class ReadBatch {
+  private reads: {
+    type: number;
+    path: string;
+    take(code: number, reply: Reply): void;
+    reject(error: unknown): void;
+  }[] = [];
 
-export function readResults<Body>(
-  reply: Reply,
-  paths: readonly string[],
-  readBody: (reply: Reply) => Body,
-): (Body | undefined)[] {
-  if (reply.code !== Code.ok) throw refusal(reply.code, paths[0]!);
-  return paths.map((path) => {
-    return found(readResultHeader(reply).code, path) ? readBody(reply) : undefined;
-  });
+  constructor(private readonly request: (type: number, fields: Field[]) => Promise<Reply>) {}
+
+  get empty(): boolean {
+    return this.reads.length === 0;
+  }
+
+  /** Resolves to `undefined` if the node is missing. */
+  add<Body>(
+    type: number,
+    path: string,
+    readBody: (reply: Reply) => Body,
+  ): Promise<Body | undefined> {
+    if (this.reads.length === READS_PER_REQUEST) this.send();
+    return new Promise((resolve, reject) => {
+      const take = (code: number, reply: Reply): void => {
+        if (code === Code.ok) resolve(readBody(reply));
+        else if (code === Code.noNode) resolve(undefined);
+        else reject(refusal(code, path));
+      };
+      this.reads.push({ type, path, take, reject });
+    });
+  }
+
+  send(): void {
+    const { reads } = this;
+    if (reads.length === 0) return;
+    this.reads = [];
+    const fields: Field[] = [];
+    for (const { type, path } of reads) fields.push(type, false, -1, path, false);
+    this.request(OpCode.multiRead, [...fields, ...END])
+      .then((reply) => {
+        for (const read of reads) read.take(reply.code || readResultHeader(reply).code, reply);
+      })
+      .catch((error: unknown) => reads.forEach((read) => read.reject(error)));
+  }
 }
 
 function readResultHeader(reply: Reply): { type: number; code: number } {

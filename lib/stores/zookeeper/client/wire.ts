@@ -4,19 +4,17 @@
 /** A number goes as 32 bits, and text as UTF-8 behind its length, which is also how data goes. */
 export type Field = number | boolean | string;
 
-/** A node's metadata. */
-export interface Stat {
+/** A node's data and metadata. */
+export interface ZNode {
+  readonly data: string;
   /** The transaction that created it. */
   readonly czxid: number;
   /** When that was, in milliseconds since 1970. */
   readonly ctime: number;
-  /** When its data was last written. */
-  readonly mtime: number;
   /** How often its data has been written. */
   readonly version: number;
   /** The session that it ends with, or 0. */
   readonly ephemeralOwner: bigint;
-  readonly dataLength: number;
   readonly numChildren: number;
 }
 
@@ -87,24 +85,23 @@ export class Reply {
     return this.list(() => ({ perms: this.int(), scheme: this.text(), id: this.text() }));
   }
 
-  stat(): Stat {
+  node(): ZNode {
     const { frame } = this;
+    const data = this.text();
     const start = this.skip(STAT_BYTES);
     return {
+      data,
       czxid: this.longAt(start),
       ctime: this.longAt(start + 16),
-      mtime: this.longAt(start + 24),
       version: frame.readInt32BE(start + 32),
       ephemeralOwner: frame.readBigInt64BE(start + 44),
-      dataLength: frame.readInt32BE(start + 52),
       numChildren: frame.readInt32BE(start + 56),
     };
   }
 
-  /** Passes over a node's data. */
-  statBehindData(): Stat {
-    this.skip(this.length());
-    return this.stat();
+  /** Reads a node's metadata for the time of its last write. */
+  mtime(): number {
+    return this.longAt(this.skip(STAT_BYTES) + 24);
   }
 
   /** Returns where the skipped bytes start. */
