@@ -24,7 +24,7 @@ import { ExpiryIndex } from './expiry-index.js';
 import { readTickets } from './inspection.js';
 import { decodeKey } from './layout.js';
 import type { Namespace } from './namespace.js';
-import type { Pipeline } from './pipeline.js';
+import { Pipeline } from './pipeline.js';
 import { ZooKeeperRecords } from './records.js';
 import type { SessionsDescription } from './renewing-connection.js';
 import { SessionTickets } from './session-tickets.js';
@@ -91,9 +91,11 @@ export class ZooKeeperConnection implements StoreConnection {
       requests.map(async (request): Promise<TicketStatus> => {
         const tickets = this.route(request);
         if (!(tickets instanceof SessionTickets)) return tickets;
-        if (!pipelines.has(tickets)) pipelines.set(tickets, tickets.newPipeline());
+        const pipeline =
+          pipelines.get(tickets) ?? tickets.session.ready().then((link) => new Pipeline(link));
+        pipelines.set(tickets, pipeline);
         this.busy.add(request.ticket.id);
-        const status = await tickets.apply(pipelines.get(tickets)!, request);
+        const status = await tickets.apply(pipeline, request);
         this.busy.delete(request.ticket.id);
         return status;
       }),

@@ -64,9 +64,9 @@ export class Namespace {
    */
   async prepare(link: Link): Promise<void> {
     const { root, chroot } = this;
-    const probe = [create(`${root}/~probe`, 'persistent'), remove(`${root}/~probe`)];
+    const probe = [create(`${root}/~probe`), remove(`${root}/~probe`)];
     let { code } = await link.transact(probe);
-    if (code === Code.noNode) ({ code } = await link.transact([create(root, 'persistent')]));
+    if (code === Code.noNode) ({ code } = await link.transact([create(root)]));
     if (code === Code.nodeExists) ({ code } = await link.transact(probe));
     if (code === Code.noNode && chroot) {
       throw new LockConfigError(
@@ -97,6 +97,14 @@ export class Namespace {
     return this.timing.time;
   }
 
+  /** Makes one of the store's own nodes, with all that is above it, unless someone else has. */
+  async ensure(link: Link, path: string, data = ''): Promise<void> {
+    await this.prepare(link);
+    await this.makeParents(link, [path]);
+    const { code } = await link.transact([create(path, 'persistent', data)]);
+    if (code !== Code.ok && code !== Code.nodeExists) throw refusal(code, path);
+  }
+
   /** Makes the containers that these nodes need above them. An empty one may go at any time. */
   async makeParents(link: Link, paths: readonly string[]): Promise<void> {
     const parents = new Set(paths.flatMap((path) => this.ancestorsOf(path)));
@@ -115,9 +123,7 @@ export class Namespace {
       const { code, time } = await link.transact([write(clock, '')]);
       if (code === Code.ok) return time;
       if (code !== Code.noNode) throw refusal(code, clock);
-      await this.prepare(link);
-      const made = await link.transact([create(clock, 'persistent')]);
-      if (made.code !== Code.ok && made.code !== Code.nodeExists) throw refusal(made.code, clock);
+      await this.ensure(link, clock);
     }
   }
 
@@ -126,7 +132,7 @@ export class Namespace {
       if (await link.read(path)) return;
       // The server removes only a container that has had a child, and the real one may never come.
       const child = `${path}/~`;
-      const steps = [create(path, 'container'), create(child, 'persistent'), remove(child)];
+      const steps = [create(path, 'container'), create(child), remove(child)];
       const { code } = await link.transact(steps);
       if (code !== Code.nodeExists) found(code, path);
     } finally {

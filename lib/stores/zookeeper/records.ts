@@ -107,7 +107,7 @@ export class ZooKeeperRecords implements RecordStore {
     if (old && keep === 0) return [remove(old.entry), remove(path)];
     const [expires, tag] = [time + keep, randomBytes(9).toString('base64url')];
     const data = `${expires} ${tag} ${version}\n${value}`;
-    const entry = create(this.entryOf(name, expires, tag), 'persistent');
+    const entry = create(this.entryOf(name, expires, tag));
     if (old) return [remove(old.entry), write(path, data), entry];
     return [create(path, 'persistent', data), entry];
   }

@@ -117,8 +117,8 @@ export class ZooKeeperReservations {
     const [ends, token] = [now + duration, await this.tokens.of(stat.czxid)];
     const steps = [
       remove(`${parent}/${entry.name}`, 0),
-      create(path, 'persistent'),
-      ...this.nodesOf(path, { ends, token, since: stat.ctime }).map(createPersistent),
+      create(path),
+      ...this.nodesOf(path, { ends, token, since: stat.ctime }).map((node) => create(node)),
     ];
     return (await this.commit(link, steps)) && { state: 'granted', token, ends, now };
   }
@@ -134,7 +134,7 @@ export class ZooKeeperReservations {
   private moving(path: string, terms: ReservationNode, ends: number): Operation[] {
     return [
       ...this.nodesOf(path, terms).map((node) => remove(node)),
-      ...this.nodesOf(path, { ...terms, ends }).map(createPersistent),
+      ...this.nodesOf(path, { ...terms, ends }).map((node) => create(node)),
     ];
   }
 
@@ -158,8 +158,4 @@ export class ZooKeeperReservations {
 export function reservationIn([name]: readonly string[]): ReservationNode | undefined {
   const [ends, token, since] = name?.split('_').map(Number) ?? [];
   return since === undefined ? undefined : { ends: ends!, token: token!, since };
-}
-
-function createPersistent(path: string): Operation {
-  return create(path, 'persistent');
 }

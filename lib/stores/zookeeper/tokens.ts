@@ -1,7 +1,7 @@
 import { now } from '../../base/time.js';
 import type { Pause } from '../../core/store/pause.js';
 import type { Link } from './client/link.js';
-import { check, Code, create, refusal } from './client/protocol.js';
+import { check } from './client/protocol.js';
 import type { Namespace } from './namespace.js';
 
 /** Covers what this instance had not seen yet: 256 elections. It leaves room for 8,000 wipes. */
@@ -36,8 +36,7 @@ export class Tokens {
 
   /** For a link that has made a transaction, and has to wait for this before it makes a ticket. */
   connected(link: Link): Promise<void> {
-    this.remember();
-    this.link = undefined;
+    this.leaveLink();
     const watching = link.watchChildren(this.namespace.wipes);
     return (this.loaded = watching.then(() => this.load(link)));
   }
@@ -68,31 +67,25 @@ export class Tokens {
     return zxid + offset;
   }
 
-  private remember(): void {
+  /** Remembers the highest token that the last link could have given. */
+  private leaveLink(): void {
     if (!this.link) return;
     this.memory.highest = Math.max(this.memory.highest, this.raised(this.link.zxid));
+    this.link = undefined;
   }
 
   private async load(link: Link): Promise<void> {
-    this.remember();
-    this.link = undefined;
+    this.leaveLink();
     // Another session may go on to see more while this one reads.
     const { highest } = this.memory;
     await link.transact([check(this.namespace.root)]);
     await this.readMarks(link);
     while (this.raised(link.zxid) < highest) {
-      await this.mark(link, highest + UNSEEN_TOKENS);
+      const mark = `${this.namespace.wipes}/${highest + UNSEEN_TOKENS}`;
+      await this.namespace.ensure(link, mark, String(link.sessionTimeout));
       await this.readMarks(link);
     }
     this.link = link;
-  }
-
-  private async mark(link: Link, offset: number): Promise<void> {
-    const path = `${this.namespace.wipes}/${offset}`;
-    await this.namespace.prepare(link);
-    await this.namespace.makeParents(link, [path]);
-    const { code } = await link.transact([create(path, 'persistent', `${link.sessionTimeout}`)]);
-    if (code !== Code.ok && code !== Code.nodeExists) throw refusal(code, path);
   }
 
   private async readMarks(link: Link): Promise<void> {

@@ -64,7 +64,11 @@ export interface OperationResult {
   readonly paths: readonly (string | undefined)[];
 }
 
-export function create(path: string, mode: keyof typeof MODES, data = ''): Operation {
+export function create(
+  path: string,
+  mode: keyof typeof MODES = 'persistent',
+  data = '',
+): Operation {
   return { type: OpCode.create, path, data, mode: MODES[mode] };
 }
 

@@ -1,20 +1,17 @@
 import { randomInt } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { LockConfigError } from '../../../base/errors.js';
-import { backoff, now, within } from '../../../base/time.js';
-import type { Driver } from './driver.js';
+import { now, within } from '../../../base/time.js';
 import { SessionHeartbeat } from './heartbeat.js';
 import { Link, type LinkOptions, SessionExpired, type SessionKey } from './link.js';
 
-export interface SessionOptions {
-  readonly driver: Driver;
+export interface SessionOptions extends Pick<
+  LinkOptions,
+  'driver' | 'credentials' | 'sessionTimeout' | 'timeout'
+> {
   /** The node that heartbeats check. It need not exist. */
   readonly heartbeatPath: string;
   readonly hosts: readonly LinkOptions['server'][];
-  readonly credentials: string | undefined;
-  readonly sessionTimeout: number;
-  /** When the core stops waiting for an answer. */
-  readonly timeout: number;
   readonly minDelay: number;
   readonly maxDelay: number;
 }
@@ -28,8 +25,6 @@ export interface SessionObserver {
   expired(): void;
 }
 
-/** The first pause of `backoff`. */
-const BACKOFF_UNIT = 10;
 const CLOSE_TIMEOUT = 500;
 
 /** Keeps a session going over one link after another, and starts a new one when it has expired. */
@@ -51,7 +46,7 @@ export class ZooKeeperSession {
     private readonly observer: SessionObserver,
   ) {
     this.nextHost = randomInt(options.hosts.length);
-    this.start(this.connect(), 0);
+    this.start(this.connect());
   }
 
   /** A link whose reads show all that earlier links wrote, and after which they write no more. */
@@ -65,7 +60,7 @@ export class ZooKeeperSession {
       if (attempt !== this.attempt) continue;
       if (this.heartbeat?.provesLeaseFrom(askedAt)) return link;
       // A handshake is the one thing that renews a session on the leader itself, and says so.
-      this.start(this.replace(link), 0);
+      this.start(this.replace(link));
     }
   }
 
@@ -79,17 +74,15 @@ export class ZooKeeperSession {
     link?.destroy(new Error('the application has shut down'));
   }
 
-  private start(attempt: Promise<Link>, failures: number): void {
+  private start(attempt: Promise<Link>, failures = 0): void {
     this.attempt = attempt;
     attempt.then(
       async (link) => {
         await link.ended;
         if (attempt !== this.attempt) return;
         this.heartbeat = undefined;
-        this.start(
-          this.pause(1).then(() => this.connect()),
-          1,
-        );
+        const next = this.pause(1).then(() => this.connect());
+        this.start(next, 1);
       },
       () =>
         this.pause(failures + 1).then(
@@ -99,10 +92,10 @@ export class ZooKeeperSession {
     );
   }
 
-  /** Rejects once the session is closed, which ends the attempts. */
+  /** Partly at random, so that instances spread out. It rejects once the session is closed. */
   private pause(failures: number): Promise<void> {
-    const scale = this.options.minDelay / BACKOFF_UNIT;
-    const delay = backoff(failures, this.options.maxDelay / scale) * scale;
+    const { minDelay, maxDelay } = this.options;
+    const delay = Math.min(maxDelay, minDelay * 2 ** (failures - 1)) * (1 - Math.random() / 2);
     return sleep(delay, undefined, { signal: this.closing.signal });
   }
 
