@@ -1,8 +1,7 @@
 import { type Clock, systemClock } from '../../base/clock.js';
 import type { LockStore, StoreConnection, StoreContext } from '../../core/store/contract.js';
 import { LARGE_VALUE_BYTES } from '../../core/store/records.js';
-import { MemoryQueues } from './memory-queues.js';
-import { MemoryRecords } from './memory-records.js';
+import { MemoryNamespace } from './memory-namespace.js';
 
 const ANSWERS_PER_TICK = 32;
 
@@ -11,7 +10,7 @@ const ANSWERS_PER_TICK = 32;
  * that are given the same object exclude each other.
  */
 export class MemoryStore implements LockStore {
-  private readonly namespaces = new Map<string, { queues: MemoryQueues; records: MemoryRecords }>();
+  private readonly namespaces = new Map<string, MemoryNamespace>();
   private readonly origin: number;
   private answers = 0;
 
@@ -21,35 +20,29 @@ export class MemoryStore implements LockStore {
   }
 
   async connect(context: StoreContext): Promise<StoreConnection> {
-    const { namespaces, time } = this;
-    if (!namespaces.has(context.namespace)) {
-      namespaces.set(context.namespace, {
-        queues: new MemoryQueues(time),
-        records: new MemoryRecords(time),
-      });
-    }
-    const { queues, records } = namespaces.get(context.namespace)!;
-    queues.owners.set(context.owner, context);
+    const data = this.namespaces.get(context.namespace) ?? new MemoryNamespace(this.time);
+    this.namespaces.set(context.namespace, data);
+    data.owners.set(context.owner, context);
     return {
       send: async (requests) =>
-        this.answer(requests.map((request) => queues.apply(request, context.ttl))),
+        this.answer(requests.map((request) => data.apply(request, context.ttl))),
       records: {
         maxValueBytes: LARGE_VALUE_BYTES,
-        read: async (names) => this.answer(names.map((name) => records.read(name))),
-        write: async (changes) => this.answer(changes.map((change) => records.write(change))),
+        read: async (names) => this.answer(names.map((name) => data.readRecord(name))),
+        write: async (changes) => this.answer(changes.map((change) => data.writeRecord(change))),
       },
       reservations: {
-        extend: async (ticket, duration) => queues.extend(ticket, duration),
-        shorten: async (ticket, from, to) => queues.shorten(ticket, from, to),
+        extend: async (ticket, duration) => data.extend(ticket, duration),
+        shorten: async (ticket, from, to) => data.shorten(ticket, from, to),
       },
-      prolong: (key, ticketId, duration) => queues.prolong(key, ticketId, duration),
-      revoke: async (key) => queues.revoke(key),
-      inspect: async (key) => queues.read(key).tickets,
+      prolong: (key, ticketId, duration) => data.prolong(key, ticketId, duration),
+      revoke: async (key) => data.revoke(key),
+      inspect: async (key) => data.read(key).tickets,
       async *list(prefix) {
-        yield queues.list(prefix);
+        yield data.list(prefix);
       },
       ping: async () => {},
-      close: async () => void queues.owners.delete(context.owner),
+      close: async () => void data.owners.delete(context.owner),
     };
   }
 

@@ -6,16 +6,18 @@ import type {
   TicketRequest,
   TicketStatus,
 } from '../../core/store/contract.js';
+import { judgeChange, type RecordChange, type StoredRecord } from '../../core/store/records.js';
 import { ownerOf } from '../../core/store/ticket-id.js';
 import { statusOf, type StoredTicket, TicketQueue } from '../../core/store/ticket-queue.js';
-import { ExpiryCursor } from './expiry-cursor.js';
 
-/** The queues of one namespace, and the instances to notify about them. */
-export class MemoryQueues {
+/** The queues and records of one namespace, and the instances to notify about them. */
+export class MemoryNamespace {
   readonly owners = new Map<string, StoreContext>();
   private readonly queues = new Map<string, StoredTicket[]>();
   private readonly reserved = new WeakSet<StoredTicket>();
-  private readonly expiry = new ExpiryCursor(this.queues, (key) => this.change(key, () => {}));
+  private readonly records = new Map<string, StoredRecord & { readonly expires: number }>();
+  private readonly sweepQueues = sweeperOf(this.queues, (key) => this.change(key, () => {}));
+  private readonly sweepRecords = sweeperOf(this.records, (name) => this.readRecord(name));
   private lastToken = 0;
 
   constructor(private readonly time: () => number) {}
@@ -33,7 +35,7 @@ export class MemoryQueues {
 
   extend({ id, key }: Ticket, duration: number): ReservationStatus {
     // Nobody is left to remove a reservation that runs out.
-    this.expiry.step();
+    this.sweepQueues();
     return this.change(key, ({ tickets }) => {
       const ticket = tickets.find((one) => one.id === id);
       if (!ticket || ticket.state === 'waiting') return { state: 'gone' };
@@ -82,6 +84,23 @@ export class MemoryQueues {
       .filter(({ tickets }) => tickets.length > 0);
   }
 
+  readRecord(name: string): StoredRecord | undefined {
+    const entry = this.records.get(name);
+    if (entry && entry.expires > this.time()) return { version: entry.version, value: entry.value };
+    this.records.delete(name);
+    return undefined;
+  }
+
+  writeRecord(change: RecordChange): boolean {
+    const { name, version, value, keep } = change;
+    this.sweepRecords();
+    const verdict = judgeChange(change, this.readRecord(name)?.version);
+    if (verdict !== 'make') return verdict === 'repeat';
+    if (keep === 0) this.records.delete(name);
+    else this.records.set(name, { version, value, expires: this.time() + keep });
+    return true;
+  }
+
   private readonly nextToken = (): number =>
     (this.lastToken = Math.max(this.lastToken + 1, Math.floor(this.time() * 1000)));
 
@@ -100,4 +119,22 @@ export class MemoryQueues {
     }
     return result;
   }
+}
+
+/**
+ * Walks round a map, two entries a call. With a call for each entry that is added, expired entries
+ * go as fast as new ones come, and no timer has to keep the store alive.
+ */
+function sweeperOf(
+  entries: Map<string, unknown>,
+  dropIfExpired: (name: string) => void,
+): () => void {
+  let cursor: Iterator<string, undefined> | undefined;
+  return () => {
+    for (let visits = 0; visits < 2; visits++) {
+      const next = (cursor ??= entries.keys()).next();
+      if (next.done) cursor = undefined;
+      else dropIfExpired(next.value);
+    }
+  };
 }
