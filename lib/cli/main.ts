@@ -3,6 +3,7 @@ import { Command, CommanderError, InvalidArgumentError } from 'commander';
 import * as v from 'valibot';
 import { duration } from '../base/parse-options.js';
 import { quote } from '../base/text.js';
+import type { Locker } from '../core/locker.js';
 import { Once } from '../patterns/once/once.js';
 import { forceRelease } from '../patterns/reservations/force-release.js';
 import { EXIT, exitStatusOf } from './exit-status.js';
@@ -10,9 +11,7 @@ import { type StoreFlags, withLocker } from './open-locker.js';
 import { printable, say, toJson, toTable } from './output.js';
 import { run, type RunFlags } from './run.js';
 
-interface OutputFlags {
-  json?: boolean;
-}
+type Query = (locker: Locker, argument: string) => Promise<[data: unknown, text: string]>;
 
 const program = new Command('nestjs-distributed-lock')
   .description('Shows and releases distributed locks, and runs commands under them.')
@@ -23,52 +22,29 @@ const program = new Command('nestjs-distributed-lock')
   .showHelpAfterError()
   .exitOverride();
 
-program
-  .command('list')
-  .description('show the holders and waiters of every key')
-  .argument('[prefix]', 'only keys that start with this', '')
-  .option('--json', 'print JSON')
-  .action(async (prefix: string, { json }: OutputFlags) => {
-    const locks = await withLocker(program.opts(), (locker) => locker.list(prefix));
-    const none = `No locks${prefix && ` start with ${quote(prefix)}`}${inNamespace()}`;
-    console.log(json ? toJson(locks) : (toTable(locks) ?? none));
-  });
+query('list', 'show the holders and waiters of every key', async (locker, prefix) => {
+  const locks = await locker.list(prefix);
+  const none = `No locks${prefix && ` start with ${quote(prefix)}`}${inNamespace()}`;
+  return [locks, toTable(locks) ?? none];
+}).argument('[prefix]', 'only keys that start with this', '');
 
-program
-  .command('inspect')
-  .description('show the holders and waiters of one key')
-  .argument('<key>')
-  .option('--json', 'print JSON')
-  .action(async (key: string, { json }: OutputFlags) => {
-    const lock = await withLocker(program.opts(), (locker) => new Once(locker).inspect(key));
-    console.log(json ? toJson(lock) : (toTable([lock]) ?? notHeld(key)));
-    if (lock.resultKept && !json)
-      console.log('A result of "once" is kept for it, until it expires or you run "forget".');
-  });
+query('inspect', 'show the holders and waiters of one key', async (locker, key) => {
+  const lock = await new Once(locker).inspect(key);
+  const kept = '\nA result of "once" is kept for it, until it expires or you run "forget".';
+  return [lock, (toTable([lock]) ?? notHeld(key)) + (lock.resultKept ? kept : '')];
+}).argument('<key>');
 
-program
-  .command('release')
-  .description('take a key from its holders, who are told first')
-  .argument('<key>')
-  .option('--json', 'print JSON')
-  .action(async (key: string, { json }: OutputFlags) => {
-    const released = await withLocker(program.opts(), (locker) => forceRelease(locker, key));
-    const done = `Released ${quote(key)}. It is free once its holders let go, or their leases end.`;
-    console.log(json ? toJson({ key, released }) : released ? done : notHeld(key));
-  });
+query('release', 'take a key from its holders, who are told first', async (locker, key) => {
+  const released = await forceRelease(locker, key);
+  const done = `Released ${quote(key)}. It is free once its holders let go, or their leases end.`;
+  return [{ key, released }, released ? done : notHeld(key)];
+}).argument('<key>');
 
-program
-  .command('forget')
-  .description('drop the result that "once" keeps for a key')
-  .argument('<key>')
-  .option('--json', 'print JSON')
-  .action(async (key: string, { json }: OutputFlags) => {
-    const forgotten = await withLocker(program.opts(), (locker) => new Once(locker).forget(key));
-    const outcome = forgotten
-      ? `Forgot ${quote(key)}.`
-      : `No result is kept for ${quote(key)}${inNamespace()}`;
-    console.log(json ? toJson({ key, forgotten }) : outcome);
-  });
+query('forget', 'drop the result that "once" keeps for a key', async (locker, key) => {
+  const forgotten = await new Once(locker).forget(key);
+  const none = `No result is kept for ${quote(key)}${inNamespace()}`;
+  return [{ key, forgotten }, forgotten ? `Forgot ${quote(key)}.` : none];
+}).argument('<key>');
 
 program
   .command('run')
@@ -102,6 +78,18 @@ program.parseAsync().catch((error: unknown) => {
     say((error as Error).message);
   }
 });
+
+/** Declares a command that prints its outcome as text or, with --json, as data. */
+function query(name: string, description: string, work: Query): Command {
+  return program
+    .command(name)
+    .description(description)
+    .option('--json', 'print JSON')
+    .action(async (argument: string, { json }: { json?: boolean }) => {
+      const [data, text] = await withLocker(program.opts(), (locker) => work(locker, argument));
+      console.log(json ? toJson(data) : text);
+    });
+}
 
 function toNumber(text: string): number {
   const number = Number(text);

@@ -1,6 +1,7 @@
 import { basename } from 'node:path';
 import { describeHolder } from '../base/busy-error.js';
 import { LockBusyError, LockConfigError } from '../base/errors.js';
+import { Periodic } from '../base/periodic.js';
 import { quote } from '../base/text.js';
 import type { Locker } from '../core/locker.js';
 import { signalStatus } from './exit-status.js';
@@ -57,9 +58,9 @@ async function runLocked(
   process.on('SIGWINCH', () => started && supervisor.pass('SIGWINCH'));
   process.on('SIGTSTP', () => say('Not suspending, as nothing would renew the lease.'));
 
-  const stopReporting = reportWaiting(locker, key);
+  const reports = reportWaiting(locker, key);
   const body = (): Promise<number> => {
-    stopReporting();
+    void reports.stop();
     signal.throwIfAborted();
     started = true;
     return supervisor.run(locker.current()!, locker.ttl);
@@ -67,7 +68,7 @@ async function runLocked(
   try {
     return await locker.withLock(key, body, settings);
   } catch (error) {
-    stopReporting();
+    void reports.stop();
     if (signal.aborted) return signalStatus(signal.reason as NodeJS.Signals);
     if (error instanceof LockBusyError) {
       error.message = `Gave up waiting for ${await lookUp(locker, key)}.`;
@@ -76,21 +77,18 @@ async function runLocked(
   }
 }
 
-/** Says whom the run is waiting for, each time that changes, until the result is called. */
-function reportWaiting(locker: Locker, key: string): () => void {
+/** Says whom the run is waiting for, each time that changes, until it is stopped. */
+function reportWaiting(locker: Locker, key: string): Periodic {
   let said: string | undefined;
-  let timer: NodeJS.Timeout | undefined;
-  const report = async (): Promise<void> => {
-    const news = await lookUp(locker, key);
-    if (!timer) return;
-    if (news !== said) say(`Waiting for ${(said = news)}.`);
-    timer = setTimeout(() => void report(), LOOKUP_INTERVAL);
-  };
-  timer = setTimeout(() => void report(), FIRST_LOOKUP);
-  return () => {
-    clearTimeout(timer);
-    timer = undefined;
-  };
+  const reports = new Periodic({
+    pause: () => (said ? LOOKUP_INTERVAL : FIRST_LOOKUP),
+    async work() {
+      const news = await lookUp(locker, key);
+      if (news !== said && !reports.signal.aborted) say(`Waiting for ${(said = news)}.`);
+    },
+  });
+  reports.wake();
+  return reports;
 }
 
 /** The key and, if the store answers, its holders. */
