@@ -20,7 +20,6 @@ import {
   type Answers,
   decodeAnswer,
   decodeAnswers,
-  decodeQuorumToken,
   decodeNumber,
   decodeTicket,
   encodeRequest,
@@ -125,10 +124,8 @@ export class RedisConnection implements StoreConnection {
   ): Promise<{ statuses: TicketStatus[]; quorumToken: number }> {
     const shard = this.shards.of(requests[0]!.ticket.key);
     const answers = await exchange(shard, requests, requests.every(isRemoval) ? [] : tokens);
-    return {
-      quorumToken: decodeQuorumToken(answers, requests.length),
-      statuses: this.read(shard, answers, requests),
-    };
+    const quorumToken = Array.isArray(answers) ? decodeNumber(answers[requests.length]) : 0;
+    return { quorumToken, statuses: this.read(shard, answers, requests) };
   }
 
   async revoke(key: string): Promise<number> {

@@ -5,9 +5,9 @@ import { GUARD, NOTE_TTL, STATE } from './state.js';
 
 /**
  * A request's action is the limit of a ticket to queue, perhaps plus IF_FREE, or one of the others.
- * Needs `TICKETS`. Gives the actions, `NEAR` and `isAlone`.
+ * Gives what `TICKETS` does, the actions, `NEAR` and `isAlone`.
  */
-const ACTIONS = /* lua */ `
+const ACTIONS = /* lua */ `${TICKETS}
 -- A holder renews and a waiter polls.
 local RENEW, REMOVE, POLL, IF_FREE = -1, -2, -3, 65536
 -- With more waiters ahead than this, a waiter need not poll often.
@@ -161,7 +161,9 @@ save()
 return answers
 `;
 
-const ANY_BATCH = `${TIES}${LONE_TICKETS}${NOTIFY}if exclusive then${SHORT_QUEUES}end${QUEUES}${QUEUED_TICKETS}`;
+const OPEN = STATE + GUARD + NOTE_TTL;
+const IF_SHORT = `if exclusive then${SHORT_QUEUES}end`;
+const ANY_BATCH = TIES + LONE_TICKETS + NOTIFY + IF_SHORT + QUEUES + QUEUED_TICKETS;
 
 /**
  * Carries out a batch of requests. An answer is a token or a state, and one that is the same for
@@ -169,27 +171,7 @@ const ANY_BATCH = `${TIES}${LONE_TICKETS}${NOTIFY}if exclusive then${SHORT_QUEUE
  * what is left of a pause, and its reason. Redis builds every function anew for each call, so the
  * common cases come before most of them.
  */
-export const SEND = script(
-  TICKETS,
-  ACTIONS,
-  READ_BATCH,
-  LAYOUT,
-  FREE_ALL,
-  STATE,
-  GUARD,
-  NOTE_TTL,
-  ANY_BATCH,
-);
+export const SEND = script(ACTIONS, READ_BATCH, LAYOUT, FREE_ALL, OPEN, ANY_BATCH);
 
 /** The same for one request, given as its key, id and action, which spares both ends the JSON. */
-export const SEND_ONE = script(
-  TICKETS,
-  ACTIONS,
-  FREE_ONE,
-  STATE,
-  GUARD,
-  NOTE_TTL,
-  TAKE_ONE,
-  LAYOUT,
-  ANY_BATCH,
-);
+export const SEND_ONE = script(ACTIONS, FREE_ONE, OPEN, TAKE_ONE, LAYOUT, ANY_BATCH);

@@ -95,11 +95,6 @@ export function grantsAny(answers: Answers, count: number): boolean {
   return answers.some((answer, index) => index < count && Number(answer) >= 0);
 }
 
-/** The largest token that a member of a quorum had taken before the batch. */
-export function decodeQuorumToken(answers: Answers, count: number): number {
-  return Array.isArray(answers) ? decodeNumber(answers[count]) : 0;
-}
-
 export function decodePause(remaining?: WireNumber, reason?: WireNumber): Pause {
   return { remaining: decodeNumber(remaining), reason: PAUSE_REASONS[decodeNumber(reason)]! };
 }
