@@ -8,9 +8,13 @@ import {
 } from '@nestjs/common/constants.js';
 import { RouteParamtypes } from '@nestjs/common/enums/route-paramtypes.enum.js';
 import { concatMap, Observable } from 'rxjs';
-import type { Entry, SentBody } from '../../patterns/once/entry.js';
+import { LockError, logError } from '../../base/lock-error.js';
+import { type Entry, refusalOf, type SentBody } from '../../patterns/once/entry.js';
 import type { MethodSite } from '../method.js';
 import { rawOf, type Response, ResponseRecorder } from './response-recorder.js';
+
+const NO_ANSWER =
+  'This request has already been carried out. Its answer was a stream or could not be stored, and cannot be sent again.';
 
 const requests = new AsyncLocalStorage<OnceRequest | undefined>();
 
@@ -73,7 +77,13 @@ class OnceRequest {
     return this.recorder?.fields() ?? {};
   }
 
-  replay(entry: Entry): void {
+  replay(entry: Entry, key: string): void {
+    const cause = refusalOf(entry, key);
+    if (cause) {
+      logError(cause);
+      // A 500 would invite more retries, and would not say that the work is done.
+      throw new LockError(cause.message, { status: 410, response: NO_ANSWER, cause });
+    }
     const { response } = this;
     const raw = rawOf(response);
     if (raw.headersSent) return;

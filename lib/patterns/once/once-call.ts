@@ -39,7 +39,7 @@ export interface RunOptions {
   /** Whether the key is the library's own, with no caller's value in it that could be missing. */
   readonly trustsKey?: boolean;
   /** The HTTP request that the call answers. It has more to store than the result, and to replay. */
-  readonly request?: { fields(): Entry; replay(entry: Entry): void } | undefined;
+  readonly request?: { fields(): Entry; replay(entry: Entry, key: string): void } | undefined;
 }
 
 /** The record of a finished run, and the number of the newest call when the store was asked. */
@@ -119,9 +119,8 @@ export class OnceCall implements Exits<Lock> {
     if (this.differsFrom(record)) throw new LockMismatchError(this.key);
     this.host.runsInARow = 0;
     const entry = entryOf(record);
-    const copy = copyOf(entry, this.key);
-    this.options.request?.replay(entry);
-    return copy;
+    this.options.request?.replay(entry, this.key);
+    return copyOf(entry, this.key);
   }
 
   /**

@@ -9,6 +9,7 @@ import {
   Param,
   Post,
   Res,
+  StreamableFile,
   UseInterceptors,
 } from '@nestjs/common';
 import { ExpressAdapter } from '@nestjs/platform-express';
@@ -214,16 +215,25 @@ describe.each([
     expect(second.log.join()).not.toMatch(/error/i);
   });
 
-  it('refuses the retry of a method that streamed its answer', async () => {
-    const body = vi.fn((response: any) => {
-      if (platform === 'Fastify') return response.send(Readable.from(['a', 'b']));
-      response.write('a');
-      response.end('b');
-    });
+  it.each<[string, (response: any) => unknown]>([
+    [
+      'a stream',
+      (response) => {
+        if (platform === 'Fastify') return response.send(Readable.from(['a', 'b']));
+        response.write('a');
+        response.end('b');
+      },
+    ],
+    ['an instance of Readable', () => new StreamableFile(Readable.from(['a', 'b']))],
+  ])('tells the retry of a method that answered with %s that it has run', async (cause, stream) => {
+    const body = vi.fn(stream);
     const [first, second] = await route(body);
     expect((await answerOf(first.post('/'))).body).toBe('ab');
-    expect((await second.post('/')).status).toBe(500);
-    expect(second.log.join()).toContain('a stream');
+    expect(await answerOf(second.post('/'))).toMatchObject({
+      status: 410,
+      body: expect.stringMatching(/already been carried out.*stream/),
+    });
+    expect(second.log.join()).toContain(cause);
     expect(body).toHaveBeenCalledOnce();
   });
 
