@@ -14,32 +14,23 @@ export type Leader = LockHandle & { readonly since: number };
  * if another's mark may have expired by now, or if the next tick is due.
  */
 export async function markTick(locker: Locker, leader: Leader, tick: Tick): Promise<boolean> {
-  const ours = await mark(locker, leader, tick);
-  if (ours && locker.clock.date() >= tick.next) throw tooLate(tick);
-  return ours;
-}
-
-async function mark(locker: Locker, leader: Leader, tick: Tick): Promise<boolean> {
-  const key = tickKey(tick);
-  try {
-    if (locker.keepsRecords) return await markByRecord(locker, leader, key, recordLife(tick));
-  } catch (error) {
-    // A store that can lock may still refuse records, for want of a right or of memory.
-    if (!(error instanceof LockStoreError) || !leader.held) throw error;
-  }
-  const ours = await retry(locker, leader, () => markByTicket(locker, key));
+  const byRecord = locker.keepsRecords
+    ? await markByRecord(locker, leader, tick).catch((error: unknown) => {
+        // A store that can lock may still refuse records, for want of a right or of memory.
+        if (!(error instanceof LockStoreError) || !leader.held) throw error;
+      })
+    : undefined;
+  const ours = byRecord ?? (await retry(locker, leader, () => markByTicket(locker, tickKey(tick))));
+  const now = locker.clock.date();
   const hadOtherLeader = leader.since > tick.time;
-  if (ours && hadOtherLeader && locker.clock.date() >= tick.time + locker.ttl) throw tooLate(tick);
+  const mayHaveExpired = byRecord === undefined && hadOtherLeader && now >= tick.time + locker.ttl;
+  if (ours && (mayHaveExpired || now >= tick.next)) throw tooLate(tick);
   return ours;
 }
 
 /** It looks for both kinds of mark before it writes, as an earlier leader may have been refused. */
-async function markByRecord(
-  locker: Locker,
-  leader: LockHandle,
-  key: string,
-  keep: number,
-): Promise<boolean> {
+async function markByRecord(locker: Locker, leader: Leader, tick: Tick): Promise<boolean> {
+  const [key, keep] = [tickKey(tick), recordLife(tick)];
   const records = locker.records('A scheduled run');
   const name = entryName(key);
   const [record, { holders }] = await retry(locker, leader, () =>

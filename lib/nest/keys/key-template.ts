@@ -49,16 +49,15 @@ export function compileTemplate(
     let key = pieces[0]!;
     for (const slot of slots) {
       const value = read(args, slot.steps);
-      const text = textOf(value);
-      const fault = faultOf(value, text, refuseEmpty);
-      if (fault) {
-        const message = `${site.title}: ${slot.placeholder} is ${fault}`;
+      const text = textOf(value, refuseEmpty);
+      if (typeof text !== 'string') {
+        const message = `${site.title}: ${slot.placeholder} is ${text.is}. ${text.advice ?? VALUE_ADVICE}`;
         // A misspelt property looks like a bad request. Once is enough, or clients could fill the log.
         if (!slot.warned) logger.warn(`${message} If the caller is right, check the template.`);
         slot.warned = true;
         throw new LockKeyError(message);
       }
-      key += text! + slot.after;
+      key += text + slot.after;
     }
     return key;
   };
@@ -81,33 +80,25 @@ function read(args: unknown[], steps: readonly Step[]): unknown {
   return value;
 }
 
-function textOf(value: unknown): string | undefined {
-  if (typeof value === 'string') return value;
-  if (typeof value === 'number') return Number.isFinite(value) ? String(value) : undefined;
-  if (typeof value === 'bigint' || typeof value === 'boolean') return String(value);
-  if (typeof value !== 'object' || value === null || Array.isArray(value)) return undefined;
-  if (types.isDate(value)) return Number.isNaN(value.getTime()) ? undefined : value.toISOString();
+/** A value as a part of a key, or else what is wrong with it. */
+function textOf(value: unknown, refuseEmpty: boolean): string | { is: string; advice?: string } {
+  if (typeof value === 'string')
+    return value === '' && refuseEmpty ? { is: 'empty', advice: EMPTY_ADVICE } : value;
+  if (Number.isFinite(value) || typeof value === 'bigint' || typeof value === 'boolean')
+    return String(value);
+  if (value === COMPUTED)
+    return { is: 'undefined, and its default is computed rather than written out' };
+  if (value === undefined || value === null || typeof value === 'number')
+    return { is: String(value) };
+  if (typeof value !== 'object') return { is: `a ${typeof value}` };
+  if (Array.isArray(value)) return { is: 'an array' };
+  if (types.isDate(value))
+    return Number.isNaN(value.getTime()) ? { is: 'an invalid date' } : value.toISOString();
   // Judged by the result, since under Jest there is more than one `Object.prototype.toString`.
   const id: { toString?: () => unknown } = value;
   const text = typeof id.toString === 'function' ? id.toString() : undefined;
-  return typeof text === 'string' && !text.startsWith('[object ') ? text : undefined;
-}
-
-function faultOf(
-  value: unknown,
-  text: string | undefined,
-  refuseEmpty: boolean,
-): string | undefined {
-  if (text === undefined) return `${describe(value)}. ${VALUE_ADVICE}`;
-  if (text === '' && refuseEmpty) return `empty. ${EMPTY_ADVICE}`;
-  if (typeof value === 'object' && BINARY.test(text)) return `binary data. ${BINARY_ADVICE}`;
-  return undefined;
-}
-
-function describe(value: unknown): string {
-  if (value === COMPUTED) return 'undefined, and its default is computed rather than written out';
-  if (value === undefined || value === null || typeof value === 'number') return String(value);
-  if (Array.isArray(value)) return 'an array';
-  if (types.isDate(value)) return 'an invalid date';
-  return typeof value === 'object' ? 'a plain object' : `a ${typeof value}`;
+  if (typeof text !== 'string' || text.startsWith('[object ')) return { is: 'a plain object' };
+  return BINARY.test(text)
+    ? { is: 'binary data', advice: BINARY_ADVICE }
+    : textOf(text, refuseEmpty);
 }

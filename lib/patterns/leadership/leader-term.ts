@@ -68,12 +68,26 @@ export class LeaderTerm implements LockHandle {
     return this.release();
   }
 
+  /** What one piece of work runs under. All jobs share a leadership, so nested calls cannot enter it. */
   startWork(): Hold {
+    const { signal } = this.lost;
+    const isHeld = (): boolean => this.held;
     this.running++;
-    return new LeaderHold(this, this.lost.signal, () => {
-      this.running--;
-      return this.open || this.running > 0 ? undefined : this.end();
-    });
+    return {
+      signal,
+      get held() {
+        return isHeld();
+      },
+      get loss() {
+        return signal.reason as LockLostError | undefined;
+      },
+      run(work) {
+        // Another job has perhaps run since this one was let in, and stalled the process.
+        if (!this.held) throw this.loss;
+        return work(this);
+      },
+      end: () => (--this.running > 0 || this.open ? undefined : this.end()),
+    };
   }
 
   /** Runs a campaign's work. If that fails, this steps down and rejects. */
@@ -109,29 +123,5 @@ export class LeaderTerm implements LockHandle {
   private lose(loss: unknown): void {
     this.lost.abort(loss);
     void this.end(loss);
-  }
-}
-
-/** What one piece of work runs under. */
-class LeaderHold implements Hold {
-  constructor(
-    private readonly term: LeaderTerm,
-    readonly signal: AbortSignal,
-    readonly end: Hold['end'],
-  ) {}
-
-  get held(): boolean {
-    return this.term.held;
-  }
-
-  get loss(): LockLostError | undefined {
-    return this.signal.reason as LockLostError | undefined;
-  }
-
-  /** A leadership is shared by all its jobs, so it is no scope for nested calls to enter. */
-  run<T>(work: (hold: this) => T): T {
-    // Another job has perhaps run since this one was let in, and stalled the process.
-    if (!this.held) throw this.loss;
-    return work(this);
   }
 }
