@@ -82,7 +82,7 @@ const DAY = 86_400_000;
 const EARLY = 100;
 
 /** By the application that each belongs to. */
-const schedulers = new WeakMap<object, CronScheduler>();
+const schedulers = new WeakMap<object, { jobs: Map<string, Job>; orchestrators: Orchestrator[] }>();
 
 /**
  * The run that a scheduler has started and that no call has taken yet, or that began less than
@@ -102,8 +102,9 @@ export function firedTick(
     // At shutdown a registry is emptied, perhaps before the last run has got this far.
     if (found[0]) timer.found = found;
   }
-  if (!timers.some(({ found }) => found[0]) && scheduler.started)
+  if (!timers.some(({ found }) => found[0]) && scheduler.orchestrators.some(hasStarted)) {
     throw jobNotFound(decorated.site.title);
+  }
 
   let recent: Tick | undefined;
   for (const timer of timers) {
@@ -119,6 +120,11 @@ export function firedTick(
   return recent;
 }
 
+/** Whether there should be a job for every `@Cron` method by now. */
+function hasStarted({ cronJobs }: Orchestrator): boolean {
+  return Object.values(cronJobs).some(({ ref }) => ref);
+}
+
 /** Several providers of one class have a job each. These cannot be told apart, and need not be. */
 function cronJobsOf({ cronJobs, schedulerRegistry }: Orchestrator, options: object): CronJob[] {
   return [...schedulerRegistry.getCronJobs()]
@@ -131,37 +137,30 @@ function cronJobsOf({ cronJobs, schedulerRegistry }: Orchestrator, options: obje
 /** The application's `@nestjs/schedule`, which is found among its providers and never imported. */
 @Injectable()
 export class CronScheduler {
-  readonly jobs = new Map<string, Job>();
-  private orchestrators: Orchestrator[] = [];
-
   constructor(@Inject(DiscoveryService) private readonly discovery: DiscoveryService) {}
-
-  /** Whether there should be a job for every `@Cron` method by now. */
-  get started(): boolean {
-    return this.orchestrators.some(({ cronJobs }) => Object.values(cronJobs)[0]?.ref);
-  }
 
   /** It throws if two jobs would take each other's ticks. */
   findJobs({ application }: LockRuntime): void {
-    schedulers.set(application, this);
     // The objects in which `@nestjs/schedule` looks for `@Cron` methods.
     const providers = [...this.discovery.getControllers(), ...this.discovery.getProviders()]
       .filter((wrapper) => wrapper.isDependencyTreeStatic())
       .map(({ instance }): unknown => instance)
       .filter((instance) => typeof instance === 'object' && instance !== null);
-    this.orchestrators = [...new Set(providers.filter(isOrchestrator))];
+    const orchestrators = [...new Set(providers.filter(isOrchestrator))];
+    const jobs = new Map<string, Job>();
+    schedulers.set(application, { jobs, orchestrators });
     for (const provider of providers) {
       for (const method of DecoratedMethod.of(provider)) {
         const { property } = method.site;
         if (method.plan.jobPrefix === undefined || !cronOptionsOf(provider, property)) continue;
         const name = jobName(method, provider);
-        const other = this.jobs.get(name);
+        const other = jobs.get(name);
         // A method that overrides another is the same job.
         if (other && (other.provider !== provider || other.method.site.property !== property)) {
           throw sameKey(name, other.method, method);
         }
-        const timers = this.orchestrators.map((orchestrator) => ({ orchestrator, found: [] }));
-        this.jobs.set(name, { provider, method, timers });
+        const timers = orchestrators.map((orchestrator) => ({ orchestrator, found: [] }));
+        jobs.set(name, { provider, method, timers });
       }
     }
   }

@@ -139,13 +139,15 @@ export class DecoratedMethod {
         options.cancelOnDisconnect,
         signal,
       );
-      const run = (own: CallSettings): Promise<unknown> =>
-        this.run(new MethodCall(this, instance, args, options, runtime, own));
-      const start = (): Promise<unknown> =>
-        runtime.locker.current() ? borrowing(settings, run) : run(settings);
+      const call = new MethodCall(this, instance, args, options, runtime, settings);
       const context = runtime.application.transactions !== false && contextOfArguments(args);
-      return context ? contexts.run(context, start) : start();
+      return context ? contexts.run(context, () => this.start(call)) : this.start(call);
     });
+  }
+
+  private start(call: MethodCall): Promise<unknown> {
+    if (!call.runtime.locker.current()) return this.run(call);
+    return borrowing(call.settings, (settings) => this.run(Object.assign(call, { settings })));
   }
 
   private computeOptions(instance: unknown, args: unknown[]): SharedOptions {
