@@ -35,7 +35,7 @@ export class Server {
 
   /** As a Redis does that is short of memory. */
   evict(): void {
-    for (const { records } of this.store['namespaces'].values()) records['entries'].clear();
+    for (const namespace of this.store['namespaces'].values()) namespace['records'].clear();
   }
 
   connectionOf(context: StoreContext): Promise<StoreConnection> {
