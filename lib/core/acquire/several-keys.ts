@@ -142,10 +142,12 @@ export class SeveralKeys implements KeySet, KeyListener {
     return this.clock.now() >= this.call.lastChance;
   }
 
-  /** A failure says more than a busy key, until it is so late that the free keys fail too. */
+  /** An error says more than a busy key. But once it is late, a free key fails as if the store were slow. */
   private bestReason(): unknown {
-    const late = this.isLate();
-    return this.refusals.find((reason) => reason instanceof Busy === late) ?? this.refusals[0];
+    const { refusals } = this;
+    const busy = refusals.find((reason) => reason instanceof Busy);
+    const error = refusals.find((reason) => !(reason instanceof Busy));
+    return busy && error instanceof LockStoreError && this.isLate() ? busy : (error ?? busy);
   }
 
   private untie(): void {
