@@ -103,7 +103,8 @@ async function patientRelay(port: number): Promise<number> {
       const leader = connect({ port, host: '127.0.0.1', noDelay: true });
       leader.once('connect', () => {
         triesLeft = 0;
-        pipeline(follower, leader, follower, () => {});
+        if (follower.destroyed) leader.destroy();
+        else pipeline(follower, leader, follower, () => {});
       });
       leader.on('error', () => {
         if (triesLeft > 0) setTimeout(dial, 50, triesLeft - 1);
