@@ -1,3 +1,4 @@
+import { subscribe, unsubscribe } from 'node:diagnostics_channel';
 import { createRequire } from 'node:module';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { context } from '@opentelemetry/api';
@@ -11,10 +12,12 @@ import {
   InMemorySpanExporter,
   SimpleSpanProcessor,
 } from '@opentelemetry/sdk-trace-base';
+import { Redis } from 'ioredis';
 import { expect, it, onTestFinished } from 'vitest';
 import { createLocks } from '../../lib/index.js';
 import { suppressTracingWith } from '../../lib/base/untraced.js';
 import { instrumentLocks } from '../../lib/otel/index.js';
+import { RedisStore } from '../../lib/stores/redis/index.js';
 import { TOPOLOGIES } from '../servers/topologies.js';
 
 const TTL = 600;
@@ -78,3 +81,23 @@ it.each(['postgres', 'mariadb', 'redis'])(
     expect(takeSpans()).toEqual(['body', 'lock.hold', 'lock.wait']);
   },
 );
+
+// Sentry makes a trace of each, with a script's arguments: keys, and the results of `once`.
+it("publishes none of the store's commands on the tracing channel of ioredis", async () => {
+  const commands: string[] = [];
+  const note = ({ command }: any) => commands.push(command);
+  subscribe('tracing:ioredis:command:start', note);
+  onTestFinished(() => void unsubscribe('tracing:ioredis:command:start', note));
+  const server = await TOPOLOGIES['redis']!();
+  onTestFinished(() => server.stop());
+  const client = new Redis(server.url.split('?')[0], { lazyConnect: true });
+  onTestFinished(() => client.disconnect());
+  await client.connect();
+  commands.length = 0;
+
+  const locks = await createLocks({ store: new RedisStore({ client, throwaway: true }) });
+  onTestFinished(() => locks.close());
+  await Promise.all([1, 2].map(() => locks.once('k', () => sleep(50), { keep: '1m' })));
+  await client.get('own');
+  expect(commands).toEqual(['get']);
+});

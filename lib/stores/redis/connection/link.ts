@@ -53,6 +53,7 @@ export class RedisLink {
     private readonly timeout: number,
   ) {
     this.client = new driver.Redis({ ...options, ...OWN_SETTINGS, ...address });
+    hideFromTracers(this.client);
     // ioredis carries on in database 0 after a failed SELECT, which would be another set of locks.
     this.client.on('error', (error: unknown) => this.close(error));
     this.client.on('end', () => this.close());
@@ -114,4 +115,13 @@ export class RedisLink {
     this.fault = fault;
     if (this.client.status !== 'end') this.client.disconnect();
   }
+}
+
+/** Sentry would start a trace for each command, and upload the keys and results in its arguments. */
+function hideFromTracers(client: Redis): void {
+  const send = client.sendCommand.bind(client);
+  client.sendCommand = (command, stream) => {
+    command.isTraced = true;
+    return send(command, stream);
+  };
 }
