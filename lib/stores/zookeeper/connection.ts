@@ -115,9 +115,9 @@ export class ZooKeeperConnection implements StoreConnection {
   /** Marks the holders' nodes. Deleting them would let the next in before the holders have heard. */
   async revoke(key: string): Promise<number> {
     const link = await this.syncedLink();
-    const tickets = await readTickets(link, this.namespace, this.main.tokens, key);
-    const marks = Array.from(tickets, async ([path, { state }]) => {
-      if (state === 'waiting') return false;
+    const { tickets, paths } = await readTickets(link, this.namespace, this.main.tokens, key);
+    const marks = paths.map(async (path, position) => {
+      if (tickets[position]!.state === 'waiting') return false;
       return found((await link.transact([write(path, REVOKE_MESSAGE)])).code, path);
     });
     return (await Promise.all(marks)).filter(Boolean).length;
@@ -160,12 +160,9 @@ export class ZooKeeperConnection implements StoreConnection {
     return link;
   }
 
-  private read(link: Link, keys: readonly string[]): Promise<KeyRecord[]> {
-    const records = keys.map(async (key) => {
-      const tickets = await readTickets(link, this.namespace, this.main.tokens, key);
-      return { key, tickets: [...tickets.values()] };
-    });
-    return Promise.all(records);
+  private async read(link: Link, keys: readonly string[]): Promise<KeyRecord[]> {
+    const readings = keys.map((key) => readTickets(link, this.namespace, this.main.tokens, key));
+    return (await Promise.all(readings)).map(({ key, tickets }) => ({ key, tickets }));
   }
 
   /** The changes to reservations of one pass of the event loop go on together, and share transactions. */

@@ -3,36 +3,43 @@ import { countGranted } from '../../core/store/grant-rule.js';
 import type { Link } from './client/link.js';
 import type { Namespace } from './namespace.js';
 import { Queue } from './queue.js';
-import { reservationIn } from './reservations.js';
+import { type ReservationNode, reservationIn } from './reservations.js';
 import type { Tokens } from './tokens.js';
 
-/** Anyone's live tickets for a key, by the paths of their nodes and in order. */
+/** Anyone's live tickets for a key, in order, and the paths of their nodes. */
 export async function readTickets(
   link: Link,
   namespace: Namespace,
   tokens: Tokens,
   key: string,
-): Promise<Map<string, TicketRecord>> {
+): Promise<{ key: string; tickets: TicketRecord[]; paths: string[] }> {
   const parent = namespace.parentOf(key);
-  const readings = (await Queue.read(link, parent)).entries.map(async (entry) => {
-    const path = `${parent}/${entry.name}`;
-    if (!entry.reserved) return [{ ...entry, path, node: await link.read(path), terms: undefined }];
-    const reads = [namespace.time(link), link.read(path), link.children(path)] as const;
-    const [now, node, children] = await Promise.all(reads);
-    const terms = reservationIn(children);
-    return terms && terms.ends > now ? [{ ...entry, path, node, terms }] : [];
-  });
-  const live = (await Promise.all(readings)).flat();
+  const { entries } = await Queue.read(link, parent);
+  const terms = new Map<string, ReservationNode>();
+  const names = entries.filter(({ reserved }) => reserved).map(({ name }) => name);
+  if (names.length > 0) {
+    const time = namespace.time(link);
+    const reads = names.map((name) => link.children(`${parent}/${name}`));
+    const [now, ...lists] = await Promise.all([time, ...reads]);
+    for (const [index, found] of lists.map(reservationIn).entries()) {
+      if (found && found.ends > now) terms.set(names[index]!, found);
+    }
+  }
+  const live = entries.filter(({ name, reserved }) => !reserved || terms.has(name));
+  const nodes = await Promise.all(live.map(({ name }) => link.read(`${parent}/${name}`)));
   const granted = countGranted(live);
 
-  const tickets = new Map<string, TicketRecord>();
-  for (const [position, { id, limit, path, node, terms }] of live.entries()) {
+  const [tickets, paths]: [TicketRecord[], string[]] = [[], []];
+  for (const [position, { id, limit, name }] of live.entries()) {
+    const [node, own] = [nodes[position], terms.get(name)];
     if (!node) continue;
     const state = position >= granted ? 'waiting' : node.version > 0 ? 'revoked' : 'granted';
-    const facts = terms
-      ? { token: terms.token, since: terms.since, reservedUntil: terms.ends }
-      : { token: await tokens.of(node.czxid), since: node.ctime };
-    tickets.set(path, { id, limit, state, ...facts });
+    paths.push(`${parent}/${name}`);
+    tickets.push(
+      own
+        ? { id, limit, state, token: own.token, since: own.since, reservedUntil: own.ends }
+        : { id, limit, state, token: await tokens.of(node.czxid), since: node.ctime },
+    );
   }
-  return tickets;
+  return { key, tickets, paths };
 }

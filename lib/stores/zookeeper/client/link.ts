@@ -144,12 +144,12 @@ export class Link {
   /** The names of a node's children. A missing node has none. */
   async children(path: string): Promise<string[]> {
     this.holdWrites();
-    return (await this.reads.add(OpCode.getChildren, path, (reply) => reply.texts())) ?? [];
+    return ((await this.reads.add(OpCode.getChildren, path)) ?? []) as string[];
   }
 
   read(path: string): Promise<ZNode | undefined> {
     this.holdWrites();
-    return this.reads.add(OpCode.getData, path, (reply) => reply.node());
+    return this.reads.add(OpCode.getData, path) as Promise<ZNode | undefined>;
   }
 
   /** Says whether the node is there. `exists` would leave a watch for ever on one that is not. */

@@ -1,6 +1,6 @@
 // Requests that carry several operations: a transaction, or reads that each succeed or fail alone.
 import { Code, OpCode, type Operation, type OperationResult, refusal } from './protocol.js';
-import type { Acl, Field, Reply } from './wire.js';
+import type { Acl, Field, Reply, ZNode } from './wire.js';
 
 /** Each operation starts with its type, an end mark and an unused code. So does the end. */
 const END = [-1, true, -1];
@@ -34,14 +34,16 @@ export function readOutcome(reply: Reply, operations: readonly Operation[]): Ope
   return { code: Code.ok, failedAt: -1, zxid, time, paths };
 }
 
+interface Read {
+  readonly type: number;
+  readonly path: string;
+  readonly resolve: (body: string[] | ZNode | undefined) => void;
+  readonly reject: (error: unknown) => void;
+}
+
 /** Joins the reads that follow each other into one request, which costs both ends far less. */
 export class ReadBatch {
-  private reads: {
-    type: number;
-    path: string;
-    take(code: number, reply: Reply): void;
-    reject(error: unknown): void;
-  }[] = [];
+  private reads: Read[] = [];
 
   constructor(private readonly request: (type: number, fields: Field[]) => Promise<Reply>) {}
 
@@ -49,21 +51,10 @@ export class ReadBatch {
     return this.reads.length === 0;
   }
 
-  /** Resolves to `undefined` if the node is missing. */
-  add<Body>(
-    type: number,
-    path: string,
-    readBody: (reply: Reply) => Body,
-  ): Promise<Body | undefined> {
+  /** Resolves to the node's children or to the node, by the type, or to nothing if it is missing. */
+  add(type: number, path: string): Promise<string[] | ZNode | undefined> {
     if (this.reads.length === READS_PER_REQUEST) this.send();
-    return new Promise((resolve, reject) => {
-      const take = (code: number, reply: Reply): void => {
-        if (code === Code.ok) resolve(readBody(reply));
-        else if (code === Code.noNode) resolve(undefined);
-        else reject(refusal(code, path));
-      };
-      this.reads.push({ type, path, take, reject });
-    });
+    return new Promise((resolve, reject) => this.reads.push({ type, path, resolve, reject }));
   }
 
   send(): void {
@@ -72,9 +63,15 @@ export class ReadBatch {
     this.reads = [];
     const fields: Field[] = [];
     for (const { type, path } of reads) fields.push(type, false, -1, path, false);
-    this.request(OpCode.multiRead, [...fields, ...END])
+    fields.push(...END);
+    this.request(OpCode.multiRead, fields)
       .then((reply) => {
-        for (const read of reads) read.take(reply.code || readResultHeader(reply).code, reply);
+        for (const { type, path, resolve, reject } of reads) {
+          const code = reply.code || readResultHeader(reply).code;
+          if (code === Code.ok) resolve(type === OpCode.getData ? reply.node() : reply.texts());
+          else if (code === Code.noNode) resolve(undefined);
+          else reject(refusal(code, path));
+        }
       })
       .catch((error: unknown) => reads.forEach((read) => read.reject(error)));
   }
