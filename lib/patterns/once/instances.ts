@@ -1,5 +1,5 @@
 import { isDeepStrictEqual, types } from 'node:util';
-import { type Decorators, Originals } from './originals.js';
+import { Originals } from './originals.js';
 import {
   Copier,
   hasToJson,
@@ -12,7 +12,7 @@ import {
 // A copy has no class, so `ClassSerializerInterceptor` can hide nothing in it. What class-transformer
 // would hide or mask is therefore taken out before a result is stored.
 
-type ToPlain = (value: unknown, into?: object) => unknown;
+type ToPlain = (value: unknown) => unknown;
 type Fields = Record<string, unknown>;
 
 let transformer: Promise<Transformer | undefined> | undefined;
@@ -32,8 +32,7 @@ export async function withoutInstances(result: unknown, limit: number): Promise<
 async function loadTransformer(): Promise<Transformer | undefined> {
   // Only inside a `try` do bundlers let an optional package be missing.
   try {
-    const { classToPlainFromExist, Exclude } = await import('class-transformer');
-    return new Transformer(classToPlainFromExist as ToPlain, await excludedNames(Exclude()));
+    return new Transformer((await import('class-transformer')).instanceToPlain);
   } catch (error) {
     const { code } = error as NodeJS.ErrnoException;
     if (/MODULE_NOT_FOUND|Cannot find|Could not resolve/.test(`${code} ${String(error)}`))
@@ -43,43 +42,24 @@ async function loadTransformer(): Promise<Transformer | undefined> {
   }
 }
 
-/** Nothing public lists the fields that have `@Exclude()`. If its own list is out of reach, any may. */
-async function excludedNames(exclude: ClassDecorator): Promise<(name: string) => boolean> {
-  class Probe {}
-  exclude(Probe);
-  try {
-    // @ts-expect-error The package has no types at this path.
-    const { defaultMetadataStorage } = await import('class-transformer/cjs/storage.js');
-    const byClass = defaultMetadataStorage._excludeMetadatas as Map<object, Map<string, unknown>>;
-    // A bundler may have given the application another build of the package.
-    if (byClass.has(Probe)) return (name) => [...byClass.values()].some((names) => names.has(name));
-  } catch {
-    // The package has moved it.
-  }
-  return () => true;
-}
-
 /** What the application's class-transformer makes of instances. */
-class Transformer implements Decorators {
+class Transformer {
   private readonly shownByClass = new WeakMap<object, Map<string, boolean>>();
 
-  constructor(
-    private readonly toPlain: ToPlain,
-    readonly someClassHides: (name: string) => boolean,
-  ) {}
+  constructor(private readonly toPlain: ToPlain) {}
 
   /** Makes the result's copy through `copyWith`, in two passes. */
   copy(copyWith: (standIns: StandIns) => unknown): unknown {
-    const originals = new Originals(this);
+    const originals = new Originals((object, name) => this.isShown(object, name));
     let hasFunctions = false;
     const shown: StandIns = {
       json: (instance) => {
         const json = instance.toJSON();
-        if (isObject(json)) originals.add(instance, json);
+        if (isObject(json)) originals.add(instance);
         return isPlainObject(json) ? this.shownOf(json, instance) : json;
       },
       fields: (instance) => this.shownOf(instance, instance),
-      inJson: (object, name, value) => originals.shownOf(object, name, value),
+      hides: (object, name) => originals.hides(object, name),
       skipsFunction: () => void (hasFunctions = true),
     };
     // This comes first, as class-transformer knows no limit of size and calls any function it finds.
@@ -141,27 +121,12 @@ class Transformer implements Decorators {
     );
   }
 
-  isShown(object: object, name: string): boolean {
+  private isShown(object: object, name: string): boolean {
     const type: unknown = object.constructor;
     if (isPlainObject(object) || typeof type !== 'function') return true;
     const known = this.shownByClass.get(type) ?? new Map<string, boolean>();
     if (!known.has(name)) this.shownByClass.set(type, known.set(name, this.tryField(type, name)));
     return known.get(name)!;
-  }
-
-  masksOf(instance: object): Fields {
-    // With only these, it neither follows a relation nor finds a function to call.
-    const simple = Object.entries(instance).filter(([, field]) => Object(field) !== field);
-    const sample = Object.defineProperty(Object.fromEntries(simple), 'constructor', {
-      value: instance.constructor,
-    });
-    const masks = {};
-    try {
-      this.toPlain(sample, masks);
-    } catch {
-      // A `@Transform` wanted a relation. The fields before it are done.
-    }
-    return masks;
   }
 
   /** class-transformer's metadata is private, so it is asked about an object with that one field. */

@@ -7,17 +7,14 @@ const BYTES_PER_PART = 2;
 /** A use of a `#private` field, as it is written or as TypeScript, SWC and esbuild compile it. */
 const PRIVATE_FIELD = /\.#[\p{ID_Start}_$]|_class_?private_?field|__privateGet/iu;
 
-/** Stands for a part that is left out. */
-export const HIDDEN = Symbol('hidden');
-
 /** What stands in a copy for the objects that are not plain data. */
 export interface StandIns {
   /** For an object that has `toJSON`. */
   json(instance: { toJSON(): unknown }): unknown;
   /** For any other instance of a class. */
   fields(instance: object): unknown;
-  /** For a field or an item that is part of what a `toJSON` gave. It may give `HIDDEN`. */
-  inJson?(object: object, name: string, value: unknown): unknown;
+  /** Whether to leave out a field that is part of what a `toJSON` gave. */
+  hides?(object: object, name: string): boolean;
   /** Hears that a field was left out because it is a function. */
   skipsFunction?(): void;
 }
@@ -137,9 +134,8 @@ export class Copier {
     if (Array.isArray(content)) {
       const list = remember<unknown[]>([]);
       this.count(content.length * BYTES_PER_PART);
-      for (const index of content.keys()) {
-        const item = this.partOf(content, index);
-        list.push(item === HIDDEN ? null : this.copyPart(index, item));
+      for (const item of content) {
+        list.push(typeof item === 'function' ? null : this.copyPart(list.length, item));
       }
       return list;
     }
@@ -164,20 +160,12 @@ export class Copier {
     const names = Object.keys(content);
     this.count(names.length * BYTES_PER_PART);
     for (const name of names) {
-      const field = this.partOf(content, name);
-      if (field !== HIDDEN) fields[name] = this.copyPart(name, field);
+      if (this.jsonDepth > 0 && this.standIns.hides?.(content, name)) continue;
+      const field: unknown = Reflect.get(content, name);
+      if (typeof field === 'function') this.standIns.skipsFunction?.();
+      else fields[name] = this.copyPart(name, field);
     }
     return fields;
-  }
-
-  private partOf(content: object, name: string | number): unknown {
-    const part: unknown = Reflect.get(content, name);
-    if (typeof part === 'function') {
-      if (!Array.isArray(content)) this.standIns.skipsFunction?.();
-      return HIDDEN;
-    }
-    const { standIns, jsonDepth } = this;
-    return jsonDepth > 0 && standIns.inJson ? standIns.inJson(content, String(name), part) : part;
   }
 
   private copyPart(name: string | number, part: unknown): unknown {

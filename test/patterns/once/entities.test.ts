@@ -142,7 +142,7 @@ async function withRenamedRows() {
   class Page {
     constructor(readonly rows: Account[]) {}
     toJSON() {
-      return { data: this.rows.map((row) => row.toJSON()), key: this.rows[0].password };
+      return { data: this.rows.map((row) => row.toJSON()) };
     }
   }
   const sequelize = new Sequelize(url, { logging: false });

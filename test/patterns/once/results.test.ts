@@ -168,13 +168,6 @@ describe('a hidden field stays hidden when toJSON gives', () => {
     'deep copies': [(users) => structuredClone(users), [ada, bob]],
     'copies through JSON': [(users) => JSON.parse(JSON.stringify(users)), [ada, bob]],
     'a copy in another class': [([user]) => Object.assign(new Card(), user), ada],
-    'it under another name': [([user]) => ({ name: user.name, pw: user.password }), ada],
-    'an object under another name': [([user]) => ({ name: user.name, more: user.keys }), ada],
-    'it by itself': [
-      ([{ password }]) => ({ page: 1, of: { password, page: 1 } }),
-      { page: 1, of: { page: 1 } },
-    ],
-    'it in a list': [([user]) => [user.name, user.password], ['ada', null]],
     'a copy with more fields': [([user]) => ({ page: 1, ...spread(user) }), { page: 1, ...ada }],
   };
 
@@ -202,51 +195,15 @@ describe('a hidden field stays hidden when toJSON gives', () => {
     expect(await copyOf([new Private(), new Same(), new Cloned()])).toEqual([ada, ada, bob]);
   });
 
-  it('a flag or a small number under another name, but an equal value stays', async () => {
-    class Staff {
-      @Exclude() isAdmin = false;
-      @Exclude() grade = 1;
-      @Exclude() teamId = 't1';
-      team = new (class Team {
-        id = 't1';
-      })();
+  it('a total that happens to equal it, which is kept', async () => {
+    class Line {
+      @Exclude() cost = 12.5;
+      price = 6.25;
       toJSON() {
-        const { isAdmin: _isAdmin, team } = this;
-        return { admin: this.isAdmin, level: this.grade, page: 1, more: false, unit: team.id };
+        return { total: this.price * 2 };
       }
     }
-    expect(await copyOf(new Staff())).toEqual({ page: 1, more: false, unit: 't1' });
-  });
-
-  it('what a getter reads from a private field, under another name', async () => {
-    class Login {
-      readonly #password = 'secret';
-      @Exclude() get password() {
-        return this.#password;
-      }
-      toJSON() {
-        return { name: 'ada', pw: this.#password };
-      }
-    }
-    expect(await copyOf(new Login())).toEqual(ada);
-  });
-
-  it('a masked field, which is masked once', async () => {
-    class Payer {
-      @Transform(({ value }) => `**${value.slice(2)}`) card = '4242';
-      @Transform(({ value }) => `<${value}>`) name = 'ada';
-      toJSON(): object {
-        return { card: this.card, name: `<${this.name}>` };
-      }
-    }
-    class Payers {
-      rows = [new Payer()];
-      toJSON() {
-        return { data: this.rows.map((row) => row.toJSON()) };
-      }
-    }
-    const masked = { card: '**42', name: '<ada>' };
-    expect(await copyOf([new Payer(), new Payers()])).toEqual([masked, { data: [masked] }]);
+    expect(await copyOf(new Line())).toEqual({ total: 12.5 });
   });
 
   it('copies of several classes, of which one shows the same field', async () => {
@@ -272,33 +229,6 @@ class Page {
   constructor(readonly rows: unknown[]) {}
 }
 
-class Spreading {
-  readonly #user = new User();
-  toJSON() {
-    return Object.assign({}, this.#user);
-  }
-}
-
-class Renaming {
-  readonly #user = new User();
-  toJSON() {
-    return { pw: this.#user.password };
-  }
-}
-
-it('copies private fields that no class hides, and those that toJSON names itself', async () => {
-  class Settings {
-    readonly #values = { colour: 'red' };
-    readonly #password = 'shown';
-    toJSON() {
-      return { ...this.#values, password: this.#password };
-    }
-  }
-  expect(await copyOf(new Settings())).toEqual({ colour: 'red', password: 'shown' });
-});
-
-const outOfSight = (field: string, type: string) =>
-  `${type}'s toJSON gives "${field}", which may be a hidden field of an object in a #private one`;
 const TOO_LARGE = 'it takes more than the limit of 4194304 bytes';
 
 it.each([
@@ -310,8 +240,6 @@ it.each([
   ['result["file"] is an instance of Blob', { file: new Blob(['a']) }],
   ['result is an instance of Response', new Response('a')],
   ['result is an instance of Headers', { toJSON: () => new Headers({ a: 'b' }) }],
-  [outOfSight('password', 'Spreading'), new Spreading()],
-  [outOfSight('pw', 'Renaming'), new Renaming()],
   [TOO_LARGE, '€'.repeat(1_400_000)],
   [TOO_LARGE, new Page(Array(3_000_000).fill({ toJSON: never }))],
 ])('says that %s, but only to those who did not run the body', async (cause, value) => {
