@@ -33,6 +33,7 @@ export async function expectCartsExclude(old: Locks, carts: Carts): Promise<void
     () => old.withLock(keys, () => carts.sell(keys)),
   ]);
   for (let round = 0; round < 3; round++) await Promise.all(buyers.map((buy) => buy()));
+  expect(held.held).toBe(true);
   expect(Object.fromEntries(carts.sold)).toEqual({ 'cart:a': 12, 'cart:b': 18, 'cart:c': 12 });
 
   await held.release();

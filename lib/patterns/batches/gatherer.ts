@@ -24,6 +24,8 @@ export class Gatherer implements Group<unknown[], Part> {
   private readonly underWay = new Map<Batch, ReadonlySet<string>>();
   /** Those who wait apart, by their busy key. */
   private readonly apart = new Map<string, Batch>();
+  /** The batches of those who wait for just their own keys. */
+  private readonly separated = new Set<Batch>();
   /** Those whose wait was found to be over, until their timers fire. */
   private readonly overdue: Group<unknown[], Part>;
   /** How long its batches have lately had to wait. Keys that only change hands slowly are not busy. */
@@ -67,7 +69,11 @@ export class Gatherer implements Group<unknown[], Part> {
     const { deadline, detail: part } = caller;
     // It may have been the only one.
     this.schedule();
-    if (deadline > now || part.settings.wait === 0) return this.ownBatchOf(part).add(caller, now);
+    if (deadline > now || part.settings.wait === 0) {
+      const batch = this.ownBatchOf(part);
+      if (deadline - now >= SHORTEST_WAIT) this.separated.add(batch);
+      return batch.add(caller, now);
+    }
     caller.moveTo(this.overdue);
     expire(caller, this.work);
   }
@@ -76,6 +82,7 @@ export class Gatherer implements Group<unknown[], Part> {
   private sweep(): void {
     const now = this.clock.now();
     this.sweeper = this.clock.setTimeout(() => this.sweep(), SWEEP_EVERY);
+    for (const batch of this.separated) this.recall(batch, now);
     for (const batch of [undefined, ...this.underWay.keys()]) {
       for (const caller of (batch ?? this).callers.toArray()) {
         const { deadline, detail: part } = caller;
@@ -90,6 +97,19 @@ export class Gatherer implements Group<unknown[], Part> {
         }
       }
     }
+  }
+
+  /** A batch that was left to wait out an outage would hold its smaller keys for as long as one is busy. */
+  private recall(batch: Batch, now: number): void {
+    for (const caller of batch.callers.toArray()) {
+      const busy = batch.busyKeyOf(caller.detail);
+      if (!busy || caller.deadline - now < SHORTEST_WAIT) continue;
+      this.add(caller, now, busy);
+      batch.gaveUp(caller);
+    }
+    if (batch.callers.size > 0) return;
+    this.separated.delete(batch);
+    this.schedule();
   }
 
   private claimedKeyOf({ keys }: Part): string | undefined {
@@ -120,7 +140,7 @@ export class Gatherer implements Group<unknown[], Part> {
       }
       this.start(callers, keys);
     }
-    if (this.underWay.size > 0) return;
+    if (this.underWay.size + this.separated.size > 0) return;
     this.clock.clearTimeout(this.sweeper);
     this.sweeper = undefined;
     if (this.apart.size > 0) return;

@@ -348,6 +348,42 @@ describe('faults', () => {
     },
   );
 
+  it.each(['refuse', 'silence'] as const)(
+    'hold no free key for a busy one after the store was made to %s',
+    async (outage) => {
+      const { a, b, link, clock } = await simulatedInstances();
+      const { place } = carts(a);
+      const held = await b.acquire('z');
+      link[outage]();
+      const delayed = place('az');
+      await clock.sleep(1000);
+      link.heal();
+      await clock.sleep(5000);
+      expect(await timeOf(a, place('a'))).toBeLessThan(100);
+      await held.release();
+      expect(await delayed).toBe('AZ');
+    },
+  );
+
+  it('are served beside a held key, however unevenly the store answers', async () => {
+    const delays = fc.infiniteStream(fc.noBias(fc.nat(400)));
+    const property = fc.asyncProperty(delays, async (delay) => {
+      const { a, b, link, clock } = await simulatedInstances({ ttl: 3000 });
+      link.intercept = (send) => clock.sleep(delay.next().value).then(send);
+      const { place } = carts(a, () => clock.sleep(1));
+      const held = await b.acquire('h');
+      const delayed = place('ah', { wait: '10m' });
+      const buyers = ['ab', 'bc', 'ca', 'b'].flatMap((item) => [
+        () => place(item),
+        () => b.withLock(item.split(''), () => clock.sleep(1 + delay.next().value)),
+      ]);
+      for (let round = 0; round < 3; round++) await Promise.all(buyers.map((buy) => buy()));
+      await held.release();
+      expect(await delayed).toBe('AH');
+    });
+    await fc.assert(property, { seed: 32, numRuns: 30, endOnFailure: true });
+  });
+
   it('serve at shutdown the callers whose batch has yet to ask', async () => {
     const { a } = await simulatedInstances({ shutdownTimeout: 300 });
     const { place } = carts(a, () => sleep(a.clock, 20), 1);
