@@ -81,7 +81,7 @@ export class Gatherer implements Group<unknown[], Part> {
   /** A caller whose time is running out stays only if one of its own keys is in the way. */
   private sweep(): void {
     const now = this.clock.now();
-    this.sweeper = this.clock.setTimeout(() => this.sweep(), SWEEP_EVERY);
+    this.sweeper = this.clock.setTimeout(() => this.sweep(), SWEEP_EVERY).unref();
     for (const batch of this.separated) this.recall(batch, now);
     for (const batch of [undefined, ...this.underWay.keys()]) {
       for (const caller of (batch ?? this).callers.toArray()) {
@@ -127,7 +127,7 @@ export class Gatherer implements Group<unknown[], Part> {
 
   private startAll(): void {
     this.scheduled = false;
-    this.sweeper ??= this.clock.setTimeout(() => this.sweep(), SWEEP_EVERY);
+    this.sweeper ??= this.clock.setTimeout(() => this.sweep(), SWEEP_EVERY).unref();
     while (this.callers.first) {
       const [callers, keys] = [[] as Member[], new Set<string>()];
       for (let next = this.callers.first, size = 0; next; next = next.next!) {
