@@ -7,6 +7,7 @@ import { type CallSettings, FIRST_ANSWER } from '../../core/options.js';
 import type { CurrentTransaction } from '../../core/transactions/current.js';
 import { leaveTrail } from '../../core/transactions/watch/trail.js';
 import { Deadline } from '../retry.js';
+import { lockOwner } from './owner-lock.js';
 import { removeReservation } from './removal.js';
 import { runLockKey } from './run-lock.js';
 import type { Run } from './run.js';
@@ -47,7 +48,7 @@ export class Lifecycle {
     if (transaction) {
       if (inside.length > 0) this.endAtCommit(inside, transaction);
       if (outside.length > 0) await this.runUntilCommit(outside, transaction);
-      return;
+      return await this.holdOffOwner(parts, transaction);
     }
     set.releaseHasBegun = true;
     const releaseInRun = async (part: StoredReservation): Promise<void> => {
@@ -129,6 +130,23 @@ export class Lifecycle {
       const rest = parts.filter((part) => !gone.includes(part));
       if (rest.length > 0) await this.runUntilCommit(rest, transaction);
     }
+  }
+
+  /** The route's answer overtakes a release at the commit, and the owner may then ask another instance. */
+  private async holdOffOwner(
+    parts: readonly StoredReservation[],
+    transaction: CurrentTransaction,
+  ): Promise<void> {
+    const names = parts.flatMap(({ terms }) => terms.owner ?? []);
+    if (names.length === 0) return;
+    // A `reserve` that has the lock came before the release. To wait for it could close a cycle.
+    const lock = await lockOwner(this.locker, names, { wait: 0 }).catch(() => undefined);
+    if (!lock) return;
+    const released = (): Promise<unknown> =>
+      Promise.all(parts.flatMap(({ ticket }) => this.background.get(ticket.key)?.done ?? []));
+    transaction.enlist(lock);
+    lock.transactions.keepUntil(transaction.ended.then(released, () => {}));
+    void lock.end();
   }
 
   private endAtCommit(parts: readonly StoredReservation[], transaction: CurrentTransaction): void {

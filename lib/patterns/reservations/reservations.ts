@@ -11,6 +11,7 @@ import { exclusiveOptions } from '../options.js';
 import { Deadline, retry } from '../retry.js';
 import { convert, type ReserveRequest } from './conversion.js';
 import { Lifecycle } from './lifecycle.js';
+import { lockOwner } from './owner-lock.js';
 import { type Reservation, ReservationHandle, reservationTime } from './reservation.js';
 import { runLockKey } from './run-lock.js';
 import { FEATURE, ownerName, StoredReservation, termsName } from './stored-reservation.js';
@@ -113,23 +114,17 @@ export class Reservations {
     return null;
   }
 
-  /**
-   * One owner's calls go one by one, or the second would wait for the reservation of the first. A
-   * transaction keeps this lock, so nobody is given a reservation that a rollback will release.
-   */
   private async lockOwner(owner: string, request: ReserveRequest): Promise<Lock | undefined> {
-    const settings = this.locker.settings({
-      // However short the call's wait, the first half of a double click gets time to finish.
-      wait: Math.max(request.deadline.left, FIRST_ANSWER),
-      signal: request.settings.signal,
-      maxHold: Infinity,
-      reentrant: true,
-      release: 'background',
-      label: 'reservation',
-    });
+    const { wait, signal } = request.settings;
+    const names = request.keys.map((key) => ownerName(key, owner));
     try {
-      const names = request.keys.map((key) => ownerName(key, owner));
-      return await this.locker.enter(names, { ...settings, explainsBusy: false });
+      return await lockOwner(this.locker, names, {
+        // However short the call's wait, the first half of a double click gets time to finish.
+        wait: Math.max(request.deadline.left, FIRST_ANSWER),
+        signal,
+        // A call that asks once takes the answer whenever it comes.
+        ...(wait === 0 && { lastChance: Infinity }),
+      });
     } catch (error) {
       // The reserved key gives the better error.
       if (error instanceof LockBusyError && request.deadline.left === 0) return undefined;

@@ -5,7 +5,7 @@ import { describe, expect, it } from 'vitest';
 import { LockBusyError, LockKeyError, type Reservation } from '../../../lib/index.js';
 import { forceRelease } from '../../../lib/patterns/reservations/force-release.js';
 import { untilEmpty, untilWaiting } from '../../../lib/testing/contract-fixture.js';
-import { gate } from '../../core/fixture.js';
+import { blockEventLoop, gate } from '../../core/fixture.js';
 import {
   errorOf,
   evict,
@@ -78,6 +78,17 @@ describe('an owner', () => {
     expect(await a.reserve(['x', 'y'], { ...ANN, for: 1 })).toMatchObject({
       expiresAt: second.expiresAt,
     });
+  });
+
+  it('who will not wait gets the answer of a healthy store after a stall', async () => {
+    const { a, b } = await fleet();
+    await b.reserve('taken');
+    const calls = [['free'], ['j', 'taken']].map((keys) => a.reserve(keys, { ...ANN, wait: 0 }));
+    blockEventLoop(600);
+    expect(await Promise.all(calls.map(errorOf))).toMatchObject([
+      { keys: ['free'] },
+      { name: 'LockBusyError', key: 'taken' },
+    ]);
   });
 
   it('joins keys that she has alone and in another set, and can give one of them up', async () => {

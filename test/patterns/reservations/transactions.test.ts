@@ -1,4 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import { from, lastValueFrom } from 'rxjs';
 import { describe, expect, it } from 'vitest';
 import { LockBusyError, LockConfigError } from '../../../lib/index.js';
 import { follow } from '../../../lib/core/transactions/follow.js';
@@ -10,6 +11,14 @@ const rolledBack = (work: () => Promise<unknown>) =>
   expect(inTransaction(() => work().then(() => Promise.reject('rollback')))).rejects.toBe(
     'rollback',
   );
+
+class Database {
+  async transaction(work: (handle: Database) => Promise<unknown>) {
+    return await work(new Database());
+  }
+}
+const database = new Database();
+follow(database, 'transaction');
 
 describe('a reservation that is made in a transaction', () => {
   it('stays after the commit', async () => {
@@ -47,6 +56,18 @@ describe('a reservation that is made in a transaction', () => {
       await expect.poll(async () => (await b.locker.list())[1]?.waiters).toHaveLength(1);
     });
     expect(await other).toBeGreaterThan(undone);
+  });
+
+  it("is given to its owner's next call there, although an interceptor hides the await", async () => {
+    const { a, b } = await fleet();
+    await b.reserve('taken');
+    const asAda = (keys: string[]) => a.reserve(keys, { owner: 'ada', wait: 0 });
+    const route = async () => {
+      const { id } = await asAda(['j', 'k']);
+      expect(await errorOf(asAda(['j', 'k', 'taken']))).toMatchObject({ key: 'taken' });
+      expect(await asAda(['j', 'k'])).toMatchObject({ id });
+    };
+    await database.transaction(() => lastValueFrom(from(route())));
   });
 
   it('is released by a rollback during shutdown', async () => {
@@ -114,6 +135,20 @@ describe.each([
     await untilEmpty(b.locker);
   });
 
+  it('does not end what its owner reserves elsewhere straight after the commit', async () => {
+    const { a, b } = await fleet();
+    const reservation = await a.reserve(['j', 'k'], { owner: 'ada' });
+    const [released, commit] = [gate(), gate()];
+    const done = release(reservation, () => (released.open(), commit.opened));
+    await released.opened;
+    a.link.intercept = (_, carryOut) => sleep(10).then(carryOut);
+    commit.open();
+    await done;
+    const next = await b.reserve(['j', 'k', 'l'], { owner: 'ada' });
+    await a.locker.close();
+    expect(await next.run(() => 'ran')).toBe('ran');
+  });
+
   it('is undone by a rollback', async () => {
     const { a, b } = await fleet();
     const reservation = await a.reserve('k');
@@ -159,13 +194,6 @@ it('ends a reservation whose commit falls in an outage, once that is over', asyn
 });
 
 describe('a savepoint that rolls back', () => {
-  class Database {
-    async transaction(work: (handle: Database) => Promise<unknown>) {
-      return await work(new Database());
-    }
-  }
-  const database = new Database();
-  follow(database, 'transaction');
   const undo = (handle: Database, work: () => Promise<unknown>) =>
     errorOf(handle.transaction(() => work().then(() => Promise.reject('rollback'))));
 
