@@ -9,6 +9,10 @@ export class ChurnMap<Key, Value> {
   private entries = new Map<Key, Value>();
   private deletions = 0;
 
+  get size(): number {
+    return this.entries.size;
+  }
+
   get(key: Key): Value | undefined {
     return this.entries.get(key);
   }

@@ -18,8 +18,10 @@ export class Part {
   began = false;
   /** Only if it was made inside a lock, and so can be part of a deadlock. */
   nested: DelegatedCall<unknown[]> | undefined;
-  /** How often it has waited apart from its batch, for a key that stayed busy. */
-  timesApart = 0;
+  /** The latest key that it has waited for apart from its batch. */
+  waitedFor: string | undefined;
+  /** How many times longer than at first its batch waits for a key. */
+  persistence = 1;
   /** One of its keys that others were seen to hold while it waited. */
   busyKey: string | undefined;
 
@@ -42,6 +44,8 @@ export interface MethodWork extends Pick<Exits<Hold>, 'method'> {
   readonly locker: Locker;
   /** Calls the method with this list. */
   readonly perform: (items: unknown[]) => Promise<unknown[]>;
+  /** Says who is in the run of a batch that has got its keys. Default: its own callers. */
+  readonly choose?: ((batch: Batch) => Member[]) | undefined;
 }
 
 export interface BatchWork extends MethodWork {
@@ -154,7 +158,7 @@ export class Batch implements Group<unknown[], Part>, Represented {
     if (this.work.handOn) return await this.work.handOn(this.callers.toArray());
     const items: unknown[] = [];
     const now = this.clock.now();
-    for (const member of this.callers.toArray()) {
+    for (const member of this.work.choose?.(this) ?? this.callers.toArray()) {
       if (now > member.detail.lastChance) {
         expire(member, this.work);
         continue;
@@ -220,10 +224,9 @@ export function expire(caller: Member, work: MethodWork): void {
     const { keys, items, lastChance, busyKey } = caller.detail;
     const settings = asLastTry(lastChance, caller.deadline, caller.detail.settings);
     const perform = (): Promise<unknown[]> => {
-      // Its keys have come free, but too late.
-      if (locker.clock.now() > lastChance) {
-        throw busyKey === undefined ? tooSlow() : new LockBusyError(busyKey);
-      }
+      // Its keys have come free, but too late, and earlier callers may still be waiting for them.
+      if (busyKey !== undefined) throw new LockBusyError(busyKey);
+      if (locker.clock.now() > lastChance) throw tooSlow();
       caller.detail.began = true;
       return work.perform(items);
     };

@@ -62,7 +62,7 @@ export class Batcher implements Group<unknown[], Part> {
     const items = this.listOf(args);
     const perItem = typeof named === 'function';
     if (perItem && items.length === 0) return Promise.resolve([]);
-    const keys = perItem ? keysOfAll(items, named) : parseKeys(named);
+    const keys = perItem ? keysOfAll(items, named).sort() : parseKeys(named);
     // In a batch it would leave its transaction, or wait for the lock that it holds itself.
     if (locker.isInside(keys)) {
       const perform = (): Promise<unknown[]> => this.perform(instance, args, items);
@@ -94,17 +94,32 @@ export class Batcher implements Group<unknown[], Part> {
     { keys, items, settings, maxBatch }: Part,
     instance: unknown,
     args: readonly unknown[],
+    choose?: MethodWork['choose'],
   ): Batch {
     const { open } = this;
     const signature = signatureOf(instance, keys, args);
     let batch = open.get(signature);
-    if (batch && batch.size + items.length <= maxBatch) return batch;
+    // `choose` keeps to the limit itself, and needs all the callers in one place to keep their order.
+    if (batch && (choose || batch.size + items.length <= maxBatch)) return batch;
     const closed = (which: Batch): unknown =>
       open.get(signature) === which && open.delete(signature);
     const { locker, method, perform } = this.workFor(instance, args);
-    batch = new Batch({ locker, method, perform, keys, settings, closed });
+    batch = new Batch({ locker, method, perform, choose, keys, settings, closed });
     open.set(signature, batch);
     return batch;
+  }
+
+  /** The batches that wait for the very keys of one of this batch's callers. */
+  private openBatchesLike(
+    { callers }: Batch,
+    instance: unknown,
+    args: readonly unknown[],
+  ): Batch[] {
+    if (this.open.size === 0) return [];
+    const signatures = callers
+      .toArray()
+      .map(({ detail }) => signatureOf(instance, detail.keys, args));
+    return [...new Set(signatures)].flatMap((signature) => this.open.get(signature) ?? []);
   }
 
   private gathererFor(instance: unknown, args: readonly unknown[]): Gatherer {
@@ -112,9 +127,12 @@ export class Batcher implements Group<unknown[], Part> {
     const signature = signatureOf(instance, [], args);
     let gatherer = gatherers.get(signature);
     if (gatherer) return gatherer;
+    // A batch of one set of keys can outlast its gatherer, and take callers from the next.
+    const choose = (batch: Batch): Member[] => this.gathererFor(instance, args).choose(batch);
     gatherer = new Gatherer(
       this.workFor(instance, args),
-      (part) => this.batchFor(part, instance, args),
+      (part) => this.batchFor(part, instance, args, choose),
+      (batch) => this.openBatchesLike(batch, instance, args),
       () => gatherers.get(signature) === gatherer && gatherers.delete(signature),
     );
     gatherers.set(signature, gatherer);

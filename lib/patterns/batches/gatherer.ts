@@ -4,6 +4,7 @@ import { LockBusyError } from '../../base/errors.js';
 import { MAX_KEYS } from '../../core/keys.js';
 import type { Group } from '../caller.js';
 import { Batch, expire, type Member, type MethodWork, type Part } from './batch.js';
+import { byOrder, countThatFit, takeEarlierCallers } from './order.js';
 
 /** For how many milliseconds a batch waits for a key, or for the body of the batch before it. */
 const PATIENCE = 80;
@@ -11,6 +12,14 @@ const PATIENCE = 80;
 const SHORTEST_WAIT = 200;
 /** How often it looks for such callers. That costs far less than a timer for each. */
 const SWEEP_EVERY = 100;
+/** How a caller's persistence grows each time it has to wait apart again. */
+const GROWTH = { sameKey: 2, otherKey: 8 };
+
+interface Gathered {
+  readonly callers: readonly Member[];
+  readonly keys: ReadonlySet<string>;
+  readonly insistent: boolean;
+}
 
 /**
  * Merges calls whatever their keys. Its callers start as one batch at the end of the tick, or once
@@ -22,6 +31,8 @@ export class Gatherer implements Group<unknown[], Part> {
   readonly callers = new Chain<Member>();
   /** The batches that are under way, and their keys. */
   private readonly underWay = new Map<Batch, ReadonlySet<string>>();
+  /** The ones among them that have a caller who insists, and so may wait for long. */
+  private readonly insistent = new Set<Batch>();
   /** Those who wait apart, by their busy key. */
   private readonly apart = new Map<string, Batch>();
   /** The batches of those who wait for just their own keys. */
@@ -41,6 +52,8 @@ export class Gatherer implements Group<unknown[], Part> {
     private readonly work: MethodWork,
     /** A batch that waits for just this caller's keys, and for as long as the caller does. */
     private readonly ownBatchOf: (part: Part) => Batch,
+    /** Those of such batches that wait for the keys of a caller in this one. */
+    private readonly ownBatchesLike: (batch: Batch) => Batch[],
     private readonly idle: () => void,
   ) {
     this.clock = work.locker.clock;
@@ -57,11 +70,26 @@ export class Gatherer implements Group<unknown[], Part> {
   add(caller: Member, now: number, foundBusy?: string): void {
     const { detail: part, deadline } = caller;
     if (deadline - now < SHORTEST_WAIT) return this.separate(caller, now);
-    const busy = part.keys.find((key) => key === foundBusy || this.apart.has(key));
+    const avoids = (key: string): boolean => this.apart.has(key) && !insists(caller);
+    const busy = part.keys.find((key) => key === foundBusy || avoids(key));
     part.busyKey = busy ?? part.busyKey;
     if (busy) return (this.apart.get(busy) ?? this.waitApart(busy, part)).add(caller, now);
     caller.moveTo(this);
-    if (this.callers.size === 1) this.schedule();
+    if (this.callers.size === 1 || this.insistent.size > 0) this.schedule();
+  }
+
+  /** Who is in the run of a batch that has got its keys. Those who do not fit ask again. */
+  choose(batch: Batch): Member[] {
+    const others = [...this.ownBatchesLike(batch), ...this.underWay.keys()];
+    // With nobody waiting elsewhere, nobody can be overtaken.
+    const alone = others[0] === batch && others.length + this.apart.size === 1;
+    if (alone && this.callers.size === 0) return batch.callers.toArray();
+    takeEarlierCallers(batch, [this, ...others], this.apart);
+    const callers = batch.callers.toArray().sort(byOrder);
+    const rest = callers.splice(countThatFit(callers));
+    if (rest.length > 0) this.regroup(rest);
+    this.schedule();
+    return callers;
   }
 
   /** Has a caller wait for just its own keys, unless its wait is over. */
@@ -87,7 +115,7 @@ export class Gatherer implements Group<unknown[], Part> {
       for (const caller of (batch ?? this).callers.toArray()) {
         const { deadline, detail: part } = caller;
         if (deadline - now >= SHORTEST_WAIT) continue;
-        const busy = batch ? batch.busyKeyOf(part) : this.claimedKeyOf(part);
+        const busy = batch ? batch.busyKeyOf(part) : this.claimOn(part)?.key;
         part.busyKey = busy ?? part.busyKey;
         if (busy) {
           expire(caller, this.work);
@@ -112,9 +140,9 @@ export class Gatherer implements Group<unknown[], Part> {
     this.schedule();
   }
 
-  private claimedKeyOf({ keys }: Part): string | undefined {
-    for (const claimed of this.underWay.values()) {
-      for (const key of keys) if (claimed.has(key)) return key;
+  private claimOn({ keys }: Part): { key: string; batch: Batch } | undefined {
+    for (const [batch, claimed] of this.underWay) {
+      for (const key of keys) if (claimed.has(key)) return { key, batch };
     }
     return undefined;
   }
@@ -128,18 +156,7 @@ export class Gatherer implements Group<unknown[], Part> {
   private startAll(): void {
     this.scheduled = false;
     this.sweeper ??= this.clock.setTimeout(() => this.sweep(), SWEEP_EVERY).unref();
-    while (this.callers.first) {
-      const [callers, keys] = [[] as Member[], new Set<string>()];
-      for (let next = this.callers.first, size = 0; next; next = next.next!) {
-        const { items, keys: own, maxBatch } = next.detail;
-        size += items.length;
-        if (keys.size > 0 && (size > maxBatch || keys.size + own.length > MAX_KEYS)) break;
-        if (this.claimedKeyOf(next.detail)) return;
-        for (const key of own) keys.add(key);
-        callers.push(next);
-      }
-      this.start(callers, keys);
-    }
+    for (let next = this.gather(); next; next = this.gather()) this.start(next);
     if (this.underWay.size + this.separated.size > 0) return;
     this.clock.clearTimeout(this.sweeper);
     this.sweeper = undefined;
@@ -148,17 +165,37 @@ export class Gatherer implements Group<unknown[], Part> {
     this.idle();
   }
 
-  private start(callers: Member[], keys: ReadonlySet<string>): void {
+  /** The next batch, if one can start. An insistent one delays only those who share a key with it. */
+  private gather(): Gathered | undefined {
+    const [callers, keys] = [[] as Member[], new Set<string>()];
+    let insistent = false;
+    for (let next = this.callers.first, size = 0; next; next = next.next) {
+      const { items, keys: own, maxBatch } = next.detail;
+      const full = size + items.length > maxBatch || keys.size + own.length > MAX_KEYS;
+      if (full && keys.size > 0) break;
+      const claim = this.claimOn(next.detail);
+      if (claim && !this.insistent.has(claim.batch)) return undefined;
+      if (claim || (insistent && !own.some((key) => keys.has(key)))) continue;
+      insistent ||= insists(next);
+      size += items.length;
+      for (const key of own) keys.add(key);
+      callers.push(next);
+    }
+    return callers.length > 0 ? { callers, keys, insistent } : undefined;
+  }
+
+  private start({ callers, keys, insistent }: Gathered): void {
     const askedAt = this.clock.now();
     let slow: Timer | undefined;
     const unclaim = (late: boolean): void => {
       this.clock.clearTimeout(slow);
       this.underWay.delete(batch);
+      this.insistent.delete(batch);
       this.patience = late ? this.patience / 4 : 1;
       this.schedule();
     };
     const perform = (items: unknown[]): Promise<unknown[]> => {
-      this.usualWait = Math.max(this.clock.now() - askedAt, 0.9 * this.usualWait);
+      if (!insistent) this.usualWait = Math.max(this.clock.now() - askedAt, 0.9 * this.usualWait);
       this.likelyBusy = batch.request!.busyKeys().at(-1);
       slow = this.clock.setTimeout(() => unclaim(true), PATIENCE);
       return this.work.perform(items);
@@ -166,11 +203,13 @@ export class Gatherer implements Group<unknown[], Part> {
     const settings = { ...callers[0]!.detail.settings, explainsBusy: false };
     const { locker, method } = this.work;
     const { likelyBusy } = this;
-    const batch = new Batch({ locker, method, perform, keys: [...keys], settings, likelyBusy });
+    const choose = (): Member[] => this.choose(batch);
+    const work = { locker, method, perform, choose, keys: [...keys], settings, likelyBusy };
+    const batch: Batch = new Batch(work);
     this.underWay.set(batch, keys);
-    // Keys that are never free together would starve a caller that only ever waited briefly.
-    const times = callers.reduce((most, { detail }) => Math.max(most, detail.timesApart), 1);
-    const wait = (PATIENCE * 2 ** (times - 1) + 2 * this.usualWait) * this.patience;
+    if (insistent) this.insistent.add(batch);
+    const persistence = callers.reduce((most, { detail }) => Math.max(most, detail.persistence), 1);
+    const wait = (PATIENCE * persistence + 2 * this.usualWait) * this.patience;
     batch.attempt(callers, Math.ceil(wait)).then(
       () => unclaim(false),
       (error: unknown) => {
@@ -189,7 +228,12 @@ export class Gatherer implements Group<unknown[], Part> {
       this.schedule();
     };
     const handOn = (callers: Member[]): Promise<void> => {
-      for (const { detail } of callers) detail.timesApart++;
+      // Keys that are never free together would starve a caller that only ever waited briefly.
+      for (const { detail: part } of callers) {
+        if (part.waitedFor)
+          part.persistence *= GROWTH[part.waitedFor === key ? 'sameKey' : 'otherKey'];
+        part.waitedFor = key;
+      }
       this.patience = 1;
       this.regroup(callers);
       // By then their batch waits behind this lock, and so gets the key before another process does.
@@ -203,7 +247,11 @@ export class Gatherer implements Group<unknown[], Part> {
   /** Puts callers back among those that have not asked yet, in the order in which all of them came. */
   private regroup(callers: Member[], foundBusy?: string): void {
     const all = callers.concat(this.callers.toArray());
-    all.sort((a, b) => a.detail.order - b.detail.order);
-    for (const caller of all) this.add(caller, this.clock.now(), foundBusy);
+    for (const caller of all.sort(byOrder)) this.add(caller, this.clock.now(), foundBusy);
   }
+}
+
+/** Whether its batch would keep others waiting for well over `PATIENCE`. */
+function insists({ detail }: Member): boolean {
+  return detail.persistence > GROWTH.sameKey;
 }

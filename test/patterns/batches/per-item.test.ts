@@ -247,25 +247,122 @@ describe('a key that stays busy', () => {
     const { a, clock, link } = await simulatedInstances();
     link.intercept = (send) => sleep(clock, 2).then(send);
     const lock = await a.acquire('x');
-    const call = carts(a).place('ax', { wait: 300 });
+    const call = errorOf(carts(a).place('ax', { wait: 300 }));
     await sleep(clock, 5);
     clock.block(350);
     await lock.release();
-    expect(await call).toBe('AX');
+    expect(await call).toMatchObject({ name: 'LockBusyError', key: 'x' });
+  });
+});
+
+describe('keys that are never free together', () => {
+  /** Another instance takes each key again and again, until the returned function is called. */
+  async function hog(other: Locker, keys: string, hold: number) {
+    let done = false;
+    const loops = keys.split('').flatMap((key, at) =>
+      [1, 2].map(async () => {
+        await sleep(other.clock, 1 + (at * hold) / keys.length);
+        while (!done) await other.withLock(key, () => sleep(other.clock, hold - 7 * at));
+      }),
+    );
+    await sleep(other.clock, hold);
+    return () => ((done = true), Promise.all(loops));
+  }
+
+  it.each([
+    ['xy', 400],
+    ['vwxyz', 3000],
+    ['opqrstuvwxyz', 1500],
+  ])('starve no caller of %s, with holds of %i ms', async (keys, hold) => {
+    const { a, b } = await simulatedInstances();
+    const stop = await hog(b, keys, hold);
+    expect(await timeOf(a, carts(a).place(keys))).toBeLessThan((keys.length + 3) * hold);
+    await stop();
   });
 
-  it('starves no caller whose two keys are never free together', async () => {
+  it('starve no caller while others keep waiting for each of them', async () => {
     const { a, b } = await simulatedInstances();
-    let done = false;
-    const hog = async (key: string, delay: number) => {
-      await sleep(b.clock, delay);
-      while (!done) await b.withLock(key, () => sleep(b.clock, 400));
+    const stop = await hog(b, 'xyz', 500);
+    const { place } = carts(a);
+    let served = false;
+    const cart = timeOf(a, place('xyz')).finally(() => (served = true));
+    const buy = async (key: string) => {
+      while (!served) await place(key);
     };
-    const hogs = [hog('x', 1), hog('x', 1), hog('y', 200), hog('y', 200)];
-    await sleep(a.clock, 300);
-    expect(await timeOf(a, carts(a).place('xy'))).toBeLessThan(3000);
-    done = true;
-    await Promise.all(hogs);
+    await Promise.all(['x', 'y', 'z'].map(buy));
+    expect(await cart).toBeLessThan(4000);
+    await stop();
+  });
+
+  it('delay no call that has nothing in common with their caller', async () => {
+    const { a, b } = await simulatedInstances();
+    const stop = await hog(b, 'stuvwxyz', 500);
+    const { place } = carts(a);
+    let served = false;
+    const calls = [place('astuvwxyz').finally(() => (served = true))];
+    const times = [];
+    for (let fresh = 0x4e00; !served; fresh++) {
+      calls.push(place('a'));
+      times.push(timeOf(a, place(String.fromCharCode(fresh))));
+      await sleep(a.clock, 130);
+    }
+    await Promise.all([...calls, stop()]);
+    expect(Math.max(...(await Promise.all(times)))).toBeLessThan(250);
+  });
+
+  it('are given up again if one of them stays busy', async () => {
+    const { a, b } = await simulatedInstances();
+    const held = await b.acquire('z');
+    const stop = await hog(b, 'xy', 200);
+    const { place } = carts(a);
+    const cart = place('axyz');
+    await sleep(a.clock, 5000);
+    expect(await timeOf(a, place('a'))).toBeLessThan(5);
+    await Promise.all([held.release(), cart]);
+    await stop();
+  });
+});
+
+describe('calls with the same keys', () => {
+  it('keep their order, whatever their waits and whenever a key comes free', async () => {
+    const call = fc.record({
+      keys: fc.constantFrom('ax', 'xa', 'x', 'b'),
+      wait: fc.constantFrom(0, 50, 150, 300, 1000, 30_000),
+      pause: fc.constantFrom(0, 0, 1, 40, 130),
+    });
+    const input = [
+      fc.array(call, { minLength: 2 }),
+      fc.nat(1100),
+      fc.constantFrom(1, 2, 9),
+    ] as const;
+    const property = fc.asyncProperty(...input, async (calls, busyFor, maxBatch) => {
+      const { a, b } = await simulatedInstances();
+      const rival = busyFor > 100 && b.withLock('x', () => sleep(b.clock, busyFor - 100));
+      await sleep(a.clock, 1);
+      const ran: number[] = [];
+      const method = async (list: unknown) => {
+        expect((list as number[]).length).toBeLessThanOrEqual(maxBatch);
+        ran.push(...(list as number[]));
+        await sleep(a.clock, 10);
+        return list;
+      };
+      const batcher = new Batcher(a, { name: 'Orders.place', method });
+      const keysOf = (at: unknown) => calls[at as number]!.keys.split('');
+      const outcomes = [];
+      for (const [at, { wait, pause }] of calls.entries()) {
+        if (pause > 0) await sleep(a.clock, pause);
+        outcomes.push(errorOf(batcher.call(keysOf, a.settings({ wait }), null, [[at]], maxBatch)));
+      }
+      for (const [at, outcome] of (await Promise.all(outcomes)).entries()) {
+        expect(outcome).toEqual(ran.includes(at) ? [at] : expect.any(LockBusyError));
+      }
+      await rival;
+      for (const keys of [['ax', 'xa'], ['x'], ['b']]) {
+        const same = ran.filter((at) => keys.includes(calls[at]!.keys));
+        expect(same).toEqual(same.toSorted((x, y) => x - y));
+      }
+    });
+    await fc.assert(property, { seed: 32, numRuns: 500 });
   });
 });
 
