@@ -1,6 +1,8 @@
 // A server that may have lost a ticket grants nothing until that lease has ended.
 import { once } from 'node:events';
+import { rmSync } from 'node:fs';
 import { connect, createServer, type AddressInfo, type Socket } from 'node:net';
+import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it, onTestFinished } from 'vitest';
 import { LockConfigError } from '../../../lib/index.js';
@@ -142,6 +144,20 @@ describe('an address that leads to another server', () => {
       expect(Number(next.fencingToken / 1_024_000n)).toBeGreaterThan(movedAt + ttl);
     },
   );
+
+  it('ends the grants of an old master that has restarted, and so forgotten its replica', async () => {
+    const [master, replica] = (await serve(startRedisWithReplicas())).nodes;
+    const address = await proxyTo(master);
+    const url = urlOf(address) + THROWAWAY;
+    const old = await open(url, ttl);
+    await master.kill();
+    await redisCommand(replica, 'REPLICAOF', 'NO', 'ONE');
+    rmSync(join(master.spec.directory, 'dump.rdb'), { force: true });
+    await master.start();
+    const lock = await old.acquire('k');
+    address.target = replica.port;
+    expect(await (await open(url, ttl)).withLock('k', () => lock.held)).toBe(false);
+  });
 
   it('keeps no ticket that the old master may yet give away, and pauses for its longest lease', async () => {
     const [master, replica] = (await serve(startRedisWithReplicas())).nodes;

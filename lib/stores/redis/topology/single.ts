@@ -15,7 +15,7 @@ export class SingleTopology implements Topology {
   private readonly address: Address;
   /** What the age of a check may have beyond the margin that holders leave. */
   readonly extraPause = beatOf;
-  private sawMaster = false;
+  private lastMaster: Server | undefined;
   private dialFails = false;
 
   constructor(private readonly pool: ServerPool) {
@@ -26,7 +26,8 @@ export class SingleTopology implements Topology {
     return this.address;
   }
 
-  admit({ info }: Server): void {
+  admit(server: Server): void {
+    const { info, replicas } = server;
     const mode = info.redis_mode ?? info.server_mode;
     if (mode === 'cluster' || mode === 'sentinel') {
       throw new LockConfigError(
@@ -36,9 +37,11 @@ export class SingleTopology implements Topology {
     if (info.role === 'slave') {
       const problem = `The Redis at ${nameOf(this.address)} is a replica. Locks need the master.`;
       // Later on this is a failover under way, which calls ride out.
-      throw this.sawMaster ? new Error(problem) : new LockConfigError(problem);
+      throw this.lastMaster ? new Error(problem) : new LockConfigError(problem);
     }
-    this.sawMaster = true;
+    // A master that restarts forgets its replicas, just when one of them is likely to replace it.
+    replicas.possible ||= this.lastMaster?.replicas.possible ?? false;
+    this.lastMaster = server;
   }
 
   checkAddress(server: Server, replicas: number): Promise<void> | undefined {
