@@ -81,7 +81,14 @@ export interface Leftovers {
   readonly names: string[];
 }
 
-export type Entry = Hold | Increment | Result | Loss | Round | Failure | Leftovers;
+/** What each server had while a worker was long in being served. It is for finding the cause. */
+export interface Contents {
+  readonly type: 'contents';
+  readonly at: number;
+  readonly names: string[];
+}
+
+export type Entry = Hold | Increment | Result | Loss | Round | Failure | Leftovers | Contents;
 export type Recorder = (entry: Entry) => void;
 
 /** Appends to one process's file at the end of each tick, so SIGKILL costs only the last tick. */

@@ -101,6 +101,11 @@ async function perform(target: Target, directory: string, options: ChaosOptions)
   const stage = new Stage(target, programs, { seed, pace, directory, defect }, record, patience);
   let played = 0;
 
+  const recordContents = async () => {
+    const names = await target.leftovers().catch((error: unknown) => [messageOf(error)]);
+    record({ type: 'contents', at: clock(), names });
+  };
+
   /** Resolves to whether everyone was served afterwards. */
   const play = async (planned: PlannedFault[]) => {
     const running = planned.map(async ({ kind, at, random }) => {
@@ -112,9 +117,11 @@ async function perform(target: Target, directory: string, options: ChaosOptions)
     });
     const done = (await Promise.all(running)).flat();
     played += done.length;
+    const look = setTimeout(() => void recordContents(), patience / 3);
     const stuck = await stage.everyWorker(async (worker) => {
       return (await worker.ask('probe', patience)) ? [] : [worker.name];
     });
+    clearTimeout(look);
     const round: Round = { type: 'round', faults: done, endedAt: clock(), stuck: stuck.flat() };
     record(round);
     options.onRound?.(round);

@@ -78,9 +78,11 @@ async function nodesOn({ port }: ServerProcess): Promise<string[]> {
   const client = zookeeper.createClient(`127.0.0.1:${port}`);
   const children = promisify<string, string[]>(client.getChildren.bind(client) as never);
   const leaves = async (path: string): Promise<string[]> => {
-    const below = await Promise.all(
-      (await children(path)).map((name) => leaves(`${path}/${name}`)),
-    );
+    const names = await children(path).catch((error: zookeeper.Exception) => {
+      if (error.code !== zookeeper.Exception.NO_NODE) throw error;
+    });
+    if (!names) return [];
+    const below = await Promise.all(names.map((name) => leaves(`${path}/${name}`)));
     if (below.length > 0) return below.flat();
     return path === '/lock' || path === '/lock/~clock' ? [] : [`:${port} ${path}`];
   };
