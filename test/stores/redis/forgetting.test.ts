@@ -145,19 +145,22 @@ describe('an address that leads to another server', () => {
     },
   );
 
-  it('ends the grants of an old master that has restarted, and so forgotten its replica', async () => {
-    const [master, replica] = (await serve(startRedisWithReplicas())).nodes;
-    const address = await proxyTo(master);
-    const url = urlOf(address) + THROWAWAY;
-    const old = await open(url, ttl);
-    await master.kill();
-    await redisCommand(replica, 'REPLICAOF', 'NO', 'ONE');
-    rmSync(join(master.spec.directory, 'dump.rdb'), { force: true });
-    await master.start();
-    const lock = await old.acquire('k');
-    address.target = replica.port;
-    expect(await (await open(url, ttl)).withLock('k', () => lock.held)).toBe(false);
-  });
+  it.each(['before', 'after'])(
+    'ends the grants of an old master that forgot its replica in a restart, for an instance that starts %s that',
+    async (when) => {
+      const [master, replica] = (await serve(startRedisWithReplicas())).nodes;
+      const address = await proxyTo(master);
+      // With `throwaway`, the server's youth counts for nothing.
+      const early = when === 'before' ? await open(urlOf(address) + THROWAWAY, ttl) : undefined;
+      await master.kill();
+      await redisCommand(replica, 'REPLICAOF', 'NO', 'ONE');
+      rmSync(join(master.spec.directory, 'dump.rdb'), { force: true });
+      await master.start();
+      const lock = await (early ?? (await open(urlOf(address), ttl))).acquire('k');
+      address.target = replica.port;
+      expect(await (await open(urlOf(address), ttl)).withLock('k', () => lock.held)).toBe(false);
+    },
+  );
 
   it('keeps no ticket that the old master may yet give away, and pauses for its longest lease', async () => {
     const [master, replica] = (await serve(startRedisWithReplicas())).nodes;

@@ -107,7 +107,9 @@ export class ServerPool {
    */
   confirm<T>(route: Route, write: () => Promise<T>, matters?: (answer: T) => boolean): Promise<T> {
     const { server } = route;
-    const alone = !server.replicas.possible && this.topology.failovers === undefined;
+    const { topology } = this;
+    const replaceable = server.replicas.possible || topology.mayBeReplaced?.(server);
+    const alone = !replaceable && topology.failovers === undefined;
     return alone && this.isFresh(server) ? write() : this.replicate(route, write, matters);
   }
 

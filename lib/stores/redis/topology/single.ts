@@ -7,6 +7,9 @@ import { beatOf, type ServerPool } from '../connection/server-pool.js';
 import { readInfo, type Server } from '../connection/server.js';
 import type { Topology } from './topology.js';
 
+/** For so long after its start, a server may be a master whose replica has yet to rejoin or replace it. */
+const YOUTH = 10 * 60_000;
+
 /**
  * One address, which is the master or leads to it. It may move to a promoted replica while open
  * connections stay with the old master, and only a new connection shows that.
@@ -16,6 +19,7 @@ export class SingleTopology implements Topology {
   /** What the age of a check may have beyond the margin that holders leave. */
   readonly extraPause = beatOf;
   private lastMaster: Server | undefined;
+  private youngUntil = -Infinity;
   private dialFails = false;
 
   constructor(private readonly pool: ServerPool) {
@@ -42,6 +46,7 @@ export class SingleTopology implements Topology {
     // A master that restarts forgets its replicas, just when one of them is likely to replace it.
     replicas.possible ||= this.lastMaster?.replicas.possible ?? false;
     this.lastMaster = server;
+    if (!this.pool.settings.throwaway) this.youngUntil = now() + YOUTH - server.signs.uptime;
   }
 
   checkAddress(server: Server, replicas: number): Promise<void> | undefined {
@@ -55,8 +60,8 @@ export class SingleTopology implements Topology {
   }
 
   /** Replicas are counted as often as the address would be checked, so a new one is seen in time. */
-  private mayBeReplaced({ replicas }: Server): boolean {
-    return this.pool.settings.checked && replicas.possible;
+  mayBeReplaced({ replicas }: Server): boolean {
+    return this.pool.settings.checked && (replicas.possible || now() < this.youngUntil);
   }
 
   private async reachSince(server: Server, replicas: number, since: number): Promise<void> {

@@ -20,6 +20,8 @@ export interface Topology {
   checkMaster?(route: Route, replicas: number): Promise<void> | undefined;
   /** The same, for a check that is only worth its cost once the write has granted something. */
   checkAddress?(server: Server, replicas: number): Promise<void> | undefined;
+  /** Whether `checkAddress` has anything to check. */
+  mayBeReplaced?(server: Server): boolean;
   /** Called with the heartbeat while locks are granted, and before a write that ends a lull. */
   refresh?(server: Server, beforeWrite: boolean): Promise<void> | undefined;
 }
