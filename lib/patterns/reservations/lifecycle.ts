@@ -46,9 +46,9 @@ export class Lifecycle {
     const mayBeShared = parts[1] && parts[0]!.terms.owner !== undefined && !inside[0];
     if (mayBeShared && !(await deadline.retry(() => set.mayRelease()))) return;
     if (transaction) {
-      if (inside.length > 0) this.endAtCommit(inside, transaction);
+      const ending = inside[0] && this.endAtCommit(inside, transaction);
       if (outside.length > 0) await this.runUntilCommit(outside, transaction);
-      return await this.holdOffOwner(parts, transaction);
+      return await ending;
     }
     set.releaseHasBegun = true;
     const releaseInRun = async (part: StoredReservation): Promise<void> => {
@@ -136,33 +136,36 @@ export class Lifecycle {
   private async holdOffOwner(
     parts: readonly StoredReservation[],
     transaction: CurrentTransaction,
+    released: Promise<unknown>,
   ): Promise<void> {
     const names = parts.flatMap(({ terms }) => terms.owner ?? []);
     if (names.length === 0) return;
     // A `reserve` that has the lock came before the release. To wait for it could close a cycle.
     const lock = await lockOwner(this.locker, names, { wait: 0 }).catch(() => undefined);
     if (!lock) return;
-    const released = (): Promise<unknown> =>
-      Promise.all(parts.flatMap(({ ticket }) => this.background.get(ticket.key)?.done ?? []));
     transaction.enlist(lock);
-    lock.transactions.keepUntil(transaction.ended.then(released, () => {}));
+    lock.transactions.keepUntil(released);
     void lock.end();
   }
 
-  private endAtCommit(parts: readonly StoredReservation[], transaction: CurrentTransaction): void {
+  private endAtCommit(
+    parts: readonly StoredReservation[],
+    transaction: CurrentTransaction,
+  ): Promise<void> {
     const keys = parts.flatMap(({ ticket }) => [ticket.key, runLockKey(ticket.key)]);
     for (let lock = this.locker.current(); lock; lock = lock.outer) {
       if (lock.keys.some((key) => keys.includes(key))) transaction.enlist(lock);
     }
-    for (const part of parts) {
+    const releases = parts.map((part) => {
       const run = this.runs.get(part.ticket.id)!;
       const committed = (): Promise<void> => {
         const ending = run.release(new Deadline(this.locker));
         this.releaseInBackground(part, ending);
         return ending.catch(() => {});
       };
-      void run.waitFor(transaction.ended.then(committed, () => {}));
-    }
+      return run.waitFor(transaction.ended.then(committed, () => {}));
+    });
+    return this.holdOffOwner(parts, transaction, Promise.all(releases));
   }
 
   /** Its run here, if the calling code was started from that run's body. */

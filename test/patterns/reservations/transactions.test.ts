@@ -172,6 +172,24 @@ it("ends a run at its own wait, behind its transaction's first that waits for lo
   });
 });
 
+it("keeps no lock of the owner's for a release that has to queue behind her next transaction", async () => {
+  const { a, b } = await fleet();
+  const reservation = await a.reserve('k', { owner: 'ada' });
+  const [released, commit] = [gate(), gate()];
+  const first = inTransaction(async () => {
+    await reservation.release();
+    released.open();
+    await commit.opened;
+  });
+  await released.opened;
+  const next = b.locker.withLock('reservation:k', () =>
+    b.reserve('k', { owner: 'ada', wait: 2000 }),
+  );
+  await untilWaiting(b.locker, 'reservation:k', 1);
+  commit.open();
+  expect(await Promise.all([first, next])).toMatchObject([undefined, { key: 'k' }]);
+});
+
 it('lets a transaction lock a key whose reservation it has released', async () => {
   const { a } = await fleet();
   const reservation = await a.reserve('k');
