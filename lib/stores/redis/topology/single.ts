@@ -46,7 +46,8 @@ export class SingleTopology implements Topology {
     // A master that restarts forgets its replicas, just when one of them is likely to replace it.
     replicas.possible ||= this.lastMaster?.replicas.possible ?? false;
     this.lastMaster = server;
-    if (!this.pool.settings.throwaway) this.youngUntil = now() + YOUTH - server.signs.uptime;
+    const { uptime = 0 } = server.signs;
+    if (!this.pool.settings.throwaway) this.youngUntil = now() + YOUTH - uptime;
   }
 
   checkAddress(server: Server, replicas: number): Promise<void> | undefined {
