@@ -280,6 +280,23 @@ describe('keys that are never free together', () => {
     await stop();
   });
 
+  it('let a caller in within the default wait, when holds take 2 to 4 s', async () => {
+    const holds = fc.infiniteStream(fc.noBias(fc.integer({ min: 2000, max: 4000 })));
+    const property = fc.asyncProperty(holds, async (hold) => {
+      const { a, b } = await simulatedInstances();
+      let served = false;
+      const loops = ['x', 'y', 'z'].map(async (key) => {
+        while (!served) await b.withLock(key, () => sleep(b.clock, hold.next().value));
+      });
+      await sleep(a.clock, 1);
+      const outcome = await errorOf(carts(a).place('xyz'));
+      served = true;
+      await Promise.all(loops);
+      expect(outcome).toBe('XYZ');
+    });
+    await fc.assert(property, { seed: 32, numRuns: 60, endOnFailure: true });
+  });
+
   it('starve no caller while others keep waiting for each of them', async () => {
     const { a, b } = await simulatedInstances();
     const stop = await hog(b, 'xyz', 500);
