@@ -19,9 +19,14 @@ export interface Channel {
   ): void;
   /** An outbox's `failure` was set or cleared. */
   healthChanged(): void;
+  /** Whether this process has stood still since a batch left, which the store is not to blame for. */
+  stalledSince(sentAt: number): boolean;
 }
 
 class SentRequests {
+  /** When it was given its time anew, after a stall. */
+  resumedAt: number | undefined;
+
   constructor(
     readonly senders: TicketSender[],
     readonly sentAt: number,
@@ -131,12 +136,14 @@ export class Outbox implements Courier {
   };
 
   private readonly failOverdue = (): void => {
-    const { timeout } = this.channel;
+    const { channel, clock } = this;
+    const { timeout } = channel;
     this.deadlineTimer = undefined;
     for (const batch of this.underWay) {
-      const left = batch.sentAt + timeout - this.clock.now();
+      if (channel.stalledSince(batch.sentAt)) batch.resumedAt ??= clock.now();
+      const left = (batch.resumedAt ?? batch.sentAt) + timeout - clock.now();
       if (left <= 0) this.fail(batch, new Error(`no answer within ${timeout} ms`));
-      else this.deadlineTimer ??= this.clock.setTimeout(this.checkDeadlines, left).unref();
+      else this.deadlineTimer ??= clock.setTimeout(this.checkDeadlines, left).unref();
     }
   };
 
@@ -159,19 +166,27 @@ export class Outbox implements Courier {
     else this.sendEarly();
 
     const failed = statuses.find(isOutage);
-    const failure = failed && toStoreError(failed.error);
+    const excused = failed !== undefined && this.isExcused(batch);
+    const failure = failed && !excused ? toStoreError(failed.error) : undefined;
     this.record(failure);
     const heldUp = failure ? this.takeSenders(this.due) : [];
     const time = this.clock.now();
     batch.senders.forEach((sender, index) => {
       const status = statuses[index]!;
       if (status.state !== 'failed') return sender.answered(status, batch.sentAt, time);
+      if (excused) return sender.repeat();
       const error = status.error === failed?.error ? failure! : toStoreError(status.error);
       sender.failed(error, status.keyOnly === true);
     });
     // Without its cause, as a fault in one key's set-up is no reason to give up on the others.
     const delay = failure && new LockStoreError(failure.message);
     for (const sender of heldUp) sender.failed(delay!, false);
+  }
+
+  /** A stall can cost the connection, as the thread takes ZooKeeper's. Only a second try shows more. */
+  private isExcused({ senders, sentAt }: SentRequests): boolean {
+    if (this.failure || senders.some(({ repeated }) => repeated)) return false;
+    return this.channel.stalledSince(sentAt);
   }
 
   private record(failure: LockStoreError | undefined): void {

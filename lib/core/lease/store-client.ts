@@ -170,6 +170,11 @@ export class StoreClient implements Channel, GuardedStore {
     return new LockStoreError(message);
   }
 
+  /** The guard sees stalls only while a lock is held. A long one also makes a deadline's timer late. */
+  stalledSince(sentAt: number): boolean {
+    return this.stalls?.stalledSince(sentAt) || this.clock.now() - sentAt > 1.5 * this.timeout;
+  }
+
   healthChanged(): void {
     if (this.closed) return;
     const error = this.pingFailure ?? this.outboxes().find(({ failure }) => failure)?.failure;

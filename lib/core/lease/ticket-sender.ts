@@ -36,6 +36,8 @@ export abstract class TicketSender implements Ticket {
   failure: LockStoreError | undefined;
   /** Whether it leaves with the next batch, unless a caller takes it first. */
   leavesWithNextBatch = false;
+  /** Whether its latest request has failed, or is another try at one that did. */
+  repeated = false;
 
   /** Whether it is with a courier or awaits an answer. */
   private posted = false;
@@ -126,6 +128,7 @@ export abstract class TicketSender implements Ticket {
     if (this.timesQueued === 0) return this.end();
     this.state = 'leaving';
     this.failure = undefined;
+    this.repeated = false;
     this.post();
   }
 
@@ -157,12 +160,13 @@ export abstract class TicketSender implements Ticket {
   }
 
   answered(status: TicketStatus, sentAt: number, time: number): void {
-    this.posted = false;
+    const { repeated } = this;
+    this.posted = this.repeated = false;
     this.failures = 0;
     if (status.state === 'busy') this.timesQueued = 0;
     if (this.state === 'leaving' && (this.sent === 'remove' || this.timesQueued === 0)) {
       // After a failure, "gone" may only mean that an earlier try got through.
-      if (status.state === 'gone' && !this.failure) this.vanished(time);
+      if (status.state === 'gone' && !repeated) this.vanished(time);
       this.end();
       return this.owner.leaseChanged(this);
     }
@@ -180,12 +184,8 @@ export abstract class TicketSender implements Ticket {
   /** Its request failed, or is held up behind one that did. */
   failed(error: LockStoreError, keyOnly: boolean): void {
     const { clock, longestBackoff, ttl } = this.owner.store;
-    this.posted = false;
-    if (this.state === 'ended') return;
-    // The answer that is missing may have told of a pause.
-    if (this.mayHaveOldToken) this.drop();
+    if (!this.missAnswer()) return;
     this.failure = error;
-    this.mustAsk = true;
     if (this.state === 'leaving') {
       this.onRemoved?.();
       // A key that is broken for good would get these retries for ever. The ticket has expired.
@@ -200,6 +200,13 @@ export abstract class TicketSender implements Ticket {
     this.owner.leaseChanged(this);
   }
 
+  /** Its request failed, and goes again before any caller hears of that. */
+  repeat(): void {
+    if (!this.missAnswer()) return;
+    this.post();
+    this.owner.leaseChanged(this);
+  }
+
   /** Like `poll`, unless a request is on its way. */
   protected renew(): void {
     if (!this.posted) this.poll();
@@ -209,6 +216,16 @@ export abstract class TicketSender implements Ticket {
     if (this.posted) return;
     this.posted = true;
     this.courier.post(this, this.state !== 'new');
+  }
+
+  /** Returns whether there is still something to ask. */
+  private missAnswer(): boolean {
+    this.posted = false;
+    if (this.state === 'ended') return false;
+    // The answer that is missing may have told of a pause.
+    if (this.mayHaveOldToken) this.drop();
+    this.mustAsk = this.repeated = true;
+    return true;
   }
 
   /**

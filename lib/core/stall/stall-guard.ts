@@ -104,6 +104,11 @@ export class StallGuard {
     return stall && time - stall.endedAt < this.store.ttl ? stall.explanation : undefined;
   }
 
+  stalledSince(time: number): boolean {
+    const endedAt = this.lastStall?.endedAt ?? -Infinity;
+    return endedAt > time || this.isStalled(this.environment.clock.now());
+  }
+
   close(): void {
     this.environment.clock.clearTimeout(this.timer);
     this.timer = undefined;

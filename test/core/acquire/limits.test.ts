@@ -60,6 +60,7 @@ it('an outbox sends 400,000 requests that have piled up behind a release', async
     batches: 0,
     send: (requests: readonly unknown[]) => void (sent += requests.length),
     healthChanged() {},
+    stalledSince: () => false,
   };
   const outbox = new Outbox(channel, Infinity);
   const sender: any = { nextRequest: () => ({}) };

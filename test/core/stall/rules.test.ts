@@ -1,7 +1,12 @@
 import { describe, expect, it, onTestFinished } from 'vitest';
 import type { LockerOptions } from '../../../lib/core/options.js';
 import { leasesOf } from '../../../lib/core/acquire/own-ticket.js';
-import { type LockStore, MemoryStore, type StoreContext } from '../../../lib/index.js';
+import {
+  LockBusyError,
+  type LockStore,
+  MemoryStore,
+  type StoreContext,
+} from '../../../lib/index.js';
 import { Batcher } from '../../../lib/patterns/batches/batcher.js';
 import { Reservations } from '../../../lib/patterns/reservations/reservations.js';
 import { SimulatedClock } from '../../simulation/clock.js';
@@ -326,6 +331,92 @@ describe('the thread', () => {
       await block(4 * TTL);
       expect(readers.map(({ held }) => held)).toEqual([false, true, false]);
     });
+  });
+});
+
+describe('a request that is under way in a stall', () => {
+  const outages = ({ seen }) => seen.filter(({ type }) => type === 'store-down');
+
+  /** The next batch is carried out, and its connection is gone after a stall. */
+  async function cutInStall(length = 3 * TTL) {
+    const fixture = await withThread();
+    const { a, link, block } = fixture;
+    await a.acquire('held');
+    const arm = () => {
+      link.intercept = async (send) => {
+        link.heal();
+        await send();
+        await block(length);
+        throw new Error('write EPIPE');
+      };
+    };
+    return { ...fixture, arm };
+  }
+
+  it.each([0.2, 3])(
+    'is sent again if it fails after %f ttl, which is no outage',
+    async (length) => {
+      const { a, arm } = await cutInStall(length * TTL);
+      arm();
+      expect(await a.withLock('k', () => 'served', a.settings({ wait: 0 }))).toBe('served');
+      expect(outages(a)).toEqual([]);
+    },
+  );
+
+  it('finds a busy key busy, and leaves no ticket', async () => {
+    const { a, b, arm } = await cutInStall();
+    await b.acquire('k');
+    arm();
+    const call = a.withLock('k', () => {}, a.settings({ wait: 0 }));
+    await expect(call).rejects.toThrow(LockBusyError);
+    expect((await b.inspect('k')).waiters).toEqual([]);
+  });
+
+  it('does not take its own release for a loss', async () => {
+    const { a, arm } = await cutInStall(0.2 * TTL);
+    expect(await a.withLock('k', () => (arm(), 'done'))).toBe('done');
+    expect(outages(a)).toEqual([]);
+  });
+
+  it('still tells of a loss that the release finds, after a renewal that failed', async () => {
+    const { a, clock, link } = await withThread();
+    const call = a.withLock('k', async () => {
+      link.refuse();
+      while (outages(a).length === 0) await clock.sleep(1);
+      link.intercept = async (_, requests) => requests.map(() => ({ state: 'gone' }));
+    });
+    await call.catch(() => {});
+    await clock.sleep(TTL / 5);
+    expect(a.seen).toContainEqual(expect.objectContaining({ type: 'lost', reason: 'gone' }));
+  });
+
+  it.each([
+    ['is held', ['held']],
+    ['is not held', []],
+  ])('has time for its next round trip, when a lock %s', async (_, keys) => {
+    const { a, clock, link, block } = await withThread();
+    for (const key of keys) await a.acquire(key);
+    link.intercept = async (send) => {
+      link.heal();
+      await block(3 * TTL);
+      await clock.sleep(20);
+      return send();
+    };
+    expect(await a.withLock('k', () => 'served')).toBe('served');
+    expect(outages(a)).toEqual([]);
+  });
+
+  it.each([
+    ['refuses', () => Promise.reject(new Error('connection refused'))],
+    ['is silent', () => new Promise<never>(() => {})],
+  ])('still shows a store that %s, though one stall follows another', async (_, answer) => {
+    const { a, link, block } = await withThread();
+    await a.acquire('held');
+    link.intercept = () => block(TTL).then(answer);
+    a.withLock('k', () => {}).catch(() => {});
+    for (let stalls = 0; stalls < 16; stalls++) await block(TTL);
+    expect(outages(a)).toHaveLength(1);
+    link.heal();
   });
 });
 

@@ -91,3 +91,29 @@ describe.each(['cluster', 'quorum', 'ensemble', 'mariadb', 'postgres'])(
     });
   },
 );
+
+// The thread cuts ZooKeeper's connection, and a Cluster's first request takes several round trips.
+it.each(['zookeeper', 'cluster'])(
+  '%s is not blamed for a stall that catches a request',
+  async (name) => {
+    const { url } = await started(TOPOLOGIES[name]!());
+    const holder = startHolder({ url, ttl: TTL }, async (tools, { url, ttl }) => {
+      const locks = await tools.createLocks({ store: url, ttl, shutdownTimeout: 0 });
+      await tools.warmUp(locks, ttl);
+      const outcomes = await locks.withLock('blocker', async () => {
+        const calls = [...'abc'].map((key) => locks.withLock(key, () => 'served', { wait: 0 }));
+        await new Promise(setImmediate);
+        tools.block();
+        return Promise.all(calls.map(tools.outcomeOf));
+      });
+      return { outcomes, warnings: tools.warnings };
+    });
+    await holder.blocked();
+    await sleep(TTL * 1.2);
+    holder.unblock();
+    expect(await holder.result()).toEqual({
+      outcomes: ['served', 'served', 'served'],
+      warnings: [expect.stringContaining('Its locks were renewed meanwhile')],
+    });
+  },
+);
