@@ -4,6 +4,7 @@ import type { StoreContext, TicketRequest, TicketStatus } from '../../core/store
 import type { Link } from './client/link.js';
 import { check, Code, create, found, refusal, remove } from './client/protocol.js';
 import { ZooKeeperSession, type SessionObserver, type SessionOptions } from './client/session.js';
+import { earlierLeasesLeft } from './election.js';
 import { parseName } from './layout.js';
 import type { Namespace } from './namespace.js';
 import type { Pipeline } from './pipeline.js';
@@ -31,6 +32,8 @@ export class SessionTickets implements SessionObserver {
   readonly tokens: Tokens;
   readonly reservations: ZooKeeperReservations;
   private bytes = 0;
+  /** The latest election that it has paused for, if that was still needed. */
+  private electedAt = 0;
   /** The parents of the keys that were not free of late. */
   private readonly contended = new Set<string>();
   private readonly waiters = new Waiters((node) =>
@@ -86,9 +89,14 @@ export class SessionTickets implements SessionObserver {
     else this.waiters.changed(path);
   }
 
-  async connected(link: Link): Promise<void> {
+  async connected(link: Link, lease: number): Promise<void> {
     this.context.describeAgain?.();
     await this.tokens.connected(link);
+    if (link.electedAt !== this.electedAt) {
+      const left = await earlierLeasesLeft(link, this.namespace, lease);
+      this.tokens.holdBack('failover', await this.tokens.of(link.electedAt), left);
+      this.electedAt = link.electedAt;
+    }
     this.waiters.connected(link);
     // If this fails, the next sweep does it.
     this.removeUnknownNodes(link).catch(() => {});

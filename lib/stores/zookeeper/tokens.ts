@@ -1,5 +1,5 @@
 import { now } from '../../base/time.js';
-import type { Pause } from '../../core/store/pause.js';
+import type { Pause, PauseReason } from '../../core/store/pause.js';
 import type { Link } from './client/link.js';
 import { check } from './client/protocol.js';
 import type { Namespace } from './namespace.js';
@@ -27,7 +27,7 @@ export class Tokens {
   private wipes: Wipe[] = [];
   private link: Link | undefined;
   private loaded = Promise.resolve();
-  private pause = { above: Infinity, until: 0 };
+  private pause: { reason: PauseReason; above: number; until: number } | undefined;
 
   constructor(
     private readonly namespace: Namespace,
@@ -56,9 +56,21 @@ export class Tokens {
 
   /** Why the ticket with this token cannot be granted yet, if it cannot. */
   pauseOf(token: number): Pause | undefined {
-    if (token <= this.pause.above) return undefined;
+    if (!this.pause || token <= this.pause.above) return undefined;
     const remaining = this.pause.until - now();
-    return remaining > 0 ? { reason: 'wipe', remaining } : undefined;
+    return remaining > 0 ? { reason: this.pause.reason, remaining } : undefined;
+  }
+
+  /** Pauses the tickets with a larger token. Those that an earlier pause holds back must stay so. */
+  holdBack(reason: PauseReason, above: number, duration: number): void {
+    if (duration <= 0) return;
+    const until = now() + duration;
+    const earlier = this.pause && this.pause.until > now() ? this.pause : { above, until };
+    this.pause = {
+      reason,
+      above: Math.min(above, earlier.above),
+      until: Math.max(until, earlier.until),
+    };
   }
 
   private raised(zxid: number): number {
@@ -99,14 +111,8 @@ export class Tokens {
       wipes.push(wipe);
       if (this.wipes.some(({ offset }) => offset === wipe.offset)) continue;
       const remaining = node.ctime + Number(node.data) - (await this.namespace.time(link));
-      if (remaining > 0) this.holdBack(wipe.offset + wipe.zxid, now() + remaining);
+      this.holdBack('wipe', wipe.offset + wipe.zxid, remaining);
     }
     this.wipes = wipes;
-  }
-
-  /** Two instances may each leave a mark, and the tickets between the two must stay held back. */
-  private holdBack(above: number, until: number): void {
-    const earlier = this.pause.until > now() ? this.pause : { above, until };
-    this.pause = { above: Math.min(above, earlier.above), until: Math.max(until, earlier.until) };
   }
 }

@@ -18,8 +18,6 @@ const ENSEMBLE_MARGIN = 0.4;
  * it hears nothing from the leader, and so reports nothing. Only a transaction shows that.
  */
 const BEATS_PER_TRANSACTION = 2;
-/** The upper half of a zxid counts elections, and a lone server holds none. */
-const FIRST_ELECTED_ZXID = 2 ** 32;
 
 /**
  * Keeps a session alive over one link, and knows how long it is sure to live.
@@ -56,7 +54,7 @@ export class SessionHeartbeat {
         'This ZooKeeper ensemble has held over two million elections, so its zxids are too large for fencing tokens. Use a newer one.',
       );
     }
-    if (zxid >= FIRST_ELECTED_ZXID) this.margin = link.sessionTimeout * ENSEMBLE_MARGIN;
+    if (link.electedAt > 0) this.margin = link.sessionTimeout * ENSEMBLE_MARGIN;
     this.timer = setTimeout(() => void this.beat(), link.sessionTimeout * BEAT_INTERVAL);
     void link.ended.then(() => this.stop());
     return link.sessionTimeout - this.margin;

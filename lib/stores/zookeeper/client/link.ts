@@ -128,6 +128,11 @@ export class Link {
     return this.manager.xid;
   }
 
+  /** The leader's first zxid. The upper half of one counts elections, and a lone server holds none. */
+  get electedAt(): number {
+    return this.zxid - (this.zxid % 2 ** 32);
+  }
+
   get idle(): boolean {
     return this.reads.empty && this.manager.pendingQueue.length === 0;
   }

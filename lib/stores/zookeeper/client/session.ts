@@ -20,7 +20,7 @@ export interface SessionObserver {
   /** A watched node changed or went. */
   changed(path: string, link: Link): void;
   /** There is a new link, and the watches of the last one are gone. It is in use once this resolves. */
-  connected(link: Link): Promise<void>;
+  connected(link: Link, lease: number): Promise<void>;
   /** The session's nodes are gone. The next link has a new session. */
   expired(): void;
 }
@@ -144,7 +144,7 @@ export class ZooKeeperSession {
       await link.opened;
       this.key = link.session;
       this.lease = await heartbeat.start();
-      await this.observer.connected(link);
+      await this.observer.connected(link, this.lease);
     } catch (error) {
       throw link.destroy(error as Error);
     }
