@@ -101,7 +101,9 @@ it.each(['zookeeper', 'cluster'])(
       const locks = await tools.createLocks({ store: url, ttl, shutdownTimeout: 0 });
       await tools.warmUp(locks, ttl);
       const outcomes = await locks.withLock('blocker', async () => {
-        const calls = [...'abc'].map((key) => locks.withLock(key, () => 'served', { wait: 0 }));
+        const calls = ['a', 'b', 'c'].map((key) =>
+          locks.withLock(key, () => 'served', { wait: 0 }),
+        );
         await new Promise(setImmediate);
         tools.block();
         return Promise.all(calls.map(tools.outcomeOf));
