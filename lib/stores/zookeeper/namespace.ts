@@ -91,20 +91,10 @@ export class Namespace {
   time(link: Link): Promise<number> {
     // Calls of one moment share the write, as no answer can arrive between them.
     if (this.timing?.link !== link) {
-      this.timing = { link, time: this.stamp(link, `${this.root}/~clock`) };
+      this.timing = { link, time: this.writeClock(link) };
       systemClock.nextTick(() => (this.timing = undefined));
     }
     return this.timing.time;
-  }
-
-  /** Writes one of the store's own nodes, and resolves to the time of that. */
-  async stamp(link: Link, path: string, data = ''): Promise<number> {
-    for (;;) {
-      const { code, time } = await link.transact([write(path, data)]);
-      if (code === Code.ok) return time;
-      if (code !== Code.noNode) throw refusal(code, path);
-      await this.ensure(link, path, data);
-    }
   }
 
   /** Makes one of the store's own nodes, with all that is above it, unless someone else has. */
@@ -125,6 +115,16 @@ export class Namespace {
       return creation;
     });
     await Promise.all(creations);
+  }
+
+  private async writeClock(link: Link): Promise<number> {
+    const clock = `${this.root}/~clock`;
+    for (;;) {
+      const { code, time } = await link.transact([write(clock, '')]);
+      if (code === Code.ok) return time;
+      if (code !== Code.noNode) throw refusal(code, clock);
+      await this.ensure(link, clock);
+    }
   }
 
   private async makeContainer(link: Link, path: string): Promise<void> {

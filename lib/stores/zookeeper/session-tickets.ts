@@ -4,7 +4,7 @@ import type { StoreContext, TicketRequest, TicketStatus } from '../../core/store
 import type { Link } from './client/link.js';
 import { check, Code, create, found, refusal, remove } from './client/protocol.js';
 import { ZooKeeperSession, type SessionObserver, type SessionOptions } from './client/session.js';
-import { earlierLeasesLeft } from './election.js';
+import { enterUnderLeader } from './election.js';
 import { parseName } from './layout.js';
 import type { Namespace } from './namespace.js';
 import type { Pipeline } from './pipeline.js';
@@ -32,7 +32,7 @@ export class SessionTickets implements SessionObserver {
   readonly tokens: Tokens;
   readonly reservations: ZooKeeperReservations;
   private bytes = 0;
-  /** The latest election that it has paused for, if that was still needed. */
+  /** Which leader the session has entered under. A lone server needs no entry. */
   private electedAt = 0;
   /** The parents of the keys that were not free of late. */
   private readonly contended = new Set<string>();
@@ -93,7 +93,7 @@ export class SessionTickets implements SessionObserver {
     this.context.describeAgain?.();
     await this.tokens.connected(link);
     if (link.electedAt !== this.electedAt) {
-      const left = await earlierLeasesLeft(link, this.namespace, lease);
+      const left = await enterUnderLeader(link, this.namespace, lease);
       this.tokens.holdBack('failover', await this.tokens.of(link.electedAt), left);
       this.electedAt = link.electedAt;
     }
@@ -103,6 +103,7 @@ export class SessionTickets implements SessionObserver {
   }
 
   expired(): void {
+    this.electedAt = 0;
     for (const node of this.nodes.values()) {
       const existed = node.exists;
       node.state = 'absent';

@@ -73,7 +73,7 @@ export async function ensemble(): Promise<Target> {
   };
 }
 
-/** The nodes without children that one server has in the namespace, but for the store's clock. */
+/** The nodes without children that one server has in the namespace, but for those that stay. */
 async function nodesOn({ port }: ServerProcess): Promise<string[]> {
   const client = zookeeper.createClient(`127.0.0.1:${port}`);
   const children = promisify<string, string[]>(client.getChildren.bind(client) as never);
@@ -84,7 +84,7 @@ async function nodesOn({ port }: ServerProcess): Promise<string[]> {
     if (!names) return [];
     const below = await Promise.all(names.map((name) => leaves(`${path}/${name}`)));
     if (below.length > 0) return below.flat();
-    return path === '/lock' || path === '/lock/~clock' ? [] : [`:${port} ${path}`];
+    return /^\/lock(\/~clock|\/~sessions.*)?$/.test(path) ? [] : [`:${port} ${path}`];
   };
   client.connect();
   return within(5000, leaves('/lock')).finally(() => client.close());

@@ -142,7 +142,7 @@ it('moves a holder off a frozen server with its lock', async () => {
 it('has no overlap and fails no call when the leader is killed under load', async () => {
   const { leader } = await roles();
   // The pause after the election is a lease, which has to fit in the calls' wait.
-  const instances = await Promise.all([0, 1, 2].map(() => zk.instance({ ttl: 15_000 })));
+  const instances = await Promise.all([0, 1, 2].map(() => zk.instance({ ttl: 25_000 })));
   const kept = await instances[0].acquire('kept');
   const counters = [0, 1, 2].map((index) => ({ key: `k${index}`, value: 0, token: 0n }));
   let [calls, goal] = [0, Infinity];

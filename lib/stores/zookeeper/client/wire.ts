@@ -11,9 +11,6 @@ export interface ZNode {
   readonly czxid: number;
   /** When that was, in milliseconds since 1970. */
   readonly ctime: number;
-  /** The same two for its latest write. */
-  readonly mzxid: number;
-  readonly mtime: number;
   /** How often its data has been written. */
   readonly version: number;
   /** The session that it ends with, or 0. */
@@ -96,8 +93,6 @@ export class Reply {
       data,
       czxid: this.longAt(start),
       ctime: this.longAt(start + 16),
-      mzxid: this.longAt(start + 8),
-      mtime: this.longAt(start + 24),
       version: frame.readInt32BE(start + 32),
       ephemeralOwner: frame.readBigInt64BE(start + 44),
       numChildren: frame.readInt32BE(start + 56),
