@@ -45,7 +45,8 @@ export class KeyQueue extends WaitQueue implements LeaseOwner {
   }
 
   override get asking(): boolean {
-    return this.pending.toArray().every(({ unsent }) => !unsent);
+    // A ticket that leaves may be a grant that ran out in a stall, whose successor is about to go.
+    return this.leaving.size > 0 || this.pending.toArray().every(({ unsent }) => !unsent);
   }
 
   get idle(): boolean {

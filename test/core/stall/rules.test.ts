@@ -363,6 +363,28 @@ describe('a request that is under way in a stall', () => {
     },
   );
 
+  it('asks again for a call with no wait, if its grant has run out unread', async () => {
+    const clock = newClock();
+    const link = new UnreliableStore(new MemoryStore(clock));
+    // With answers to come from other partitions, the second request leaves a moment later.
+    const partitionOf = (key: string) => key.charCodeAt(0);
+    const connect = async (context) => ({ ...(await remote(link).connect(context)), partitionOf });
+    const a = await openInstance({ connect }, { ttl: TTL }, { clock });
+    link.intercept = async (send) => {
+      const statuses = await send();
+      await new Promise<void>((resolve) => clock.receive(400, resolve));
+      return statuses;
+    };
+    const once = a.settings({ wait: 0 });
+    const calls = ['a', 'b', 'c'].map((key) => a.withLock(key, ({ held }) => held, once));
+    await clock.sleep(300);
+    link.heal();
+    // From there, the timers come ahead of the answers.
+    await clock.turnOver();
+    clock.block(3 * TTL);
+    expect(await Promise.all(calls)).toEqual([true, true, true]);
+  });
+
   it('finds a busy key busy, and leaves no ticket', async () => {
     const { a, b, arm } = await cutInStall();
     await b.acquire('k');
