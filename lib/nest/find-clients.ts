@@ -3,8 +3,8 @@ import { types } from 'node:util';
 import { messageOf } from '../base/text.js';
 import { followIfKnown, followKind } from '../core/transactions/follow.js';
 import { kindOfShape, ownValue, storedValues } from '../core/transactions/recognise.js';
-import { watchMysql2, watchPg } from '../core/transactions/watch/drivers.js';
 import { loadMysql2, loadPg } from '../stores/driver.js';
+import { watchMysql2, watchPg } from './watch-drivers.js';
 
 /** What locks need to know of the Nest application that they are in. */
 export interface Host {

@@ -2,10 +2,10 @@
 import type { EventEmitter } from 'node:events';
 import type { Connection } from 'mysql2';
 import type { ClientConfig, Client as PgClient } from 'pg';
-import { ownerOf } from '../recognise.js';
-import { wrap } from '../wrap.js';
-import { trails } from './trail.js';
-import { WatchedConnection } from './watched-connection.js';
+import { ownerOf } from '../core/transactions/recognise.js';
+import { wrap } from '../core/transactions/wrap.js';
+import { trails } from '../core/transactions/watch/trail.js';
+import { WatchedConnection } from '../core/transactions/watch/watched-connection.js';
 
 type Callback = (error: unknown, ...results: unknown[]) => unknown;
 
